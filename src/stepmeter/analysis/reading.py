@@ -43,7 +43,7 @@ class StoredRun:
 
     @cached_property
     def events(self) -> list[Event]:
-        return EventReader(self.path / layout.EVENTS).read()
+        return EventReader(layout.locate(self.path, layout.EVENTS)).read()
 
     @cached_property
     def summary(self) -> dict[str, Any]:

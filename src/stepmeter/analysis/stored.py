@@ -43,7 +43,7 @@ def read_state(run_dir: Path) -> RunState | None:
 def written_state(run_dir: Path) -> RunState:
     """What is known without reading a row. Its `time` is 0 if no summary of ours is readable."""
     try:
-        content = (run_dir / layout.SUMMARY).read_bytes()
+        content = layout.locate(run_dir, layout.SUMMARY).read_bytes()
         return msgspec.json.decode(content, type=_SummaryFile).state
     except (FileNotFoundError, msgspec.DecodeError):
         return _state_at_end(run_dir)
@@ -61,7 +61,7 @@ def read_summary(run_dir: str | os.PathLike[str]) -> dict[str, Any]:
 def starting_state(run_dir: Path) -> RunState:
     """The state to which the newer rows are added. Without a summary, that is all of them."""
     state = read_state(run_dir)
-    if state is None and not (run_dir / layout.STEPS).is_file():
+    if state is None and not layout.locate(run_dir, layout.STEPS).is_file():
         raise not_a_run(run_dir)
     return state or _empty_state()
 
@@ -73,12 +73,12 @@ def _empty_state() -> RunState:
 def _state_at_end(run_dir: Path) -> RunState:
     """A script may write a `summary.json` of its own over ours, once it has trained."""
     end = None
-    path = run_dir / layout.EVENTS
+    path = layout.locate(run_dir, layout.EVENTS)
     with contextlib.suppress(FileNotFoundError, msgspec.DecodeError), path.open("rb") as events:
         events.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
         end = msgspec.json.decode(events.read().rstrip().rpartition(b"\n")[2], type=_End)
     state = _empty_state()
-    if end is not None and (run_dir / layout.STEPS).is_file():
+    if end is not None and layout.locate(run_dir, layout.STEPS).is_file():
         state.cause, state.detail = end.cause, end.detail
     return state
 

@@ -101,7 +101,7 @@ class Checkpoint(Callback):
         self._exit_signal: int | None = None
         self._saved_at = time.monotonic()
         self._shelf = Shelf(run, self._saver, self._retention, self._saved, self._watch is not None)
-        self._signals = Signals(self.signals, run.request_save, self._saver.shield_workers)
+        self._signals = Signals(self.signals, self._saver.engine, self._saver.shield_workers)
         run.totals.saves.by_stepmeter = True
 
     def on_epoch_begin(self, run: Run) -> None:

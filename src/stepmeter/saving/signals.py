@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
+from stepmeter.core.engine import Engine
 from stepmeter.core.patches import Patches
 from stepmeter.saving.workers import Workers
 
@@ -18,11 +19,11 @@ class Signals:
     def __init__(
         self,
         numbers: Collection[int],
-        on_signal: Callable[[], None],
+        engine: Engine,
         shield_workers: Callable[[bool], None] | None,
     ) -> None:
         self.received: int | None = None
-        self._on_signal = on_signal
+        self._on_signal = engine.run.request_save
         self._process = os.getpid()
         self._previous: dict[int, Any] = {}
         self._first_at: dict[int, float] = {}

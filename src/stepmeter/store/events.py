@@ -46,7 +46,7 @@ def launches(run_dir: Path) -> list[Event]:
     """The `attempts` of a log that may be long, cut short by a kill, or another program's."""
     starts = tuple(f'{{"kind":"{kind}",'.encode() for kind in _OPENINGS)
     for home in (run_dir / layout.SUBDIRECTORY, run_dir):
-        if (path := home / layout.EVENTS).is_file():
+        if (path := layout.locate(home, layout.EVENTS)).is_file():
             with path.open("rb") as lines:
                 ours = (line for line in lines if line.startswith(starts))
                 return [_decode(line) for line in ours if line.endswith(b"\n")]

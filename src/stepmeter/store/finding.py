@@ -14,7 +14,7 @@ def find_run(run_dir: str | os.PathLike[str]) -> Path:
     path = Path(run_dir).expanduser()
     if (found := _run_at(path)) is None:
         raise not_a_run(path)
-    check_format(found / layout.EVENTS)
+    check_format(layout.locate(found, layout.EVENTS))
     return found
 
 
@@ -39,7 +39,8 @@ def not_a_run(path: Path) -> FileNotFoundError:
 
 def _run_at(path: Path) -> Path | None:
     places = (path, path / layout.SUBDIRECTORY)
-    files = (place / name for name in (layout.STEPS, layout.SUMMARY) for place in places)
+    names = (layout.STEPS, layout.SUMMARY)
+    files = (layout.locate(place, name) for name in names for place in places)
     return next((file.parent for file in files if file.is_file()), None)
 
 

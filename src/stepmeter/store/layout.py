@@ -1,6 +1,7 @@
 """The names of the files in a run directory."""
 
 import re
+from pathlib import Path
 
 FORMAT_VERSION = 1
 
@@ -50,3 +51,14 @@ STEP_COLUMNS = (
     "time",
 )
 METRIC_COLUMNS = ("step", "name", "value")
+
+
+def hidden(name: str) -> str:
+    """The name of our file where someone else's has the usual one."""
+    return f".stepmeter.{name}"
+
+
+def locate(run_dir: Path, name: str) -> Path:
+    """Where a run's log or summary is."""
+    path = run_dir / hidden(name)
+    return path if path.exists() else run_dir / name

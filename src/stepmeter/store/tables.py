@@ -39,7 +39,7 @@ class StepReader:
     """Each `read` gives the whole rows that the last one did not, in the order of their steps."""
 
     def __init__(self, run_dir: Path, columns: Sequence[str] = layout.STEP_COLUMNS) -> None:
-        self.tail = Tail(run_dir / layout.STEPS)
+        self.tail = Tail(layout.locate(run_dir, layout.STEPS))
         self._columns = list(dict.fromkeys([*columns, "step", "time"]))
 
     def read(self, ended: bool = False) -> pd.DataFrame:
@@ -71,8 +71,7 @@ class StepReader:
 
 
 def read_metrics(run_dir: Path, ended: bool) -> pd.DataFrame:
-    copy, public = (run_dir / name for name in layout.METRICS_FILES)
-    rows = _read(Tail(copy if copy.exists() else public), layout.METRIC_COLUMNS, ended)
+    rows = _read(Tail(layout.locate(run_dir, layout.METRICS)), layout.METRIC_COLUMNS, ended)
     if rows["step"].is_monotonic_increasing:
         return rows
     return rows.sort_values("step", kind="stable", ignore_index=True)

@@ -67,7 +67,7 @@ class Follower:
         self.notes: deque[Event] = deque(maxlen=_RECENT_NOTES)
         self._state = state = starting_state(self.path)
         self._stored_time = state.time
-        self._events = EventReader(self.path / layout.EVENTS)
+        self._events = EventReader(layout.locate(self.path, layout.EVENTS))
         self._steps = StepReader(self.path, (*TOTALS_COLUMNS, "lr", "grad_norm"))
         self._take(self._steps.read_from(state.totals["last_step"], state.steps_bytes))
 
