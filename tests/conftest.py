@@ -8,10 +8,13 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from stepmeter import logging as rank_logging
+from stepmeter.store import log
 from support.processes import forget_accelerator
 from support.trainers import ADAPTERS, TRAINERS
 
 torch.set_num_threads(1)
+# Tests read the logs after a flush, which on a busy machine can take longer than training waits.
+log.FLUSH_WAIT_SECONDS = log.CLOSE_WAIT_SECONDS = 60
 for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
     logging.getLogger(name).setLevel(logging.ERROR)
 settings.register_profile(

@@ -37,14 +37,14 @@ if TYPE_CHECKING:
     from stepmeter.core.run import Run as Run
     from stepmeter.logging import enable_logging as enable_logging
     from stepmeter.logging import get_logger as get_logger
-    from stepmeter.saving.shelf import CheckpointError as CheckpointError
+    from stepmeter.store.checkpoints import CheckpointError as CheckpointError
     from stepmeter.store.checkpoints import latest_checkpoint as latest_checkpoint
 
 # Loaded on first use, so that importing the package costs nothing and needs no torch.
 _HOMES = {
     "Callback": "core.callback",
     "Checkpoint": "callbacks.checkpoint",
-    "CheckpointError": "saving.shelf",
+    "CheckpointError": "store.checkpoints",
     "CsvLogger": "callbacks.csv_logger",
     "Dashboard": "callbacks.dashboard",
     "EarlyStopping": "callbacks.early_stopping",

@@ -5,11 +5,15 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from stepmeter.analysis.attempts import with_logged_steps
+from stepmeter.callbacks.checkpoint import Checkpoint
 from stepmeter.callbacks.defaults import with_defaults
 from stepmeter.callbacks.progress_bar import ProgressBar
 from stepmeter.checks import check_switch
@@ -20,6 +24,7 @@ from stepmeter.core.callback import Callback
 from stepmeter.core.console import VERBOSITIES, Console, Verbosity
 from stepmeter.core.counting import Counting
 from stepmeter.core.engine import Engine
+from stepmeter.core.ranks import Ranks
 from stepmeter.logging import current_rank
 from stepmeter.store.checkpoints import latest_checkpoint
 from stepmeter.store.directory import local_path
@@ -138,6 +143,9 @@ class BaseMonitor:
         return next(filter(None, map(latest_checkpoint, folders)), None)
 
     def begin_run(self, plan: Plan, adapter: Adapter) -> Engine:
+        if plan.state and plan.state.get("is_early"):
+            ranks = Ranks(plan.rank, plan.world_size, plan.device)
+            plan = replace(plan, state=ranks.on_first(partial(with_logged_steps, plan.state)))
         queue = device.queue_of(plan.device)
         engine = Engine(plan, adapter, self.callbacks, self.counting, self.verbosity, queue)
         self.engine = engine
@@ -145,8 +153,6 @@ class BaseMonitor:
             engine.start()
         except BaseException as error:
             self.end_run(error)
-            if engine.run.directory is not None:
-                engine.run.directory.history.undo()
             raise
         while self._early_events:
             kind, fields = self._early_events.popleft()
@@ -160,6 +166,12 @@ class BaseMonitor:
             finally:
                 self.engine = None
                 engine.run.ranks.part()
+
+    def after_training(self) -> None:
+        """The trainer has run its last hook, and is about to return."""
+        for callback in self.callbacks:
+            if isinstance(callback, Checkpoint):
+                callback.after_training()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"engine": None}

@@ -12,7 +12,7 @@ from stepmeter.callbacks.run_log import RunLog
 from stepmeter.core.ranks import Ranks
 from stepmeter.experiment import experiment, fingerprint, portable, same_script_pattern
 from stepmeter.monitor import BaseMonitor
-from stepmeter.store.checkpoints import latest_checkpoint
+from stepmeter.store.checkpoints import find_latest
 from stepmeter.store.events import Event, launches
 from stepmeter.store.secrets import Redactor
 
@@ -114,7 +114,7 @@ def _newest_run(own: Path, subdirectory: str) -> Path | None:
         return others[-1] if others else None
     runs = own.parent.glob(same_script_pattern(own.name))
     times = {run: each["time"] for run in runs for each in launches(run)}
-    return next(filter(latest_checkpoint, sorted(times, key=lambda run: -times[run])), None)
+    return next(filter(find_latest, sorted(times, key=lambda run: -times[run])), None)
 
 
 def _last_launch(run_dir: Path) -> Event:
@@ -130,7 +130,7 @@ def _checkpoint_since(fresh_time: float | None, run_dir: Path) -> str | None:
     """`--fresh` also gives up the later folds, which its own launch may never reach."""
     if fresh_time and _last_launch(run_dir).get("time", fresh_time) < fresh_time:
         return None
-    return latest_checkpoint(run_dir)
+    return find_latest(run_dir)
 
 
 def _other_maker(launch: Event) -> str | None:

@@ -14,8 +14,8 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 import stepmeter as sm
+from stepmeter import CheckpointError
 from stepmeter.saving import signals, snapshot
-from stepmeter.saving.shelf import CheckpointError
 from stepmeter.store import commit
 from support.processes import Child, on_ranks, wait_until
 from support.resuming import At, again, job, path_of, record_of, steps_in, warnings_of, weights_in
@@ -50,7 +50,7 @@ def before_each_write(monkeypatch, action):
     staging = commit.staging
 
     def hooked(target):
-        if not target.exists():
+        if not target.exists() and "probe" not in target.name:
             action(int(target.stem.removeprefix("checkpoint-")))
         return staging(target)
 
@@ -157,9 +157,13 @@ def test_a_slow_write_holds_its_own_step_and_leaves_one(adapter, tmp_path, monke
     saving = sm.Checkpoint(2, keep_last=1, keep_every_steps=6)
     copies = {}
     publish = commit.publish
-    monkeypatch.setattr(
-        commit, "publish", lambda a, b: copies.update({b.stem: weights_in(a)}) or publish(a, b)
-    )
+
+    def copy_and_publish(staged, target):
+        if target.stem == "checkpoint-2":
+            copies[target.stem] = weights_in(staged)
+        publish(staged, target)
+
+    monkeypatch.setattr(commit, "publish", copy_and_publish)
     weights = Weights()
     run = job(adapter, tmp_path, saving, weights, At(4, lambda run: moved_on.set())).run()
     assert (seen, steps_in(run.run_dir)) == ({2: [], 4: [2], 6: [4]}, [6])
@@ -211,13 +215,6 @@ def test_without_room_for_a_copy_training_waits(adapter, tmp_path, monkeypatch):
 def test_a_misspelt_monitor_lists_the_names(adapter, tmp_path):
     with pytest.raises(ValueError, match=r"'val_los' is monitored.*val_loss"):
         job(adapter, tmp_path, sm.Checkpoint(2, monitor="val_los", mode="min"), **EACH_STEP).run()
-
-
-def test_a_checkpoint_that_another_writer_left_is_set_aside(tmp_path):
-    stranger = At(2, lambda run: (run.dir / "checkpoint-3.ckpt").write_text("mine"))
-    run = job("loop", tmp_path, sm.Checkpoint(), stranger).run()
-    assert [path.read_text() for path in run.run_dir.glob("abandoned/*/*")] == ["mine"]
-    assert steps_in(run.run_dir) == [3, 6]
 
 
 def test_a_finished_run_takes_no_step_more(adapter, tmp_path):

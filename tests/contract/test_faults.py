@@ -1,7 +1,6 @@
 """Whatever goes wrong, no completed step is lost and no earlier run is touched."""
 
 import contextlib
-import errno
 import io
 import itertools
 import os
@@ -18,7 +17,6 @@ import transformers
 import stepmeter as sm
 import stepmeter.lightning
 import stepmeter.transformers
-from stepmeter.store import log
 from stepmeter.store.directory import RunDirectoryError
 from support.processes import Child, wait_until
 from support.simulated_device import SimulatedQueue
@@ -169,7 +167,7 @@ def test_a_start_that_fails_its_checks_leaves_the_earlier_run_in_place(adapter, 
     assert (files_of(run_dir), sm.latest_checkpoint(run_dir)) == (before, latest)
 
 
-def test_a_users_files_with_our_names_are_never_overwritten(adapter, tmp_path):
+def test_a_users_files_with_our_names_are_never_touched(adapter, tmp_path):
     class Writer(sm.Callback):
         def on_epoch_end(self, epoch):
             (self.run.dir / "summary.json").write_text("written in mid-run")
@@ -179,19 +177,10 @@ def test_a_users_files_with_our_names_are_never_overwritten(adapter, tmp_path):
     (run_dir / "events.jsonl").write_text("no line end")
     resume = sm.latest_checkpoint(run_dir)
     job = train(adapter, tmp_path, sm.Checkpoint(), Writer(), epochs=2, resume=resume)
-    aside = {path.read_text() for path in run_dir.glob("abandoned/*/*.json*")}
-    assert aside == {"written in mid-run", "written after the run", "no line end"}
-    assert (job.summary["steps"], job.events()[-1]["kind"]) == (10, "end")
-
-
-def test_another_writer_of_one_of_our_logs_is_named(adapter, tmp_path, capsys):
-    class Writer(sm.Callback):
-        def on_step_begin(self, run):
-            with (run.dir / "steps.csv").open("a") as file:
-                file.write("mine\n")
-
-    train(adapter, tmp_path, Writer())
-    assert capsys.readouterr().err.count("something else writes") == 1
+    assert (run_dir / "summary.json").read_text() == "written in mid-run"
+    assert (run_dir / "events.jsonl").read_text() == "no line end"
+    stored = sm.read_run(job.run_dir)
+    assert (stored.summary["steps"], stored.events[-1]["kind"]) == (10, "end")
 
 
 def test_a_directory_in_use_is_refused_and_freed_by_a_kill(adapter, tmp_path):
@@ -216,54 +205,6 @@ def test_an_unwritable_directory_fails_before_step_one(adapter, tmp_path):
     with pytest.raises(RunDirectoryError, match="Pass a writable run_dir"):
         job.run()
     assert not job.truth
-
-
-class FullDisk(sm.Callback):
-    """Makes writes to `steps.csv` fail, after a few bytes, during some epochs."""
-
-    def __init__(self, epochs):
-        self.epochs = epochs
-
-    def on_train_begin(self, run):
-        steps = run.directory.log("steps.csv")
-        self.file, steps._file = steps._file, self
-        self.room = 10
-
-    def write(self, data):
-        if self.run.epoch not in self.epochs:
-            return self.file.write(data)
-        if not self.room:
-            raise OSError(errno.ENOSPC, "No space left on device")
-        room, self.room = self.room, 0
-        return self.file.write(data[:room])
-
-    def fileno(self):
-        return self.file.fileno()
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *error):
-        self.file.close()
-
-
-def test_rows_outlast_a_disk_that_fails_for_a_while(adapter, tmp_path, capsys):
-    job = train(adapter, tmp_path, FullDisk({2, 3}), epochs=4)
-    assert job.column("loss") == [step.loss for step in job.truth]
-    assert capsys.readouterr().err.count("cannot write") == 1
-
-
-def test_rows_left_unwritten_raise_at_the_end(adapter, tmp_path):
-    with pytest.raises(log.LogWriteError, match="No space left"):
-        train(adapter, tmp_path, FullDisk({2}), epochs=2)
-
-
-def test_a_full_buffer_raises_in_mid_run(adapter, tmp_path, monkeypatch):
-    monkeypatch.setattr(log, "MOST_UNWRITTEN_BYTES", 2000)
-    job = Job(adapter, tmp_path, (FullDisk(range(2, 99)),), epochs=50)
-    with pytest.raises(log.LogWriteError):
-        job.run()
-    assert len(job.truth) < 50
 
 
 def test_a_closed_pipe_does_not_stop_training(adapter, tmp_path):

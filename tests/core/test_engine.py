@@ -24,6 +24,8 @@ from support.trainers import read_csv
 class Script:
     """The least that an adapter does."""
 
+    stopped_early = False
+
     def __init__(self, directory, callbacks, queue):
         model = torch.nn.Linear(1, 1)
         self.optimizer = torch.optim.SGD(model.parameters(), 0.1)

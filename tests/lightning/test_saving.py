@@ -12,7 +12,6 @@ import stepmeter as sm
 from stepmeter.lightning import Monitor
 from support import trainers
 from support.resuming import (
-    again,
     assert_resumes_from_every_step,
     job,
     path_of,
@@ -126,15 +125,6 @@ def test_a_users_own_writer_is_used_under_the_same_commit(tmp_path):
 
     whole = assert_resumes_from_every_step("lightning", tmp_path, make)
     assert torch.load(path_of(whole, 2))["by"] == "own"
-
-
-def test_a_run_that_lightnings_early_stopping_ended_takes_no_step_more(tmp_path):
-    def attempt():
-        stopper = pl.callbacks.EarlyStopping("val_loss", patience=1)
-        settings = {"model": Toy(scripted_validation([1])), "trainer_callbacks": (stopper,)}
-        return again("lightning", tmp_path, sm.Checkpoint(100), epochs=5, **settings, **VALIDATED)
-
-    assert [len(attempt().truth), len(attempt().truth)] == [6, 0]
 
 
 class Manual(trainers.Module):

@@ -71,12 +71,12 @@ def test_a_resume_from_the_latest_is_exact(every_steps, latest, tmp_path):
 
 def test_a_fresh_start_sets_the_earlier_best_aside(tmp_path):
     attempt(tmp_path)
-    assert names_in(job("lightning", tmp_path).run().run_dir) == []
+    assert names_in(job("lightning", tmp_path, sm.Checkpoint(), epochs=1).run().run_dir) == ["3"]
 
 
 def test_a_resume_from_inside_the_window_says_that_it_is_not_exact(tmp_path):
     best = attempt(tmp_path).run_dir / "checkpoint-2-best.ckpt"
-    assert "in an accumulation window" in warnings_of(attempt(tmp_path, resume=best))[-1]
+    assert "may differ" in warnings_of(attempt(tmp_path, resume=best))[0]
 
 
 def test_every_rank_restores_the_validated_weights(tmp_path):

@@ -62,6 +62,7 @@ def test_a_kill_while_a_checkpoint_is_replaced_leaves_one_of_the_two(is_folder, 
             if is_folder:
                 staged.mkdir()
             (staged / "value" if is_folder else staged).write_text(value)
+            commit.seal(staged)
             commit.publish(staged, target)
 
     found = []

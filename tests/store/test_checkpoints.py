@@ -60,6 +60,7 @@ def test_a_folder_with_a_cut_or_missing_file_is_passed_over(name, damage, ours, 
         with commit.staging(target) as staged:
             write_folder(staged if ours else target)
             if ours:
+                commit.seal(staged)
                 commit.publish(staged, target)
     damage(tmp_path / "checkpoint-2" / name)
     with pytest.warns(UserWarning, match="damaged checkpoint"):

@@ -1,80 +1,89 @@
-import errno
+import tempfile
 import zlib
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepmeter.store import log as log_module
-from stepmeter.store.log import AppendLog, LogWriteError, Mark
+from stepmeter.store.backlog import Backlog
+from stepmeter.store.log import LogWriter
+from stepmeter.store.marks import Mark
+from support.disk import Disk
+from support.processes import wait_until
+
+NAME = "events.jsonl"
 
 
-class Disk:
-    """A file that takes `room` more bytes."""
-
-    def __init__(self, file, room):
-        self.file, self.room = file, room
-
-    def write(self, data):
-        if not self.room:
-            raise OSError(errno.ENOSPC, "No space left on device")
-        count = self.file.write(data[: self.room])
-        self.room -= count
-        return count
-
-    def fileno(self):
-        return self.file.fileno()
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.file.close()
+def open_log(folder, monkeypatch):
+    disk, warnings = Disk(monkeypatch, folder / "tmp", [NAME]), []
+    writer = LogWriter(folder.joinpath, warnings.append)
+    return writer, writer.log(NAME, Mark()), disk, warnings
 
 
-def open_log(path, room):
-    warnings = []
-    log = AppendLog(path, Mark(), warnings.append)
-    log._file = disk = Disk(log._file, room)
-    return log, disk, warnings
+@settings(max_examples=60)
+@given(st.lists(st.tuples(st.binary(max_size=40), st.integers(0, 30))), st.integers(0, 60))
+def test_every_mark_starts_the_file_however_the_disk_fails(tmp_path_factory, writes, most_bytes):
+    folder = tmp_path_factory.mktemp("log")
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(log_module, "MOST_MEMORY_BYTES", most_bytes)
+        writer, log, disk, _ = open_log(folder, monkeypatch)
+        content, marks = b"", []
+        for data, disk.room in [(b'{"kind":', 8), *writes]:
+            log.write(data)
+            writer.flush()
+            content += data
+            marks.append(log.mark())
+            assert marks[-1] == (len(content), zlib.crc32(content))
+        disk.room = None
+        writer.close()
+    assert (folder / NAME).read_bytes() == content
+    assert all(mark.starts(folder / NAME) for mark in marks)
+    assert list(disk.temporary_folder.iterdir()) == []
 
 
-@given(st.lists(st.tuples(st.binary(max_size=40), st.integers(0, 30))))
-def test_every_mark_starts_the_file_however_the_disk_fails(tmp_path_factory, writes):
-    path = tmp_path_factory.mktemp("log") / "steps.csv"
-    log, disk, _ = open_log(path, 0)
-    content, marks = b"", []
-    for data, disk.room in writes:
-        log.write(data)
-        content += data
-        marks.append(log.mark())
-        assert marks[-1] == (len(content), zlib.crc32(content))
-    disk.room = len(content)
-    log.close()
-    assert path.read_bytes() == content
-    assert all(mark.starts(path) for mark in marks)
-
-
-def test_rows_wait_in_the_buffer_until_it_is_full(tmp_path):
-    log = AppendLog(path := tmp_path / "steps.csv", Mark(), print)
+def test_rows_wait_in_the_buffer_until_it_is_full(tmp_path, monkeypatch):
+    writer, log, *_ = open_log(tmp_path, monkeypatch)
     log.write(b"x" * (log_module.FLUSH_BYTES - 1))
-    assert (path.stat().st_size, log.is_empty) == (0, False)
+    writer.wait()
+    assert ((tmp_path / NAME).exists(), log.is_empty) == (False, False)
     log.write(b"x")
-    assert path.stat().st_size == log_module.FLUSH_BYTES
-    log.close()
+    writer.wait()
+    assert (tmp_path / NAME).stat().st_size == log_module.FLUSH_BYTES
 
 
-def test_a_disk_that_stays_full_warns_once_and_then_raises(tmp_path, monkeypatch):
-    monkeypatch.setattr(log_module, "MOST_UNWRITTEN_BYTES", 10)
-    log, _, warnings = open_log(tmp_path / "steps.csv", 2)
-    for _ in range(3):
-        log.write(b"abc")
-        log.flush()
-    assert len(warnings) == 1
-    with pytest.raises(LogWriteError, match="13 bytes could not be written"):
-        log.write(b"abcdef")
-    with pytest.raises(LogWriteError):
-        log.close()
+def test_a_frozen_disk_costs_no_more_memory_than_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(log_module, "MOST_MEMORY_BYTES", 100)
+    monkeypatch.setattr(log_module, "FLUSH_WAIT_SECONDS", 0)
+    writer, log, disk, _ = open_log(tmp_path, monkeypatch)
+    disk.thawed.clear()
+    rows = [b'{"kind":%d}\n' % number for number in range(200)]
+    for row in rows:
+        log.write(row)
+        writer.flush()
+        wait_until(lambda: disk.is_stuck)
+        assert log.backlog.memory_bytes <= 100
+    disk.thawed.set()
+    writer.close()
+    assert ((tmp_path / NAME).read_bytes(), disk.rescued()) == (b"".join(rows), [])
+
+
+def test_with_no_room_anywhere_the_warning_holds_the_rows(tmp_path, monkeypatch):
+    writer, log, disk, warnings = open_log(tmp_path, monkeypatch)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    disk.room = 0
+    log.write(b"the last row\n")
+    writer.close()
+    assert warnings[-1].endswith("here:\nthe last row\n")
+
+
+def test_a_rescued_csv_has_one_header(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    for first in (b"step,name,value\n1,a,1\n", b"1,a,1\n"):
+        backlog = Backlog(".stepmeter.metrics.csv")
+        backlog.chunks.append(first)
+        assert backlog.spill().read_bytes() == b"step,name,value\n1,a,1\n"
+        assert backlog.first() == first
 
 
 def test_a_mark_does_not_start_a_shorter_changed_or_missing_file(tmp_path):

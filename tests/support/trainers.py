@@ -148,6 +148,9 @@ class _Steps:
         self.model = job.model
         self.job = job
 
+    def __getstate__(self):
+        return super().__getstate__() | {"job": None}
+
     def training_step(self, batch, batch_idx):
         outputs = self.model(**batch)
         return {name: value for name, value in outputs.items() if name != "logits"}

@@ -1,14 +1,19 @@
 """Accounts for the time that earlier attempts spent after the checkpoint that a run resumes."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from stepmeter.analysis.stored import read_state
+from stepmeter.analysis.summary import RunState
 from stepmeter.core.totals import Totals
 from stepmeter.store import layout
 
-_TAIL_BYTES = 4096
+_STEP = layout.STEP_COLUMNS.index("step")
+# From the end, since a unit's name before it may hold a comma.
+_STEP_MS = layout.STEP_COLUMNS.index("step_ms") - len(layout.STEP_COLUMNS)
+_MOST_ROW_BYTES = 4096
 
 
 def add_earlier_attempts(totals: Totals, run_dir: Path) -> None:
@@ -20,9 +25,10 @@ def add_earlier_attempts(totals: Totals, run_dir: Path) -> None:
     if state is None:
         return
     last = Totals.from_state(state.totals)
-    later_rows = [time for time in _ends_of_abandoned_rows(run_dir) if time > state.time]
-    wall_seconds = last.wall_seconds + max(later_rows, default=state.time) - state.time
-    threw_away = bool(later_rows) or last.last_step > totals.last_step
+    later_seconds = _seconds_after(state, totals.last_step, run_dir)
+    newest = last if last.last_step >= totals.last_step else totals
+    wall_seconds = newest.wall_seconds + later_seconds
+    threw_away = bool(later_seconds) or last.last_step > totals.last_step
     unaccounted = max(wall_seconds - totals.wall_seconds, 0.0)
     totals.wall_seconds += unaccounted
     totals.attempts = max(totals.attempts, last.attempts)
@@ -35,9 +41,26 @@ def add_earlier_attempts(totals: Totals, run_dir: Path) -> None:
         totals.seconds["lost"] += unaccounted
 
 
-def _ends_of_abandoned_rows(run_dir: Path) -> Iterator[float]:
-    for path in (run_dir / layout.ABANDONED).glob(f"*/{layout.STEPS}"):
-        with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
-            file.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
-            whole_rows = file.read().rpartition(b"\n")[0]
-            yield float(whole_rows.rpartition(b",")[2])
+def with_logged_steps(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A save from a signal handler can be ahead of its totals. The log has the steps between."""
+    # These load pandas, which a trainer does without.
+    from stepmeter.analysis.rows import TOTALS_COLUMNS, catch_up
+    from stepmeter.store.tables import StepReader
+
+    caught_up = RunState(state["totals"], state["time"])
+    with contextlib.suppress(OSError, ValueError):
+        rows = StepReader(Path(state["run_dir"]), TOTALS_COLUMNS).read()
+        catch_up(caught_up, rows[rows["step"] <= state["step"]])
+    return {**state, "totals": caught_up.totals}
+
+
+def _seconds_after(state: RunState, step: int, run_dir: Path) -> float:
+    """Of the steps after both the summary and `step`. The time of day may have jumped meanwhile."""
+    milliseconds, covered = 0.0, max(step, state.totals["last_step"])
+    with contextlib.suppress(OSError), layout.locate(run_dir, layout.STEPS).open("rb") as file:
+        file.seek(state.steps_bytes)
+        while (row := file.readline(_MOST_ROW_BYTES)).endswith(b"\n"):
+            with contextlib.suppress(ValueError, IndexError):
+                cells = row.split(b",")
+                milliseconds += float(cells[_STEP_MS]) * (int(cells[_STEP]) > covered)
+    return milliseconds / 1e3

@@ -10,9 +10,7 @@ from stepmeter.core.callback import Callback
 from stepmeter.core.records import Ending, Evaluation, Step
 from stepmeter.core.run import Run
 from stepmeter.store import layout
-from stepmeter.store.directory import RunDirectory
 from stepmeter.store.encoding import csv_cell
-from stepmeter.store.history import is_taken
 from stepmeter.store.log import AppendLog
 
 _name_cell = lru_cache(maxsize=4096)(csv_cell)
@@ -36,14 +34,8 @@ class CsvLogger(Callback):
 
     def on_train_begin(self, run: Run) -> None:
         if run.directory is not None:
-            self._steps = _open(run.directory, layout.STEPS, layout.STEP_COLUMNS)
-            files = [name for name in layout.METRICS_FILES if not is_taken(run.dir / name)]
-            if layout.METRICS not in files:
-                run.warn(
-                    f"{run.dir / layout.METRICS} is not stepmeter's, so it stays as it is. The "
-                    f"run's values go to {files[0]}, which sm.read_run and the command read."
-                )
-            self._metrics = [_open(run.directory, name, layout.METRIC_COLUMNS) for name in files]
+            self._steps = run.directory.log(layout.STEPS)
+            self._metrics = [run.directory.log(name) for name in layout.METRICS_FILES]
             names = (run.counting.unit, run.counting.source_unit)
             self._unit_cells = [Raw(csv_cell(name)) for name in names]
             self._last_step, self._length_before = run.step, 0
@@ -107,11 +99,3 @@ class CsvLogger(Callback):
 
     def on_train_end(self, ending: Ending) -> None:
         self._steps, self._metrics, self._unit_cells = None, (), []
-
-
-def _open(directory: RunDirectory, name: str, columns: Sequence[str]) -> AppendLog:
-    log = directory.log(name)
-    if log.is_empty:
-        log.write(f"{','.join(columns)}\n".encode())
-        log.flush()
-    return log

@@ -31,6 +31,7 @@ class EarlyStopping(Callback):
 
     def on_train_begin(self, run: Run) -> None:
         self.watch.begin(run)
+        self._reason = ""
         self._stop_if_spent()
 
     def on_validation(self, evaluation: Evaluation) -> None:
@@ -53,6 +54,8 @@ class EarlyStopping(Callback):
 
     def _stop_if_spent(self) -> None:
         watch = self.watch
+        # A stop that waits for the trainer's minimum lapses if the value has recovered.
+        self.run.withdraw_stop(self._reason)
         if (checks := watch.checks_since_best) < max(self.patience, 1):
             return
         best = "it was never finite"
@@ -63,4 +66,5 @@ class EarlyStopping(Callback):
             # Smaller gains may have followed, so this is not the best that the summary shows.
             best = f"it was {number(watch.best)} at step {watch.best_step}"
         by = f" by more than {watch.min_delta:g}" if watch.min_delta else ""
-        self.run.request_stop(f"{watch.name} did not improve{by} in {checks} check{plural}; {best}")
+        self._reason = f"{watch.name} did not improve{by} in {checks} check{plural}; {best}"
+        self.run.request_stop(self._reason)

@@ -116,7 +116,12 @@ class ProgressBar(Callback):
 
     def _eta(self, step: int, steps_per_second: float | None) -> str | None:
         run, total = self.run, self.run.total_steps
-        if not total or not steps_per_second or step >= total or (run.stop_reason and run.may_stop):
+        if (
+            not total
+            or not steps_per_second
+            or step >= total
+            or (run.stop_reasons and run.may_stop)
+        ):
             return None
         return f"ETA {clock_time((total - step) * (1 / steps_per_second + self._pause_per_step))}"
 

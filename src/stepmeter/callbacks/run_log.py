@@ -77,7 +77,6 @@ class RunLog(Callback):
         )
         with Guard(run, "describing the options and datasets"):
             self._describe(run)
-        self._log.flush()
 
     def on_event(self, event: Mapping[str, Any]) -> None:
         if self._log is None:

@@ -3,7 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from stepmeter.callbacks.tensor_output import TRAIN, VALIDATION, TensorOutput, open_log, run_id
+from stepmeter.callbacks.tensor_output import (
+    TRAIN,
+    VALIDATION,
+    TensorOutput,
+    open_log,
+    rank_file,
+    run_id,
+)
 from stepmeter.checks import check_count, check_switch
 from stepmeter.core.callback import Callback
 from stepmeter.core.records import Ending, Step, Update
@@ -62,6 +69,9 @@ class TensorLogger(Callback):
         progress = self._progress
         if self.all_ranks:
             progress["run"] = run.ranks.on_first(lambda: run_id(run, progress))
+            for rank in range(1, run.plan.world_size) if run.directory else ():
+                assert run.directory is not None
+                run.directory.history.leave(rank_file(rank))
         if run.rank == 0 or self.all_ranks:
             self._output = TensorOutput(self, run, *open_log(run, progress))
         progress["directory"] = str(run.dir)

@@ -14,8 +14,8 @@ from stepmeter.core.courier import LAG
 from stepmeter.core.run import Run
 from stepmeter.probes.ferry import Ferry
 from stepmeter.probes.taps import Taps, main_output, named_modules, named_weights
-from stepmeter.store.log import AppendLog, Mark
-from stepmeter.store.rank_log import rewind
+from stepmeter.store import layout
+from stepmeter.store.rank_log import RankLog
 from stepmeter.tensorlog import Observation, Spec, Writer, read
 
 if TYPE_CHECKING:
@@ -27,13 +27,17 @@ _STEP = "step"
 
 
 class TensorOutput:
-    def __init__(self, settings: "TensorLogger", run: Run, log: AppendLog, writer: Writer) -> None:
+    def __init__(
+        self, settings: "TensorLogger", run: Run, writer: Writer, own: RankLog | None
+    ) -> None:
+        """`own` is the file of a rank other than 0."""
         self.writer = writer
         self.context: str | None = None
         """Set while batches are being logged."""
         self._settings = settings
         self._run = run
-        self._log = log
+        self._own = own
+        self._first_step = run.step
         self._ferry = Ferry(run.plan.device, settings.budget_bytes, self._write)
         names = () if callable(settings.tensors) else settings.tensors
         modules = {name: m for name, m in named_modules(run.model).items() if name in names}
@@ -89,16 +93,20 @@ class TensorOutput:
     def write_up_to(self, step: int) -> None:
         self._ferry.receive(step)
         # The run directory sees to rank 0's file. This one must be whole at any checkpoint too.
-        if self._unflushed:
+        if self._own is not None and self._unflushed:
             self._unflushed = False
-            self._log.flush()
+            if step > self._first_step:
+                self._own.take_over()
+            self._own.writer.flush()
 
     def close(self, failed: bool) -> None:
         if failed:
             self._stop_listening()
         self.end()
-        if self._run.rank:
-            self._log.close()
+        if self._own is not None:
+            if self._run.step > self._first_step:
+                self._own.take_over()
+            self._own.writer.close()
 
     def _stop_listening(self) -> None:
         self.context, self._heard = None, {}
@@ -146,6 +154,10 @@ class TensorOutput:
         self._run.warn_once(f"TensorLogger {text}")
 
 
+def rank_file(rank: int) -> str:
+    return f"tensors-rank{rank}.log"
+
+
 def run_id(run: Run, progress: Mapping[str, Any]) -> str:
     """Only rank 0's log has a checksum. If it is not the checkpoint's, nor are the others."""
     assert run.directory is not None
@@ -153,15 +165,18 @@ def run_id(run: Run, progress: Mapping[str, Any]) -> str:
     return str(progress["run"]) if is_continued else uuid.uuid4().hex
 
 
-def open_log(run: Run, progress: Mapping[str, Any]) -> tuple[AppendLog, Writer]:
+def open_log(run: Run, progress: Mapping[str, Any]) -> tuple[Writer, RankLog | None]:
     """This rank's file, and a writer that continues whatever it holds from before `run.step`."""
-    saved, stamp = progress["writer"], None
+    saved, stamp, own = progress["writer"], None, None
     if run.directory is not None:
         log = run.directory.log(_FILE)
         state = None if log.is_empty else saved
         if not log.is_empty and (saved is None or saved["size_bytes"] != log.mark().length):
             # The attempt that made the checkpoint ran without a TensorLogger.
-            state = read(log.path).state_before(lambda observation: False)
+            run.directory.take_over()
+            state = read(layout.locate(run.directory.prepare(), _FILE)).state_before(
+                lambda observation: False
+            )
     else:
 
         def is_later(observation: Observation) -> bool:
@@ -169,17 +184,16 @@ def open_log(run: Run, progress: Mapping[str, Any]) -> tuple[AppendLog, Writer]:
             is_redone = observation.context == VALIDATION and step != progress["validated_step"]
             return step > run.step or (step == run.step and is_redone)
 
-        path, stamp = run.dir / f"tensors-rank{run.rank}.log", Spec(progress["run"], "uint8", (0,))
+        path, stamp = run.dir / rank_file(run.rank), Spec(progress["run"], "uint8", (0,))
         folders = list(run.plan.checkpoint.resolve().parents)[:2] if run.plan.checkpoint else []
         folders += [Path(progress["directory"])] if progress["directory"] else []
-        run.dir.mkdir(parents=True, exist_ok=True)
-        state = rewind(path, stamp, folders, is_later)
-        log = AppendLog(path, Mark(state["size_bytes"] if state else 0), run.warn)
-    if saved is not None and saved["size_bytes"] and log.is_empty:
-        text = f"found no {log.path.name} of steps 1 to {run.step}; it starts after them"
         # The console of the other ranks is silent.
+        own = RankLog(path, stamp, folders, is_later, warnings.warn)
+        log, state = own.log, own.state
+    if saved is not None and saved["size_bytes"] and log.is_empty:
+        text = f"found no {log.name} of steps 1 to {run.step}; it starts after them"
         (warnings.warn if run.rank else run.warn)(text)
-    return log, Writer(log, advice=stamp, state=state)
+    return Writer(log, advice=stamp, state=state), own
 
 
 def _is_scalar(value: object) -> bool:

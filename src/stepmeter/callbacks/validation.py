@@ -60,7 +60,14 @@ class Validation(Callback):
         plan = self.run.plan
         modes = [(module, module.training) for module in plan.model.modules()]
         autocast = torch.autocast(plan.device.type, plan.autocast_dtype, bool(plan.autocast_dtype))
-        plan.model.eval()
+        # A schedule-free optimizer keeps other weights for evaluation than for training.
+        optimizers: list[Any] = [
+            each
+            for each in plan.optimizers
+            if hasattr(each, "eval") and each.param_groups[0].get("train_mode", True)
+        ]
+        for part in (plan.model, *optimizers):
+            part.eval()
         try:
             with rng_preserved(plan.device), torch.no_grad(), autocast:
                 if self.data is None:
@@ -69,6 +76,8 @@ class Validation(Callback):
         finally:
             for module, training in modes:
                 module.training = training
+            for optimizer in optimizers:
+                optimizer.train()
 
     def _average(self, data: Iterable[Any]) -> dict[str, Any]:
         run = self.run

@@ -75,6 +75,10 @@ class Adapter(Protocol):
     def saving(self) -> Saver | None:
         """Present whenever the callbacks include a `Checkpoint`."""
 
+    @property
+    def stopped_early(self) -> bool:
+        """Whether the trainer, its timer or a callback of its own ends the run early."""
+
     def stop(self) -> None:
         """Make the trainer end before another step."""
 

@@ -1,7 +1,9 @@
 """A run's life between its steps: start, epochs, validations, requests and end."""
 
+import contextlib
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 from stepmeter.core.adapter import Adapter, Plan
@@ -14,14 +16,14 @@ from stepmeter.core.pauses import Pauses
 from stepmeter.core.ranks import Ranks
 from stepmeter.core.recorder import Recorder
 from stepmeter.core.records import Boundary, Ending, Epoch, Evaluation
+from stepmeter.core.reentry import is_inside_engine, is_inside_step
 from stepmeter.core.run import Run
 from stepmeter.core.scalars import Scalars, as_number, is_number
-from stepmeter.core.state import capture_state, restore_state
+from stepmeter.core.state import capture_state, origin_of, restore_state
 from stepmeter.core.tally import Means
 from stepmeter.core.totals import Mean
 from stepmeter.core.watch import Watcher
 from stepmeter.store.directory import RunDirectory
-from stepmeter.store.history import Origin
 
 TRAINER = "trainer"
 _WAIT_AFTER_ERROR_SECONDS = 10.0
@@ -43,7 +45,11 @@ class Engine(Recorder):
         run = Run(plan, adapter, callbacks, counting, verbosity, ranks, scalars)
         super().__init__(run, courier, scalars)
         self.stopping = False
+        self.stop_reason = ""
+        """What the ranks agreed on, once they are `stopping`."""
         self.finished = False
+        self.is_interrupted = False
+        """Whether the trainer is saving at a moment when no step can be closed."""
         self._epoch_cut = False
         self.pauses = Pauses(self)
         self._validation_began = 0.0
@@ -60,12 +66,12 @@ class Engine(Recorder):
     @property
     def has_business(self) -> bool:
         """Whether `settle` can have anything to do when no validation has just run."""
-        return self._acts_at_boundaries or self.stop_agreed or self.run.stop_reason is not None
+        return self._acts_at_boundaries or self.stop_agreed or bool(self.run.stop_reasons)
 
     def start(self) -> None:
         run, plan = self.run, self.run.plan
-        origin = restore_state(run, self.delivery)
-        self.scalars.step = run.totals.last_step = run.step
+        restore_state(run, self.delivery)
+        self.first_step = self.scalars.step = run.totals.last_step = run.step
         run.unheard_validators = {type(callback).__name__ for callback in run.hooks.validators}
         if plan.validates:
             run.unheard_validators.add(TRAINER)
@@ -76,10 +82,10 @@ class Engine(Recorder):
                 f"The ranks start from different steps: {steps}. Every node must find the same "
                 "checkpoint, so put the run directory on a shared disk or copy it to each."
             )
-        run.ranks.on_first(lambda: self._open_directory(origin))
+        run.ranks.on_first(self._open_directory)
         run.hooks.begin(run)
-        for notice in run.directory.history.notices if run.directory else ():
-            run.warn(notice)
+        if run.directory is not None:
+            run.directory.flush()
         run.totals.seconds["validation"] += plan.preview_seconds
         run.totals.seconds["startup"] += time.perf_counter() - plan.began - plan.preview_seconds
         self.courier.clock.restart()
@@ -184,11 +190,42 @@ class Engine(Recorder):
     def state_dict(self) -> dict[str, Any]:
         """Drain and flush, and give what a resume at this step needs. It runs no collective."""
         run = self.run
+        if self.is_interrupted:
+            run.totals.wall_seconds = run.wall_seconds
+            return capture_state(
+                run, self.delivery, self.scalars.step if self.updated else run.step
+            )
         if not self.finished:
             self.drain()
             self.pauses.charge()
             run.totals.wall_seconds = run.wall_seconds
         return capture_state(run, self.delivery)
+
+    @contextlib.contextmanager
+    def trainer_saving(self, caller: FrameType, before: Callable[[], None]) -> Iterator[None]:
+        """Around a save of the trainer's own, which a signal handler can start on any line.
+
+        `before` runs first if the save comes between two steps.
+        """
+        is_busy = is_inside_engine(caller)
+        if not is_busy and not is_inside_step(caller):
+            before()
+            with self.pauses.during("checkpoint"):
+                yield
+            self.run.event("trainer_checkpoint")
+            return
+        if not is_busy:
+            # Another rank may be in its own handler, and not have sent its part of a step.
+            while self.courier.in_flight and self.run.plan.world_size == 1:
+                self.receive()
+            self.delivery.deliver()
+            self.run.event("trainer_checkpoint")
+            self.flush(wait=True)
+        was_interrupted, self.is_interrupted = self.is_interrupted, True
+        try:
+            yield
+        finally:
+            self.is_interrupted = was_interrupted
 
     def wrap_up(self) -> None:
         """Carry out what is due at the end of a run that raised no error."""
@@ -216,21 +253,31 @@ class Engine(Recorder):
             ending = Ending.after(cause)
         else:
             attempt(self.cut_epoch)
-            stopped = self.stopping and run.stop_reason
-            ending = Ending("stopped", stopped) if stopped else Ending("finished")
+            ending = self._ending()
         self.finished = True
         run.rates.restore()
         self.pauses.charge()
         run.totals.wall_seconds = run.wall_seconds
+        # So that its warnings reach the event log.
+        attempt(self.flush, True)
         for hook in run.hooks.train_end:
             attempt(hook, ending)
         if run.directory:
+            if cause is None and not run.directory.history.moves_steps:
+                run.directory.take_over()
             attempt(run.directory.close)
         raised = failures.pop(0) if failures and error is None else None
         for failure in failures:
             run.console.warn(f"while ending the run: {failure!r}")
         if raised is not None:
             raise raised
+
+    def _ending(self) -> Ending:
+        if self.stopping:
+            return Ending("stopped", self.stop_reason)
+        if self.run.adapter.stopped_early:
+            return Ending("stopped", "the trainer or the script ended it early")
+        return Ending("finished")
 
     def _salvage(self, attempt: Callable[[Callable[[], object]], None]) -> None:
         """Deliver every completed step that can still be had, without hanging on a lost rank."""
@@ -248,8 +295,10 @@ class Engine(Recorder):
         if not self.courier.in_flight:
             attempt(self.deliver_loose_scalars)
 
-    def _open_directory(self, origin: Origin) -> None:
-        self.run.directory = RunDirectory(self.run.dir, origin, self.run.warn)
+    def _open_directory(self) -> None:
+        plan = self.run.plan
+        origin = origin_of(plan.state, plan.step, plan.checkpoint)
+        self.run.directory = RunDirectory(plan.run_dir, origin, self.run.warn)
 
     def _validate(self, boundary: Boundary) -> bool:
         validated = False
@@ -273,12 +322,13 @@ class Engine(Recorder):
     def agree(self, boundary: Boundary, drained: bool = True) -> None:
         """Act on the votes so far, and note in `boundary` what they decided."""
         run = self.run
-        if drained or run.plan.world_size == 1:
+        # A vote may have been withdrawn since it was sent.
+        if drained or run.plan.world_size == 1 or (self.stop_agreed and run.may_stop):
             self._count_votes()
         if self.stop_agreed and run.may_stop and not self.stopping:
             self.stopping = True
-            run.stop_reason = next(filter(None, run.ranks.gather(run.stop_reason)))
-            run.event("stop", reason=run.stop_reason)
+            self.stop_reason = next(filter(None, run.ranks.gather(run.stop_reasons)))[0]
+            run.event("stop", reason=self.stop_reason)
             run.adapter.stop()
             boundary.final = True
             self._validate(boundary)
@@ -289,8 +339,8 @@ class Engine(Recorder):
         run = self.run
         if save := run.save_wanted:
             run.save_wanted = False
-        stops, saves = run.ranks.sum([run.stop_reason is not None, save])
-        self.stop_agreed |= bool(stops)
+        stops, saves = run.ranks.sum([bool(run.stop_reasons), save])
+        self.stop_agreed = bool(stops)
         self.save_agreed |= bool(saves)
 
     def _close_epoch(self, complete: bool) -> None:

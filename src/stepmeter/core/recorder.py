@@ -46,6 +46,8 @@ class Recorder:
         self._user_counts = any((counting.samples, counting.units, counting.source_units))
         self._hinted = False
         self._refreshed = self._flushed = 0.0
+        self.first_step = 0
+        """The steps that were done before this launch."""
 
     def begin_step(self) -> None:
         """Safe to call for each micro-batch."""
@@ -150,8 +152,8 @@ class Recorder:
         else:
             tally.marks = courier.clock.cut()
             self.delivery.arrived.append(tally)
-        self.updated = self.step_open = False
         run.step = step
+        self.updated = self.step_open = False
         self.tally = Tally()
         if run.rates.active:
             run.rates.restore()
@@ -176,19 +178,27 @@ class Recorder:
         self.delivery.deliver()
         for hook in self._hooks.refresh:
             hook()
-        if self.run.directory and not 0 <= now - self._flushed < _FLUSH_SECONDS:
+        if not 0 <= now - self._flushed < _FLUSH_SECONDS:
             self._flushed = now
-            self.run.directory.flush()
+            self.flush(wait=False)
 
     def drain(self) -> None:
         """Wait for the device, and deliver and flush every completed step."""
+        self.deliver_all()
+        self.flush(wait=True)
+
+    def deliver_all(self) -> None:
         self.end_step()
         while self.courier.in_flight:
             self.receive()
         self.delivery.deliver()
         self.deliver_loose_scalars()
-        if self.run.directory:
-            self.run.directory.flush()
+
+    def flush(self, wait: bool) -> None:
+        if (directory := self.run.directory) is not None:
+            if self.run.step > self.first_step:
+                directory.take_over()
+            directory.flush(wait)
 
     def deliver_loose_scalars(self) -> None:
         """Those recorded since the last step, which would otherwise travel with the next."""
@@ -207,14 +217,13 @@ class Recorder:
     def _send(self, tally: Tally) -> None:
         run, courier = self.run, self.courier
         if run.plan.world_size > 1:
-            tally.sums[places.STOP_VOTES] = float(run.stop_reason is not None)
+            tally.sums[places.STOP_VOTES] = float(bool(run.stop_reasons))
             if run.save_wanted:
                 run.save_wanted = False
                 tally.sums[places.SAVE_VOTES] = 1.0
         courier.send(tally)
         # From here an interrupt must not make `end_step` send the step again.
-        self.updated = False
-        run.step = tally.step
+        run.step, self.updated = tally.step, False
         if len(courier.in_flight) > courier.lag:
             self.receive()
 

@@ -4,6 +4,7 @@ from types import FrameType
 
 # The adapters are left out: their wrappers are on the stack for the whole of training.
 _PACKAGES = tuple(f"stepmeter.{name}." for name in ("core", "callbacks", "saving", "store"))
+_STEP_WRAPPERS = tuple(f"stepmeter.{name}.steps" for name in ("lightning", "transformers"))
 
 
 def is_inside_engine(frame: FrameType | None) -> bool:
@@ -11,8 +12,17 @@ def is_inside_engine(frame: FrameType | None) -> bool:
 
     It looks at the stack, because a flag would have to be set and cleared in every step.
     """
+    return _is_called_from(frame, _PACKAGES)
+
+
+def is_inside_step(frame: FrameType | None) -> bool:
+    """Whether it is in a forward pass, a backward pass or an update."""
+    return _is_called_from(frame, _STEP_WRAPPERS)
+
+
+def _is_called_from(frame: FrameType | None, modules: tuple[str, ...]) -> bool:
     while frame is not None:
-        if frame.f_globals.get("__name__", "").startswith(_PACKAGES):
+        if frame.f_globals.get("__name__", "").startswith(modules):
             return True
         frame = frame.f_back
     return False

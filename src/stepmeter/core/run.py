@@ -78,7 +78,8 @@ class Run:
         self.peak_flops: float | None = None
         """Of all ranks together."""
 
-        self.stop_reason: str | None = None
+        self.stop_reasons: list[str] = []
+        """Why this rank's callbacks want to stop, or why the ranks agreed to."""
         self.save_wanted = False
         self.earlier_seconds = 0.0
         """The wall time of earlier attempts."""
@@ -91,7 +92,7 @@ class Run:
 
     @property
     def dir(self) -> Path:
-        return self.plan.run_dir
+        return self.plan.run_dir if self.directory is None else self.directory.path
 
     @property
     def rank(self) -> int:
@@ -112,7 +113,13 @@ class Run:
 
     def request_stop(self, reason: str = "a callback asked to stop") -> None:
         """Stop all ranks at one step, as soon as `may_stop`."""
-        self.stop_reason = self.stop_reason or reason
+        if reason not in self.stop_reasons:
+            self.stop_reasons.append(reason)
+
+    def withdraw_stop(self, reason: str) -> None:
+        """Take back a request that is still waiting for `may_stop`."""
+        if reason in self.stop_reasons:
+            self.stop_reasons.remove(reason)
 
     def request_save(self) -> None:
         """Have `Checkpoint` save on all ranks at one step."""

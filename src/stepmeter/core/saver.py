@@ -1,7 +1,7 @@
 """What `Checkpoint` needs from a trainer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -23,12 +23,18 @@ class Kept(NamedTuple):
     """Whether a monitored value decides which is best."""
 
 
+class WeightCheck(NamedTuple):
+    """How a model compares with the checkpoint that was loaded into it."""
+
+    compared: bool
+    """False for a format that only the trainer can read."""
+    differing: str | None = None
+
+
 class Saver(ABC):
     """All ranks call its methods, except for `write`."""
 
     suffix = ".ckpt"
-    weights_key: str
-    """Where `capture` puts the model's state."""
 
     uses_own_writer = False
     """Whether only `write_with_trainer` can save this run."""
@@ -38,10 +44,14 @@ class Saver(ABC):
     """The metric by which the trainer itself was told to pick its best model."""
     earlier_best: tuple[Saved, tuple[str, Mode]] | None = None
     """The best that the trainer had recorded in the resumed checkpoint, and by which metric."""
-    keep_last: int | None = 2
-    """How many checkpoints the trainer's settings call for. `None` is all."""
-    default_every_steps: int | None = None
-    """The trainer's default cadence, where the user left that in force."""
+    loads_best = False
+    """Whether the trainer itself loads that model at the end."""
+    keep_last = 2
+    """How many of the newest checkpoints to keep, unless the user says."""
+    trainers_limit: int | None = None
+    """How many the trainer would keep of the checkpoints that it asks for. `None` is all."""
+    asked: Saved | None = None
+    """The last save that the trainer's own settings called for."""
     shield_workers: Callable[[bool], None] | None = None
     """Given by a trainer that forks its loaders' workers before training begins."""
 
@@ -75,7 +85,11 @@ class Saver(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def load_weights(self, path: Path) -> None: ...
+    def weights_in(self, state: Mapping[str, Any]) -> Iterable[tuple[str, Any]]:
+        """The model's tensors in what `capture` gave."""
+
+    @abstractmethod
+    def load_weights(self, path: Path) -> WeightCheck: ...
 
     def point_to(self, kept: Kept) -> None:  # noqa: B027
         """Called before a save, as if it will succeed, and again when that is known."""

@@ -43,10 +43,14 @@ def note_choices(pl: ModuleType) -> None:
     callbacks.on_trainer_init, paths._parse_ckpt_path = note_defaults, note_last
 
 
+def is_default(callback: object) -> bool:
+    return hasattr(callback, "_stepmeter_is_default")
+
+
 def may_be_default(trainer: Any, callback: object) -> bool:
     """Of a Trainer that was built before the import, only the callback's settings can tell."""
     knows = hasattr(trainer, "_stepmeter_knows_defaults")
-    return hasattr(callback, "_stepmeter_is_default") or not knows
+    return is_default(callback) or not knows
 
 
 def take_request_for_last(trainer: Any) -> bool:

@@ -1,5 +1,6 @@
 """One `fit()`: turns Lightning's epochs and validations into engine calls."""
 
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from types import ModuleType
@@ -98,8 +99,15 @@ class Fit:
 
     def catch_up(self) -> None:
         """A checkpoint made in an epoch-end hook resumes in the next epoch, so end this one."""
-        if self._closing_epoch:
+        if self._closing_epoch and not self.engine.is_interrupted:
             self._close_epoch(save=False)
+
+    @property
+    def stopped_early(self) -> bool:
+        trainer, run = self.trainer, self.engine.run
+        steps_left = trainer.max_steps < 0 or trainer.global_step < trainer.max_steps
+        epochs_left = not 0 <= trainer.max_epochs <= run.completed_epochs
+        return bool(trainer.should_stop and steps_left and epochs_left)
 
     def stop(self) -> None:
         self.trainer.should_stop = True
@@ -194,7 +202,5 @@ class Fit:
     def _save(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if self.monitor.engine is None or (self.saving and self.saving.is_capturing):
             return original(*args, **kwargs)
-        self.catch_up()
-        with self.engine.pauses.during("checkpoint"):
-            original(*args, **kwargs)
-        return self.engine.run.event("trainer_checkpoint")
+        with self.engine.trainer_saving(sys._getframe(), before=self.catch_up):
+            return original(*args, **kwargs)

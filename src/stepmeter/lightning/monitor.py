@@ -1,16 +1,20 @@
 """The Lightning callback: begins and ends a fit, in either of Lightning's namespaces."""
 
 import time
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import Any, ClassVar
 
 import torch
 
 from stepmeter.callbacks.checkpoint import has_checkpoint
+from stepmeter.core.patches import Patches
+from stepmeter.lightning import slurm
 from stepmeter.lightning.choices import note_choices, take_request_for_last
 from stepmeter.lightning.fit import Fit
 from stepmeter.lightning.plan import logger_step
-from stepmeter.lightning.saving import supply_last
+from stepmeter.lightning.saving import choose_checkpoint, supply_last
 from stepmeter.monitor import BaseMonitor
 
 
@@ -66,6 +70,8 @@ class LightningMonitor(BaseMonitor):
         if take_request_for_last(trainer) and self.supplies_last:
             supply_last(self, trainer)
         if stage == "fit" and not trainer.fast_dev_run:
+            if self.supplies_last and (requeued := slurm.checkpoint_before_requeue(trainer)):
+                choose_checkpoint(trainer, partial(slurm.prefer, requeued))
             self._fit = Fit(self, trainer, import_module(self.namespace), time.perf_counter())
 
     def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
@@ -104,6 +110,7 @@ class LightningMonitor(BaseMonitor):
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._end(trainer, None)
+        slurm.forget_requeue(trainer)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._end(trainer, exception)
@@ -112,6 +119,15 @@ class LightningMonitor(BaseMonitor):
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
             self._release()
+            # The module's own hook is the last that can change its weights.
+            patches = Patches()
+
+            def last_hook(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+                patches.undo()
+                original(*args, **kwargs)
+                self.after_training()
+
+            patches.wrap(pl_module, "teardown", last_hook)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._fit is not None and self._fit.saving is not None:

@@ -8,8 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from stepmeter.core.adapter import AUTOCAST_DTYPES, Plan
 from stepmeter.core.patches import require
+from stepmeter.core.state import origin_of
 from stepmeter.store import layout
 from stepmeter.store.directory import local_path
+from stepmeter.store.fits import claim_fit
+from stepmeter.store.history import Origin
 
 if TYPE_CHECKING:
     from stepmeter.lightning.fit import Fit
@@ -56,12 +59,14 @@ def make_plan(fit: "Fit", state: Mapping[str, Any] | None) -> Plan:
         strategies.DeepSpeedStrategy,
         strategies.ModelParallelStrategy,
     )
+    checkpoint = Path(trainer.ckpt_path) if trainer.ckpt_path else None
+    step = trainer.global_step if counts_alike else logger_step(trainer)
     return Plan(
         trainer="lightning",
         model=module,
         optimizers=fit.optimizers,
         device=strategy.root_device,
-        run_dir=run_directory(fit),
+        run_dir=run_directory(fit, origin_of(state, step, checkpoint)),
         began=fit.began,
         rank=trainer.global_rank,
         world_size=trainer.world_size,
@@ -78,9 +83,9 @@ def make_plan(fit: "Fit", state: Mapping[str, Any] | None) -> Plan:
         steps_per_epoch=steps_per_epoch,
         min_steps=(trainer.min_steps or 0) if counts_alike else 0,
         min_epochs=trainer.min_epochs or 0,
-        checkpoint=Path(trainer.ckpt_path) if trainer.ckpt_path else None,
+        checkpoint=checkpoint,
         state=state,
-        step=trainer.global_step if counts_alike else logger_step(trainer),
+        step=step,
         validates=trainer.enable_validation,
         previewed_metrics=list(fit.previewed_metrics),
         preview_seconds=fit.preview_seconds,
@@ -97,24 +102,26 @@ def scheduler_name(fit: "Fit") -> str | None:
     return names[0] if names else None
 
 
-def run_directory(fit: "Fit") -> Path:
+def run_directory(fit: "Fit", origin: Origin) -> Path:
     """Call it on every rank. Lightning's `CSVLogger` has a `metrics.csv` of its own to avoid."""
     trainer = fit.trainer
     path = fit.monitor.run_directory(lambda: _default_directory(fit))
     csv_loggers = [each for each in trainer.loggers if isinstance(each, fit.pl.loggers.CSVLogger)]
     taken = any(Path(logger.log_dir).resolve() == path.resolve() for logger in csv_loggers)
-    if not trainer.strategy.broadcast(taken):
-        return path
-    if fit.monitor.run_dir is not None:
+    taken = trainer.strategy.broadcast(taken)
+    if fit.monitor.run_dir is None:
+        home = path / layout.SUBDIRECTORY if taken else path
+        own = claim_fit(home, origin) if trainer.is_global_zero else None
+        return Path(trainer.strategy.broadcast(own))
+    if taken:
         raise ValueError(
             f"Lightning's CSVLogger writes its own {layout.METRICS} in {path}. Give Monitor "
             "another run_dir."
         )
-    return path / layout.SUBDIRECTORY
+    return path
 
 
 def _default_directory(fit: "Fit") -> Path:
-    """A run sets aside the files that it finds, so it must have the directory to itself."""
     trainer, loggers = fit.trainer, fit.pl.loggers
     logger = trainer.logger
     root = home = local_path(getattr(logger, "save_dir", None) or trainer.default_root_dir)

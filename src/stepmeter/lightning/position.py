@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from stepmeter.core.patches import require
 from stepmeter.lightning.epoch_sums import EpochSums
-from stepmeter.saving.data_order import DataOrder, say_inexact
+from stepmeter.saving.data_order import DataOrder
 
 if TYPE_CHECKING:
     from stepmeter.lightning.fit import Fit
@@ -47,7 +47,6 @@ class Position:
         checkpoint[KEY] = {
             "ranks": self._order.gather(run),
             "sums": run.ranks.gather(self.sums.state_dict()),
-            "inside_step": self._fit.engine.step_open,
             "reload_epoch": self._loop._last_train_dl_reload_epoch,
             # Plateau schedulers and early stopping may read these before the next validation.
             "metrics": dict(self._trainer.callback_metrics),
@@ -64,8 +63,6 @@ class Position:
         self._order.load(run, saved.get("ranks"))
         if self._order.resumed is None:
             return
-        if saved.get("inside_step"):
-            say_inexact(run, "it was saved in an accumulation window, without its gradients")
         self._loop._last_train_dl_reload_epoch = saved["reload_epoch"]
         if len(sums := saved.get("sums", ())) == run.plan.world_size:
             # It wraps one of these hooks, so it must be undone before that one is.

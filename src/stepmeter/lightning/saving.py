@@ -2,7 +2,7 @@
 
 import inspect
 import signal
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,10 +11,12 @@ import torch
 from stepmeter.callbacks.checkpoint import Checkpoint
 from stepmeter.core.engine import Engine
 from stepmeter.core.patches import Patches, require
-from stepmeter.core.saver import Kept, Saver
-from stepmeter.lightning.choices import may_be_default
+from stepmeter.core.saver import Kept, Saver, WeightCheck
+from stepmeter.lightning import slurm
+from stepmeter.lightning.choices import is_default
 from stepmeter.lightning.position import Position
 from stepmeter.monitor import BaseMonitor
+from stepmeter.saving.weights import first_difference
 from stepmeter.saving.workers import Workers
 
 if TYPE_CHECKING:
@@ -22,7 +24,6 @@ if TYPE_CHECKING:
 
 
 class Saving(Saver):
-    weights_key = "state_dict"
     shield_workers: Callable[[bool], None]
 
     def __init__(self, fit: "Fit") -> None:
@@ -37,6 +38,7 @@ class Saving(Saver):
         # Lightning's handler would exit with status 0, inside a step, after a lone broadcast.
         signals = require(trainer, "_signal_connector")
         fit.patches.wrap(signals, "_sigterm_notifier_fn", self._hold_signal)
+        fit.patches.wrap(signals, "_slurm_sigusr_handler_fn", self._requeue)
         fit.patches.wrap(trainer.fit_loop, "run", self._run)
         self.callback = next(c for c in fit.monitor.callbacks if isinstance(c, Checkpoint))
         self.shield_workers = Workers(self.callback.signals, fit.patches).shield
@@ -92,7 +94,11 @@ class Saving(Saver):
         finally:
             patches.undo()
 
-    def load_weights(self, path: Path) -> None:
+    def weights_in(self, state: Mapping[str, Any]) -> Iterable[tuple[str, Any]]:
+        weights: Mapping[str, Any] = state.get("state_dict", {})
+        return weights.items()
+
+    def load_weights(self, path: Path) -> WeightCheck:
         strategy = self._trainer.strategy
         # The run wrote this file itself, and its hyperparameters can be of any type.
         trusting = "weights_only" in inspect.signature(strategy.load_checkpoint).parameters
@@ -100,6 +106,16 @@ class Saving(Saver):
         module = self._trainer.lightning_module
         module.on_load_checkpoint(checkpoint)
         strategy.load_model_state_dict(checkpoint, strict=module.strict_loading)
+        if (saved := checkpoint.get("state_dict")) is None and path.is_file():
+            # A sharding strategy has loaded the weights itself, and taken them out.
+            saved = torch.load(path, map_location="cpu", weights_only=False, mmap=True)[
+                "state_dict"
+            ]
+        if saved is None:
+            return WeightCheck(compared=False)
+        # A sharding strategy gives whole tensors on rank 0 alone.
+        loaded = strategy.lightning_module_state_dict()
+        return WeightCheck(True, first_difference(saved, loaded) if loaded else None)
 
     def point_to(self, kept: Kept) -> None:
         trainer, paths = self._trainer, self._paths
@@ -133,6 +149,17 @@ class Saving(Saver):
         if not self._has_started:
             self._early_signals.append(number)
 
+    def _requeue(self, original: Callable[..., None], number: int, frame: object) -> None:
+        """Lightning would save the step that `Checkpoint` has just saved, outside retention."""
+        trainer, patches = self._trainer, Patches()
+        is_saved = self._has_started and number in self.callback.signals
+        if is_saved and slurm.note_requeue(trainer, self._fit.engine.run.dir):
+            patches.set(trainer, "save_checkpoint", lambda *args, **kwargs: None)
+        try:
+            original(number, frame)
+        finally:
+            patches.undo()
+
     def _run(self, original: Callable[[], None]) -> None:
         original()
         trainer = self._trainer
@@ -141,6 +168,14 @@ class Saving(Saver):
             monitor: Any = self._fit.monitor
             monitor.on_train_start(trainer, trainer.lightning_module)
             monitor.on_train_end(trainer, trainer.lightning_module)
+            # That kill may also have come before an average took the weights' place.
+            averaging = getattr(self._fit.pl.callbacks, "WeightAveraging", ())
+            for callback in trainer.callbacks:
+                is_swa = isinstance(callback, self._fit.pl.callbacks.StochasticWeightAveraging)
+                if isinstance(callback, averaging) or (
+                    is_swa and not callback.pl_module_contains_batch_norm(trainer.lightning_module)
+                ):
+                    callback.on_train_end(trainer, trainer.lightning_module)
 
 
 def supply_last(monitor: BaseMonitor, trainer: Any) -> None:
@@ -182,7 +217,7 @@ def _take_over(trainer: Any, pl: Any) -> Any:
         vars(paths).update(of_stepmeter=True, save_top_k=1, current_score=None, dirpath=None)
         vars(paths).update(best_model_path="", best_model_score=None, last_model_path="")
         alike = (callback for callback in trainer.callbacks if _is_like(callback, plain))
-        paths.replaced = [callback for callback in alike if may_be_default(trainer, callback)]
+        paths.replaced = [callback for callback in alike if is_default(callback)]
         trainer.callbacks = [*(c for c in trainer.callbacks if c not in paths.replaced), paths]
     return paths
 

@@ -96,6 +96,7 @@ class Loop(BaseMonitor):
         self.backend = backend
         self.step_due = False
         """Whether the current batch is the last of its step."""
+        self.stopped_early = False
         self._began: float | None = None
         self._steps: Steps | None = None
         self._loader: Iterable[Any] = ()
@@ -108,6 +109,8 @@ class Loop(BaseMonitor):
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         try:
+            if (engine := self.engine) is not None and engine.run.total_steps is not None:
+                self.stopped_early &= engine.run.step + engine.updated < engine.run.total_steps
             self.end_run(error)
         finally:
             if self._steps is not None:
@@ -163,6 +166,8 @@ class Loop(BaseMonitor):
     def _run(self, engine: Engine, steps: Steps, loader: Iterable[Batch]) -> Iterator[Batch]:
         run, length, epochs = engine.run, length_of(loader), self._limits["epochs"]
         last_busy_epoch = run.completed_epochs
+        # Until the batches run out, only a `break` can end the run without an error.
+        self.stopped_early = True
         if not engine.is_over:
             self.saving.before_first_epoch()
         for epoch in itertools.count(run.completed_epochs + 1):
@@ -201,6 +206,7 @@ class Loop(BaseMonitor):
                 if not engine.is_over and epoch != epochs:
                     _expect_epoch(engine, epoch + 1)
                 engine.end_epoch()
+        self.stopped_early = False
         self.end_run()
 
 

@@ -9,17 +9,17 @@ from torch import nn
 
 from stepmeter.callbacks.checkpoint import has_checkpoint
 from stepmeter.core.engine import Engine
-from stepmeter.core.saver import Saver
+from stepmeter.core.saver import Saver, WeightCheck
 from stepmeter.loop.plan import make_plan
 from stepmeter.saving.data_order import DataOrder
+from stepmeter.saving.portable import save_loadable
+from stepmeter.saving.weights import first_difference
 
 if TYPE_CHECKING:
     from stepmeter.loop.loop import Loop
 
 
 class Saving(Saver):
-    weights_key = "model"
-
     def __init__(self, loop: "Loop", loader: Iterable[Any], began: float) -> None:
         self._loop = loop
         self._loader = loader
@@ -87,7 +87,6 @@ class Saving(Saver):
         loop, engine, plan = self._loop, self.engine, self._plan
         if plan.sharded:
             api, options = _whole_state_api(cpu_offload=True)
-            model = api.get_model_state_dict(loop.model, options=options)
             optimizers = [
                 api.get_optimizer_state_dict(loop.model, optimizer, options=options)
                 for optimizer in plan.optimizers
@@ -96,11 +95,10 @@ class Saving(Saver):
             for optimizer in plan.optimizers:
                 if hasattr(optimizer, "consolidate_state_dict"):
                     optimizer.consolidate_state_dict()
-            model = _unwrapped(loop.model).state_dict()
             optimizers = [each.state_dict() for each in plan.optimizers if self.writes]
         return {
             "step": engine.run.step,
-            "model": model,
+            "model": self._weights(),
             "optimizers": optimizers,
             "scaler": None if plan.scaler is None else plan.scaler.state_dict(),
             "keep": {name: value.state_dict() for name, value in loop.keep.items()},
@@ -109,15 +107,25 @@ class Saving(Saver):
         }
 
     def write(self, state: Mapping[str, Any], path: Path) -> None:
-        torch.save(state, path)
-        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
-            raise TypeError(
-                f"torch.load would refuse {', '.join(sorted(unsafe))}. Return only tensors and "
-                "plain values from state_dict, or call torch.serialization.add_safe_globals"
-            )
+        save_loadable(state, path)
 
-    def load_weights(self, path: Path) -> None:
+    def weights_in(self, state: Mapping[str, Any]) -> Iterable[tuple[str, Any]]:
+        weights: Mapping[str, Any] = state["model"]
+        return weights.items()
+
+    def load_weights(self, path: Path) -> WeightCheck:
         self._load_model(_read(path, mmap=True)["model"])
+        # Read again, since loading a sharded model changes the dict.
+        saved, loaded = _read(path, mmap=True)["model"], self._weights()
+        return WeightCheck(True, first_difference(saved, loaded) if loaded else None)
+
+    def _weights(self) -> Mapping[str, Any]:
+        """Whole tensors, which a sharded model gives on rank 0 alone."""
+        if not self._plan.sharded:
+            return _unwrapped(self._loop.model).state_dict()
+        api, options = _whole_state_api(cpu_offload=True)
+        weights: Mapping[str, Any] = api.get_model_state_dict(self._loop.model, options=options)
+        return weights
 
     def _load_model(self, weights: dict[str, Any]) -> None:
         if self._plan.sharded:

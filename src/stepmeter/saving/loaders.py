@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from stepmeter.core.patches import require
+from stepmeter.saving.portable import with_numpy, without_numpy
 
 # The attributes through which torch, Accelerate, Fabric and Lightning nest a loader's parts.
 _PARTS = (
@@ -56,7 +57,7 @@ class Loaders:
                 for path, loader in self._torch_loaders.items()
                 if loader.persistent_workers and require(loader, "_iterator") is not None
             ],
-            "positions": positions and copy.deepcopy(positions),
+            "positions": positions and without_numpy(copy.deepcopy(positions)),
         }
 
     def load(self, state: Mapping[str, Any]) -> None:
@@ -72,10 +73,10 @@ class Loaders:
 
     def load_positions(self, state: Mapping[str, Any], between_epochs: bool) -> None:
         for loader, position in zip(self.training, state["positions"], strict=False):
-            loader.load_state_dict(copy.deepcopy(position))
+            loader.load_state_dict(with_numpy(copy.deepcopy(position)))
             # One that gave its last batch, but was not asked again, has yet to start over.
             if between_epochs and any(True for _ in loader):
-                loader.load_state_dict(copy.deepcopy(position))
+                loader.load_state_dict(with_numpy(copy.deepcopy(position)))
 
     def obstacle(self, state: Mapping[str, Any]) -> str | None:
         """Why the batches after `state` may not be the ones that they would have been."""

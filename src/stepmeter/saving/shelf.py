@@ -3,7 +3,9 @@
 Decisions rest on `saved`, which changes only where all ranks agree on it.
 """
 
+import contextlib
 import shutil
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,12 +18,11 @@ from stepmeter.core.run import Run
 from stepmeter.core.saver import Kept, Saver
 from stepmeter.saving.health import Health
 from stepmeter.saving.snapshot import Snapshot
+from stepmeter.saving.weights import live_weights
 from stepmeter.store import commit
+from stepmeter.store.checkpoints import CheckpointError
 from stepmeter.store.retention import Retention, Saved, including, resumable
-
-
-class CheckpointError(OSError):
-    """A checkpoint could not be written."""
+from stepmeter.store.storage import Storage
 
 
 @dataclass
@@ -31,6 +32,8 @@ class _Outcome:
     poisoned: str | None = None
     """The name of a non-finite weight."""
     failure: str | None = None
+    rescued_to: str | None = None
+    """The folder that took a last checkpoint after the failure."""
 
 
 @dataclass
@@ -56,11 +59,9 @@ class Shelf:
         self._write: _Write | None = None
         self._cause: Exception | None = None
         self._was_poisoned = False
-        self.saved = run.ranks.on_first(lambda: self._locate(saved))
-        if saver.writes:
-            # A kill can fall between a commit and its pruning.
-            self._prune(self.saved)
-        self.saved = retention.kept(self.saved)
+        self.storage = storage = Storage(run.dir, run.directory, saver.suffix)
+        as_folder = not saver.suffix or (saver.uses_own_writer and run.plan.sharded)
+        self.saved = run.ranks.on_first(lambda: storage.open(saved, run.plan.checkpoint, as_folder))
         saver.point_to(self.kept(self.saved))
 
     @property
@@ -73,21 +74,22 @@ class Shelf:
         return self._write is not None and not self._write.outcome.done()
 
     def kept(self, saved: Sequence[Saved]) -> Kept:
-        last = self._path(whole[-1]) if (whole := resumable(saved)) else None
+        last = self.storage.path(whole[-1]) if (whole := resumable(saved)) else None
         for best in self._retention.best_of(saved):
-            return Kept(last, self._path(best), best.step, best.score, self._ranked)
+            return Kept(last, self.storage.path(best), best.step, best.score, self._ranked)
         return Kept(last, ranked=self._ranked)
 
-    def save(self, record: Saved, wait: bool, began: float) -> None:
+    def save(self, record: Saved, wait: bool, began: float, is_last: bool = False) -> None:
         """Call it on all ranks, after `collect`. Training has been waiting since `began`."""
-        saver = self._saver
+        saver, storage = self._saver, self.storage
+        storage.folder, record = self._run.ranks.on_first(lambda: storage.place(record, self.saved))
         write = self._write = _Write(record)
         saver.point_to(self.kept(self.expected))
         try:
             if saver.uses_own_writer:
                 write.outcome.set_result(self._write_with_trainer(record))
             else:
-                self._start(write, saver.capture(), wait or saver.must_wait)
+                self._start(write, saver.capture(), wait or saver.must_wait, is_last)
         except BaseException:
             self._write = None
             saver.point_to(self.kept(self.saved))
@@ -116,16 +118,23 @@ class Shelf:
         outcome = next((each for each in outcomes if each.failure or each.poisoned), outcomes[0])
         self._conclude(write, outcome)
         if not outcome.poisoned:
-            self._saver.announce(self._path(write.record))
+            self._saver.announce(self.storage.path(write.record))
+            if self._saver.must_wait and self._saver.writes:
+                self.storage.adopt_additions(write.record)
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
         """Let the write in flight end. It runs no collective."""
         self._thread.shutdown()
         self._snapshot.release()
         if (write := self._write) is not None and write.outcome.done():
             self._conclude(write, write.outcome.result())
+        directory = self._run.directory
+        if not failed and directory is not None and not directory.history.moves_steps:
+            # A kill can fall between the last commit and its pruning.
+            with contextlib.suppress(OSError):
+                self.storage.delete(self._retention.deleted(self.saved))
 
-    def _start(self, write: _Write, state: Mapping[str, Any], wait: bool) -> None:
+    def _start(self, write: _Write, state: Mapping[str, Any], wait: bool, is_last: bool) -> None:
         if not self._saver.writes:
             write.outcome.set_result(_Outcome())
         elif not wait and (copy := self._snapshot.take(state)) is not None:
@@ -136,22 +145,38 @@ class Shelf:
                 self._run.warn_once(
                     "host memory has no room for a copy, so training waits for saves"
                 )
-            write.outcome.set_result(self._write_state(write.record, lambda: state))
+            outcome = self._write_state(write.record, lambda: state)
+            if outcome.failure and is_last:
+                outcome.rescued_to = self._rescue(write.record, state)
+            write.outcome.set_result(outcome)
 
     def _write_state(self, record: Saved, get_state: Callable[[], Mapping[str, Any]]) -> _Outcome:
         try:
             state = get_state()
-            weights = state.get(self._saver.weights_key, {})
-            if name := self._health.first_poisoned(weights.items()):
+            if name := self._health.first_poisoned(self._saver.weights_in(state)):
                 return _Outcome(poisoned=name)
-            return self._commit(record, partial(self._saver.write, state))
+            return self._commit(record, partial(self._saver.write, state), can_repeat=True)
         except Exception as error:
             self._cause = error
             return _Outcome(failure=self._explain(record, error))
 
+    def _rescue(self, record: Saved, state: Mapping[str, Any]) -> str | None:
+        """An error now would cost the script the trained model, so another disk is tried."""
+        folder = None
+        try:
+            folder = tempfile.mkdtemp(prefix="stepmeter-")
+            with commit.staging(target := Path(folder, record.name(self._saver.suffix))) as staged:
+                self._saver.write(state, staged)
+                commit.seal(staged)
+                staged.replace(target)
+        except Exception:
+            shutil.rmtree(folder or "", ignore_errors=True)
+            return None
+        return folder
+
     def _write_with_trainer(self, record: Saved) -> _Outcome:
         ranks, health = self._run.ranks, self._health
-        names = ranks.gather(health.first_poisoned(health.live_weights()))
+        names = ranks.gather(health.first_poisoned(live_weights(self._run.model)))
         if name := next(filter(None, names), None):
             return _Outcome(poisoned=name)
 
@@ -162,38 +187,38 @@ class Shelf:
 
         try:
             if self._saver.writes:
-                return self._commit(record, write)
-            write(commit.staging_path(self._path(record)))
+                return self._commit(record, write, can_repeat=False)
+            write(commit.staging_path(self.storage.path(record)))
         except Exception as error:
             # The other ranks may be inside the trainer's collectives, so they cannot be told.
             raise CheckpointError(self._explain(record, error)) from error
         return _Outcome()
 
-    def _commit(self, record: Saved, write: Callable[[Path], None]) -> _Outcome:
-        began, target, directory = time.perf_counter(), self._path(record), self._run.directory
-        with commit.staging(target) as staged:
-            write(staged)
-            if directory is not None:
-                # The checkpoint vouches for the logs up to its step.
-                directory.sync()
-                if target.exists() and target not in map(self._path, self.saved):
-                    target.rename(directory.history.abandoned / target.name)
-            size_bytes = commit.publish(staged, target)
-        self._prune(including(self.saved, record))
+    def _commit(self, record: Saved, write: Callable[[Path], None], can_repeat: bool) -> _Outcome:
+        began = time.perf_counter()
+        size_bytes = self.storage.commit(record, write, can_repeat)
+        self.storage.delete(self._retention.deleted(including(self.saved, record)))
         return _Outcome(size_bytes, time.perf_counter() - began)
-
-    def _prune(self, saved: Sequence[Saved]) -> None:
-        for record in self._retention.deleted(saved):
-            commit.discard(self._path(record))
 
     def _conclude(self, write: _Write, outcome: _Outcome) -> None:
         self._write = None
-        if not outcome.failure and not outcome.poisoned:
+        if outcome.rescued_to is not None:
+            write.record = write.record._replace(elsewhere=outcome.rescued_to)
+            self.saved = including(self.saved, write.record)
+        elif not outcome.failure and not outcome.poisoned:
             self.saved = self._retention.kept(including(self.saved, write.record))
         self._saver.point_to(self.kept(self.saved))
         self._report(write, outcome)
-        if outcome.failure:
-            raise CheckpointError(outcome.failure) from self._cause
+        if outcome.rescued_to is not None:
+            path = self.storage.path(write.record)
+            self._run.warn(
+                f"{outcome.failure} The last checkpoint is {path} instead. Move it soon."
+            )
+        elif outcome.failure:
+            raise CheckpointError(
+                f"{outcome.failure} Earlier checkpoints are untouched: remove the cause, and "
+                "resume from the latest."
+            ) from self._cause
 
     def _report(self, write: _Write, outcome: _Outcome) -> None:
         reported, write.reported = write.reported, True
@@ -204,7 +229,7 @@ class Shelf:
             run.event(
                 "checkpoint",
                 step=record.step,
-                path=str(self._path(record)),
+                path=str(self.storage.path(record)),
                 seconds=write.blocked_seconds,
                 asynchronous=write.asynchronous,
                 bytes=outcome.size_bytes,
@@ -219,25 +244,7 @@ class Shelf:
         self._was_poisoned = bool(outcome.poisoned)
 
     def _explain(self, record: Saved, error: Exception) -> str:
-        folder = self._run.dir
-        free = f" Its disk has {shutil.disk_usage(folder).free:,} bytes free." * folder.exists()
-        return (
-            f"Could not save {self._path(record)} ({type(error).__name__}: {error}).{free} Earlier "
-            "checkpoints are untouched: remove the cause, and resume from the latest."
-        )
-
-    def _path(self, record: Saved) -> Path:
-        folder = self._run.dir if record.elsewhere is None else Path(record.elsewhere)
-        return (
-            folder / f"checkpoint-{record.step}{'-best' * record.inside_step}{self._saver.suffix}"
-        )
-
-    def _locate(self, saved: Sequence[Saved]) -> list[Saved]:
-        """The recorded checkpoints that still exist, here or beside the one that was resumed."""
-        resumed = self._run.plan.checkpoint
-        beside = str(resumed.absolute().parent) if resumed else None
-        found = []
-        for record in saved:
-            places = (record, record._replace(elsewhere=beside))
-            found += [place for place in places if self._path(place).exists()][:1]
-        return found
+        text = f"Could not save {self.storage.path(record)} ({type(error).__name__}: {error})."
+        with contextlib.suppress(OSError):
+            text += f" Its disk has {shutil.disk_usage(self.storage.folder).free:,} bytes free."
+        return text

@@ -1,100 +1,90 @@
 """Finds the checkpoint to resume from, without torch."""
 
 import contextlib
-import json
 import os
 import warnings
-import zipfile
 from pathlib import Path
 
 from stepmeter.store import commit, layout
-from stepmeter.store.directory import local_path, lock_of
+from stepmeter.store.damage import find_damage, is_checkpoint
+from stepmeter.store.directory import local_path
+from stepmeter.store.fits import newest_fit
+from stepmeter.store.index import Index, checkpoints_in, step_of
+from stepmeter.store.lock import DirectoryLock
 
-_CHUNK_BYTES = 1 << 22
-# A user's own writer may give a bare pickle or gzip, which have no index to check.
-_OTHER_FORMATS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"\x1f\x8b")
+_found: set[Path] = set()
+"""What `latest_checkpoint` has returned, until a run starts from it."""
+
+
+class CheckpointError(OSError):
+    """A checkpoint could not be written, or none of a run's checkpoints can be read."""
 
 
 def latest_checkpoint(run_dir: str | os.PathLike[str]) -> str | None:
     """The newest whole checkpoint in `run_dir`, or `None` if it has none or does not exist.
 
-    A damaged checkpoint is passed over with a warning.
+    A damaged checkpoint is passed over with a warning. If all are damaged, it raises
+    `CheckpointError`, so that a resume never turns into a restart.
     """
+    return find_latest(run_dir, or_earlier_run=True)
+
+
+def find_latest(run_dir: str | os.PathLike[str], or_earlier_run: bool = False) -> str | None:
+    """`or_earlier_run` falls back on what an earlier run left there, as the trainers do."""
     path = local_path(run_dir)
     if layout.CHECKPOINT.fullmatch(path.name) or path.is_file():
         raise ValueError(f"latest_checkpoint takes the run's directory; got {os.fspath(path)!r}")
-    if commit.half_replaced(path):
-        # A live run holds the lock, and will finish the replacement itself.
-        with contextlib.suppress(OSError), lock_of(path):
-            commit.recover(path)
-    entries = [*path.glob("checkpoint-*"), *path.glob(f"{layout.SUBDIRECTORY}/checkpoint-*")]
-    matches = ((layout.CHECKPOINT.fullmatch(entry.name), entry) for entry in entries)
-    for _, entry in sorted(((int(m[1]), entry) for m, entry in matches if m), reverse=True):
+    own: list[Path] = []
+    earlier: list[Path] = []
+    for home in map(newest_fit, (path / layout.SUBDIRECTORY, path)):
+        _finish_replacing(home)
+        index = Index.read(home)
+        if index.resumed is not None and (home / index.resumed).exists():
+            own.append(home / index.resumed)
+        for entry in checkpoints_in(home):
+            if layout.CHECKPOINT.fullmatch(entry.name) and is_checkpoint(entry):
+                (earlier if index.is_earlier(entry) else own).append(entry)
+    latest = _newest_whole(own)
+    if latest is None and or_earlier_run and (latest := _newest_whole(earlier)):
+        warnings.warn(
+            f"The last run in {path} made no checkpoint. {latest} is an earlier run's.",
+            stacklevel=3,
+        )
+    if latest is None:
+        return None
+    _found.add(latest.resolve())
+    return str(latest)
+
+
+def was_looked_up(checkpoint: Path) -> bool:
+    """Whether this launch found `checkpoint` as the latest, or else was given its name."""
+    found = checkpoint.resolve() in _found
+    _found.clear()
+    return found
+
+
+def _newest_whole(checkpoints: list[Path]) -> Path | None:
+    damages: list[str] = []
+    for entry in sorted(checkpoints, key=step_of)[::-1]:
         if (damage := find_damage(entry)) is None:
-            return str(entry)
-        warnings.warn(f"Passing over the damaged checkpoint {entry}: {damage}", stacklevel=2)
+            for text in damages:
+                warnings.warn(f"Passing over the damaged checkpoint {text}", stacklevel=4)
+            return entry
+        damages.append(f"{entry}: {damage}")
+    if damages:
+        raise CheckpointError(
+            f"Every checkpoint of the run is damaged, so it cannot resume ({'; '.join(damages)}). "
+            "Restore one from a copy, or move them out of the directory to start over."
+        )
     return None
 
 
-def find_damage(checkpoint: Path) -> str | None:
-    """What is wrong with a checkpoint, if anything. A file that may not be read is an error."""
-    part = checkpoint
-    try:
-        if checkpoint.is_dir():
-            _check_listing(checkpoint)
-        for part in [checkpoint, *checkpoint.rglob("*")]:
-            if part.is_file():
-                _check_file(part)
-    except (FileNotFoundError, EOFError, ValueError, NotImplementedError, zipfile.error) as error:
-        return str(error) if part == checkpoint else f"{part.name}: {error}"
-    return None
-
-
-def _check_listing(folder: Path) -> None:
-    if (manifest := folder / commit.MANIFEST).exists():
-        for name, size in json.loads(manifest.read_bytes()).items():
-            # People edit these, and they are parsed anyway.
-            if (found := (folder / name).stat().st_size) != size and not name.endswith(".json"):
-                raise ValueError(f"{name} has {found:,} bytes of {size:,}")
-        return
-    # Hugging Face wrote it: the weights, the optimizer, the generators and, last, this file.
-    if not (folder / "trainer_state.json").exists():
-        raise ValueError("it has no trainer_state.json")
-    has_optimizer = any(folder.glob("*optimizer*")) or any(folder.glob("global_step*"))
-    if has_optimizer != any(folder.glob("rng_state*")):
-        raise ValueError(f"it has no {'rng_state.pth' if has_optimizer else 'optimizer.pt'}")
-    if not has_optimizer and (folder / "scheduler.pt").exists():
-        raise ValueError("it has no optimizer.pt")
-    if not any(folder.rglob("*model*")):
-        raise ValueError("it has no weights")
-
-
-def _check_file(path: Path) -> None:
-    if path.suffix == ".json":
-        json.loads(path.read_bytes())
-    elif path.suffix == ".safetensors":
-        _check_safetensors(path)
-    elif path.suffix in (".ckpt", ".pt", ".pth") or path.match("*model*.bin"):
-        _check_archive(path)
-
-
-def _check_archive(path: Path) -> None:
-    with path.open("rb") as file:
-        if file.read(2) in _OTHER_FORMATS:
-            return
-        with zipfile.ZipFile(file) as archive:
-            # Reading a member checks its checksum, which torch can be told not to write.
-            for member in filter(lambda member: member.CRC, archive.infolist()):
-                with archive.open(member) as content:
-                    while content.read(_CHUNK_BYTES):
-                        pass
-
-
-def _check_safetensors(path: Path) -> None:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        header_bytes = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(min(header_bytes, size, 100_000_000)))
-    ends = (entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__")
-    if size != (expected := 8 + header_bytes + max(ends, default=0)):
-        raise ValueError(f"it has {size:,} bytes of {expected:,}")
+def _finish_replacing(run_dir: Path) -> None:
+    if commit.half_replaced(run_dir):
+        # A live run holds the lock, and will finish the replacement itself.
+        with contextlib.suppress(OSError):
+            lock = DirectoryLock(run_dir)
+            try:
+                commit.recover(run_dir)
+            finally:
+                lock.release()

@@ -5,14 +5,16 @@ checkpoint go.
 """
 
 import contextlib
+import errno
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 MANIFEST = "stepmeter_files.json"
 """In a checkpoint that is a folder: the size of each of its files."""
+_UNSUPPORTED = (errno.EACCES, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
 
 def staging_path(target: Path) -> Path:
@@ -24,6 +26,8 @@ def staging_path(target: Path) -> Path:
 def staging(target: Path) -> Iterator[Path]:
     """The place to write `target`. Whatever is still there afterwards is removed."""
     path = staging_path(target)
+    if path.parent.is_symlink():
+        path.parent.unlink()
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         yield path
@@ -31,8 +35,8 @@ def staging(target: Path) -> Iterator[Path]:
         shutil.rmtree(path.parent, ignore_errors=True)
 
 
-def publish(staged: Path, target: Path) -> int:
-    """Make `staged` durable and give it the name `target`. Returns its size in bytes."""
+def seal(staged: Path) -> int:
+    """List a folder's files, and make all of `staged` durable. Returns its size in bytes."""
     entries = [*staged.rglob("*"), staged]
     sizes = {entry: entry.stat().st_size for entry in entries if not entry.is_dir()}
     if staged.is_dir():
@@ -41,6 +45,13 @@ def publish(staged: Path, target: Path) -> int:
         entries.insert(0, staged / MANIFEST)
     for entry in entries:
         _sync(entry)
+    return sum(sizes.values())
+
+
+def publish(staged: Path, target: Path) -> None:
+    """Give `staged` the name `target`. A folder of that name keeps its other files."""
+    if target.is_dir() and staged.is_dir():
+        _add_missing(target, staged)
     replaced = target.with_name(f".{target.name}.old")
     try:
         if target.is_dir():
@@ -50,12 +61,33 @@ def publish(staged: Path, target: Path) -> int:
         _sync(target.parent)
     finally:
         _resolve(replaced)
-    return sum(sizes.values())
 
 
-def discard(path: Path) -> None:
+def move(path: Path, target: Path, own_files: Collection[str] | None = None) -> None:
+    """In a folder, any file that is not among `own_files` stays behind."""
+    entries = path.rglob("*") if own_files else ()
+    names = [entry.relative_to(path) for entry in entries if not entry.is_dir()]
+    if not own_files or all(name.as_posix() in own_files for name in names):
+        path.rename(target)
+        return
+    # The manifest goes last, so that a kill part-way leaves a folder that is known to be damaged.
+    for name in sorted(names, key=lambda name: name.name == MANIFEST):
+        if name.as_posix() in own_files:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            (path / name).rename(target / name)
+
+
+def discard(path: Path, own_files: Collection[str] | None = None) -> None:
     with staging(path) as hidden, contextlib.suppress(FileNotFoundError):
-        path.rename(hidden)
+        move(path, hidden, own_files)
+
+
+def probe(run_dir: Path, as_folder: bool) -> None:
+    """Go through a commit with an empty checkpoint, under a name that no one looks for."""
+    with staging(run_dir / "checkpoint-probe") as staged:
+        (staged.mkdir if as_folder else staged.touch)()
+        seal(staged)
+        publish(staged, staged.with_name("published"))
 
 
 def half_replaced(run_dir: Path) -> list[Path]:
@@ -70,6 +102,16 @@ def recover(run_dir: Path) -> None:
         shutil.rmtree(leftover, ignore_errors=True)
 
 
+def _add_missing(source: Path, folder: Path) -> None:
+    for entry in source.iterdir():
+        copy = folder / entry.name
+        if entry.is_dir() and not entry.is_symlink():
+            copy.mkdir(exist_ok=True)
+            _add_missing(entry, copy)
+        elif not copy.exists():
+            shutil.copy2(entry, copy, follow_symlinks=False)
+
+
 def _resolve(replaced: Path) -> None:
     target = replaced.with_name(replaced.stem.removeprefix("."))
     if target.exists():
@@ -79,8 +121,14 @@ def _resolve(replaced: Path) -> None:
 
 
 def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    is_folder = path.is_dir()
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        descriptor = os.open(path, os.O_RDONLY if is_folder or os.name == "posix" else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # Windows and many network mounts cannot sync a folder.
+        if not is_folder or error.errno not in _UNSUPPORTED:
+            raise

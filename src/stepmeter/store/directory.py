@@ -1,19 +1,20 @@
-"""The run directory: one live writer, and nothing of an earlier run overwritten."""
+"""The run directory: one live writer, and nothing of anyone else's overwritten."""
 
-import contextlib
 import os
 import re
+import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import Timeout
 
 from stepmeter.store import commit, layout
-from stepmeter.store.history import History, Origin, is_foreign, is_taken
-from stepmeter.store.log import AppendLog, Mark
-
-# Long enough for the kernel to finish with a process that has just been killed.
-_LOCK_WAIT_SECONDS = 1.0
+from stepmeter.store.files import replace_file
+from stepmeter.store.history import History, Origin
+from stepmeter.store.lock import DirectoryLock
+from stepmeter.store.log import AppendLog, LogWriter
+from stepmeter.store.marks import Mark
 
 
 class RunDirectoryError(OSError):
@@ -29,21 +30,24 @@ def local_path(run_dir: str | os.PathLike[str]) -> Path:
     return Path(run_dir).expanduser()
 
 
-def lock_of(run_dir: Path) -> BaseFileLock:
-    return FileLock(run_dir / layout.LOCK, timeout=_LOCK_WAIT_SECONDS, thread_local=False)
-
-
 class RunDirectory:
+    """What is written to it waits in memory until `take_over`, unless it displaces nothing."""
+
     def __init__(self, path: Path, origin: Origin, warn: Callable[[str], None]) -> None:
-        """Take the directory, and leave in it just the history that leads up to `origin`."""
+        """Lock the directory, and plan to leave in it just the history that leads to `origin`."""
         self.path = path
-        self._warn = warn
-        self._logs: dict[str, AppendLog] = {}
-        self._lock = lock_of(path)
+        """Changes if the directory is renamed or removed."""
+        self.moves = 0
+        """How often that has happened."""
+        self._names: dict[str, str | None] = {}
+        self._checking = threading.RLock()
+        lock = None
         try:
             path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire()
-            self.replace(".stepmeter.probe", b"\n").unlink()
+            self._lock = lock = DirectoryLock(path, warn)
+            with replace_file(probe := path / ".stepmeter.probe") as file:
+                file.write(b"\n")
+            probe.unlink()
             commit.recover(path)
             self.history = History(path, origin)
         except Timeout:
@@ -52,46 +56,89 @@ class RunDirectory:
                 "run_dir to Monitor."
             ) from None
         except OSError as error:
-            self._lock.release()
+            if lock is not None:
+                lock.release()
             raise RunDirectoryError(
                 f"Cannot write to the run directory {path} ({error}). Pass a writable run_dir "
                 "to Monitor."
             ) from error
+        self.is_taken_over = not self.history.moves_anything
+        self._writer = LogWriter(self._place, warn, lambda: self._lock.release())
+        self.replace = self._writer.replace
+        self.flush = self._writer.flush
+        self.sync = self._writer.sync
+        self.close = self._writer.close
+
+    def take_over(self) -> None:
+        """Let the earlier files make way."""
+        self.is_taken_over = True
 
     def log(self, name: str) -> AppendLog:
-        if name not in self._logs:
-            mark = self.history.marks.get(name, Mark())
-            gives_way = is_taken if name == layout.METRICS else None
-            self._logs[name] = AppendLog(self.path / name, mark, self._warn, gives_way)
-        return self._logs[name]
+        log = self._writer.log(name, self.history.marks.get(name, Mark()))
+        if log.is_empty and (header := layout.header(name)):
+            log.write(header)
+            self.flush()
+        return log
 
-    def replace(self, name: str, content: bytes) -> Path:
-        """Write a whole file so that a reader never finds half of it."""
-        if is_foreign(self.path / name):
-            aside = self.history.set_aside(self.path / name)
-            self._warn(f"moved a {name} that stepmeter did not write to {aside}")
-        temporary = self.path / f".{name}.tmp"
-        try:
-            temporary.write_bytes(content)
-            return temporary.replace(self.path / name)
-        finally:
-            temporary.unlink(missing_ok=True)
-
-    def flush(self) -> None:
-        for log in list(self._logs.values()):
-            log.flush()
-
-    def sync(self) -> None:
-        """Make what was flushed durable. Safe to call from another thread."""
-        for log in list(self._logs.values()):
-            log.sync()
-
-    def marks(self) -> dict[str, list[int]]:
-        marks = self.history.marks | {name: log.mark() for name, log in list(self._logs.items())}
+    def marks(self, on_disk: bool = False) -> dict[str, list[int]]:
+        """The logs as they are with all that was written to them, or with what the disk has."""
+        marks = self.history.marks | {
+            name: log.file.written if on_disk else log.mark()
+            for name, log in list(self._writer.logs.items())
+        }
         return {name: list(mark) for name, mark in marks.items()}
 
-    def close(self) -> None:
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._lock.release)
-            for log in self._logs.values():
-                stack.callback(log.close)
+    def prepare(self) -> Path:
+        """The directory, checked to be still ours and ready for this run's files.
+
+        It waits for the disk. Safe to call from any thread.
+        """
+        with self._checking:
+            if not self._lock.is_in(self.path):
+                self._relocate()
+            if self.is_taken_over:
+                self.history.apply(self.path)
+                while self.history.notices:
+                    self._writer.notices.append(self.history.notices.pop(0))
+            return self.path
+
+    def _place(self, name: str) -> Path | None:
+        if not (self.is_taken_over or (name == layout.EVENTS and self.history.keeps_events)):
+            return None
+        folder = self.prepare()
+        # A script may put its own summary in the place of ours at any time.
+        if name not in self._names or name == self._names[name] == layout.SUMMARY:
+            own = self._names[name] = self.history.name_for(name, folder)
+            if own != name and layout.is_foreign(folder / name):
+                self._writer.notices.append(
+                    f"{folder / name} is not stepmeter's, so it stays as it is. The run writes "
+                    f"{layout.hidden(name)} instead, which sm.read_run and the command read."
+                )
+        return None if (own := self._names[name]) is None else folder / own
+
+    def _relocate(self) -> None:
+        """The old path may be another run's by now, so it is not written to."""
+        old = self.path
+        if (found := self._lock.find_folder()) is not None:
+            self.path, what = found, "was renamed"
+        else:
+            self.path, what = self._lock_anew(), "was removed or taken over"
+        self.moves += 1
+        self._writer.notices.append(f"{old} {what}. The run goes on in {self.path}.")
+
+    def _lock_anew(self) -> Path:
+        events, log = layout.locate(self.path, layout.EVENTS), self._writer.logs.get(layout.EVENTS)
+        places = [self.path.with_name(f"{self.path.name}-{time.strftime('%Y%m%d-%H%M%S')}")]
+        is_used = (self.path / self._lock.name).exists() or (
+            events.exists() and not (log is not None and log.file.written.starts(events))
+        )
+        for place in places if is_used else [self.path, *places]:
+            place.mkdir(parents=True, exist_ok=True)
+            try:
+                lock = DirectoryLock(place)
+            except Timeout:
+                continue
+            old, self._lock = self._lock, lock
+            old.release()
+            return place
+        raise RunDirectoryError(f"another live run is writing to {self.path}")

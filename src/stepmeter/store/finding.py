@@ -5,6 +5,7 @@ from pathlib import Path
 
 from stepmeter.store import layout
 from stepmeter.store.events import check_format
+from stepmeter.store.fits import newest_fit
 
 _MOST_SUGGESTIONS = 3
 
@@ -38,7 +39,7 @@ def not_a_run(path: Path) -> FileNotFoundError:
 
 
 def _run_at(path: Path) -> Path | None:
-    places = (path, path / layout.SUBDIRECTORY)
+    places = (path, newest_fit(path / layout.SUBDIRECTORY))
     names = (layout.STEPS, layout.SUMMARY)
     files = (layout.locate(place, name) for name in names for place in places)
     return next((file.parent for file in files if file.is_file()), None)

@@ -1,16 +1,25 @@
-"""Brings a run directory to the step that training starts from, deleting nothing."""
+"""Brings a run directory to the step that training starts from.
 
+It deletes nothing, and moves only what stepmeter made. Planning reads the directory and changes
+nothing, so that a launch which fails before its first step leaves it as it was.
+"""
+
+import contextlib
 import os
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 
-from stepmeter.store import layout
-from stepmeter.store.aside import copy_start, cut_off, new_folder
-from stepmeter.store.log import Mark
+from stepmeter.store import aside, commit, layout
+from stepmeter.store.damage import find_damage, is_checkpoint
+from stepmeter.store.events import saved_names
+from stepmeter.store.index import Index, checkpoints_in, signature, step_of
+from stepmeter.store.marks import Mark, Piece
+from stepmeter.text import size
 
-# Users' scripts choose these names too. Each of our files holds its signature near the start.
-_SIGNATURES = {layout.EVENTS: b'{"kind":', layout.SUMMARY: b'"ended":{"cause":'}
+_TAIL_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -23,135 +32,248 @@ class Origin:
     """The logs as they were when the checkpoint was made."""
     run_dir: Path | None = None
     """Where they were."""
+    marks_are_early: bool = False
+    """Whether rows up to `step` may have been written after the marks."""
+
+    def continues(self, run_dir: Path) -> bool:
+        """Whether `run_dir` holds the run that this resumes."""
+        if self.lies_in(run_dir) and not Index.read(run_dir).is_earlier(self.checkpoint or run_dir):
+            return True
+        # The other logs can be just a header, which every run shares.
+        marks = ((name, self.marks.get(name)) for name in (layout.EVENTS, layout.STEPS))
+        return any(
+            mark
+            and mark.length > len(layout.header(name))
+            and mark.starts(layout.locate(run_dir, name))
+            for name, mark in marks
+        )
+
+    def lies_in(self, folder: Path) -> bool:
+        return self.checkpoint is not None and self.checkpoint.parent.resolve() == folder.resolve()
 
 
 class History:
     def __init__(self, path: Path, origin: Origin) -> None:
         self._path = path
         self._origin = origin
-        self._wanted = {twin: mark for name, mark in origin.marks.items() for twin in _twins(name)}
-        self.marks: dict[str, Mark] = {}
-        """What each log holds now."""
-        self.notices: list[str] = []
-        """What the user should be told."""
-        self.continued = bool(origin.step) and self._holds_this_run()
+        self.continued = bool(origin.step) and origin.continues(path)
         """Whether the directory already held the run that is resumed."""
+        self.marks: dict[str, Mark] = {}
+        """What each log holds once the plan has been applied."""
+        self.notices: list[str] = []
+        """What the user should be told then."""
+        self.keeps_events = False
+        """Whether the event log that is there goes on."""
+        self._copies: dict[str, list[Piece]] = {}
+        self._cuts: dict[str, Mark] = {}
+        self._strays: list[str] = []
+        self._checkpoints = {each.name: signature(each) for each in checkpoints_in(path)}
+        self._actions: deque[Callable[[], object]] | None = None
+        self._aside: Path | None = None
 
-        self._set_aside_strays()
-        gone = [name for name, mark in self._wanted.items() if not self._restore(name, mark)]
-        if (events := path / layout.EVENTS).exists():
-            _drop_torn_line(events)
-            self.marks[layout.EVENTS] = Mark.of(events, events.stat().st_size)
-        if "abandoned" in vars(self):
-            what = f"what came after step {origin.step}" if self.continued else "an earlier run"
-            self.notices.append(f"moved {what} to {self.abandoned}")
-        if origin.step and (layout.STEPS in gone or not origin.marks):
+        self._plan_logs()
+        if origin.step and layout.STEPS not in self.marks:
             self.notices.append(
                 f"found no log of steps 1 to {origin.step}; the log starts after them"
             )
 
-    def set_aside(self, entry: Path) -> Path:
-        """Move `entry` out of the way, also when one of its name has been before."""
-        if (self.abandoned / entry.name).exists():
-            del self.abandoned
-        return entry.rename(self.abandoned / entry.name)
+    @property
+    def moves_anything(self) -> bool:
+        later = any(map(self._is_outdated, self._checkpoints))
+        return bool(self._strays or self._cuts or later)
 
-    def undo(self) -> None:
-        """A start that failed before its first step gives the directory back to the earlier run."""
-        if self.continued or "abandoned" not in vars(self):
-            return
-        earlier = self.abandoned
-        del self.abandoned
-        self._set_aside_strays()
-        for entry in sorted(earlier.iterdir(), key=_checkpoint_step, reverse=True):
-            entry.rename(self._path / entry.name)
-        earlier.rmdir()
+    @property
+    def moves_steps(self) -> bool:
+        """Whether it would take completed steps out of the directory."""
+        files = {*map(layout.usual, (*self._strays, *self._cuts))}
+        later = any(map(self._is_outdated, self._checkpoints))
+        return not self.continued or later or layout.STEPS in files
 
-    @cached_property
-    def abandoned(self) -> Path:
-        """A new folder for what this attempt sets aside."""
-        return new_folder(self._path)
+    def name_for(self, name: str, folder: Path | None = None) -> str | None:
+        """The name of our file, which is another or none where someone else's has the usual one."""
+        if not layout.is_foreign((folder or self._path) / name):
+            return layout.hidden(name) if self._stays_hidden(name) else name
+        # Its hidden copy is written in any case.
+        return None if name == layout.METRICS else layout.hidden(name)
 
-    def _holds_this_run(self) -> bool:
-        checkpoint = self._origin.checkpoint
-        if checkpoint is not None and checkpoint.resolve().parent == self._path.resolve():
-            return True
-        marks = self._origin.marks
-        # The other logs can be just a header, which every run shares.
-        telling = (name for name in (layout.EVENTS, layout.STEPS) if name in marks)
-        return any(marks[name].length and marks[name].starts(self._path / name) for name in telling)
+    def leave(self, name: str) -> None:
+        """Another rank sees to this file."""
+        self._strays = [each for each in self._strays if each != name]
 
-    def _set_aside_strays(self) -> None:
-        # Newest checkpoints last: a kill part-way must not leave an older one as the latest.
-        for entry in sorted(self._path.iterdir(), key=_checkpoint_step):
-            name = entry.name
-            if layout.ANY_CHECKPOINT.fullmatch(name):
-                stray = not self.continued or _checkpoint_step(entry) > self._origin.step
-            elif layout.STEP_LOG.fullmatch(name):
-                stray = not ((self.continued and name in self._wanted) or is_taken(entry))
+    def take_checkpoints(self) -> None:
+        """Set aside the checkpoints that stepmeter alone asked for, where they are outdated."""
+        index, logged = Index.read(self._path), None
+        for name in filter(self._is_outdated, self._checkpoints):
+            path = self._path / name
+            if (made := index.made.get(name)) is not None:
+                is_ours = not made.for_trainer and bool(index.maker_of(path) or find_damage(path))
             else:
-                stray = name in _SIGNATURES and (not self.continued or is_foreign(entry))
-            if stray:
-                self.set_aside(entry)
+                # From a release without an index. A folder may be one that the Trainer asked for.
+                logged = saved_names(self._path) if logged is None else logged
+                is_ours = name in logged and not (path / "trainer_state.json").exists()
+            if is_ours:
+                self._strays.append(name)
 
-    def _restore(self, name: str, mark: Mark) -> bool:
-        path = self._path / name
-        if name == layout.EVENTS and path.exists():
-            return True
-        if is_taken(path) or not (layout.STEP_LOG.fullmatch(name) or name == layout.EVENTS):
+    def apply(self, path: Path) -> None:
+        """After an error it can be called again, and goes on where it failed."""
+        self._path = path
+        if self._actions is None:
+            self._actions = deque(
+                [
+                    *(partial(self._copy, name) for name in self._copies),
+                    # First the index, or a kill part-way would leave an older one as the latest.
+                    self._write_index,
+                    *(partial(self._set_aside, name) for name in self._strays),
+                    *(partial(self._cut, name) for name in self._cuts),
+                    *(partial(self._place_copy, name) for name in self._copies),
+                    self._tell,
+                ]
+            )
+        while self._actions:
+            self._actions[0]()
+            self._actions.popleft()
+
+    def _plan_logs(self) -> None:
+        marks = {layout.usual(name): mark for name, mark in self._origin.marks.items()}
+        # A checkpoint cannot name a file that is no log.
+        wanted = {name: mark for name, mark in marks.items() if _is_log(name) and mark.length}
+        if layout.METRICS in wanted:
+            wanted[layout.hidden(layout.METRICS)] = wanted[layout.METRICS]
+        kept = {self.name_for(layout.SUMMARY)} if self.continued else set()
+        events = self._path / (self.name_for(layout.EVENTS) or "")
+        if self.continued and events.exists():
+            # It is never rewound, so that it tells of every attempt.
+            wanted.pop(layout.EVENTS, None)
+            self.marks[layout.EVENTS] = _without_torn_line(events)
+            self.keeps_events = True
+            kept.add(events.name)
+        for name, mark in wanted.items():
+            if (own := self.name_for(name)) is not None and self._plan_log(name, own, mark):
+                kept.add(own)
+        for entry in sorted(self._path.iterdir()):
+            name = layout.usual(entry.name)
+            if layout.FINAL_WEIGHTS.fullmatch(name) and not self.continued:
+                self._strays.append(name)
+            elif _is_log(name) or name == layout.SUMMARY:
+                # Beside a hidden log that goes on, the usual name has someone else's version.
+                theirs = layout.is_foreign(entry) or (
+                    name == entry.name and self._stays_hidden(name)
+                )
+                if entry.name not in kept and not theirs:
+                    self._strays.append(entry.name)
+
+    def _plan_log(self, name: str, own: str, mark: Mark) -> bool:
+        """Returns whether the file that is there goes on."""
+        path = self._path / own
+        is_here = self.continued and mark.starts(path)
+        pieces = [Piece(path, 0, mark.length)] if is_here else self._find(name, mark)
+        if pieces is None:
             return False
-        if path.exists() and mark.starts(path):
-            if path.stat().st_size > mark.length:
-                cut_off(path, mark.length, self.abandoned)
-        else:
-            if path.exists():
-                path.rename(self.abandoned / name)
-            copies = (folder / twin for folder in self._sources() for twin in _twins(name))
-            source = next(filter(mark.starts, copies), None)
-            if source is None or not mark.length:
-                return False
-            copy_start(source, path, mark.length)
+        if self._origin.marks_are_early and layout.header(name):
+            pieces[-1], mark = self._extended(name, pieces[-1], mark)
         self.marks[name] = mark
-        return True
+        if not is_here:
+            self._copies[own] = pieces
+        elif path.stat().st_size > mark.length:
+            self._cuts[own] = mark
+        return is_here
 
-    def _sources(self) -> list[Path]:
+    def _find(self, name: str, mark: Mark) -> list[Piece] | None:
         checkpoint, run_dir = self._origin.checkpoint, self._origin.run_dir
-        beside = list(checkpoint.resolve().parents)[:2] if checkpoint else []
-        folders = [*beside, run_dir] if run_dir else beside
-        aside = sorted((self._path / layout.ABANDONED).glob("*"), reverse=True)
-        return [self._path, *folders, *aside]
+        beside = list(checkpoint.resolve().parents)[:3] if checkpoint else []
+        homes = list(dict.fromkeys([self._path, *beside, *([run_dir] if run_dir else [])]))
+        set_aside = [folder for home in homes for folder in aside.folders_in(home)]
+        return aside.find_log(name, mark, [*homes, *set_aside])
+
+    def _extended(self, name: str, piece: Piece, mark: Mark) -> tuple[Piece, Mark]:
+        """With the rows up to the origin's step that follow."""
+        column, last_step = (1 if name == layout.STEPS else 0), 0
+        with piece.path.open("rb") as file, contextlib.suppress(ValueError, IndexError):
+            file.seek(piece.start + piece.length)
+            for row in file:
+                if not row.endswith(b"\n") or int(row.split(b",")[column]) > self._origin.step:
+                    break
+                piece, mark = piece._replace(length=piece.length + len(row)), mark.after(row)
+        if name == layout.STEPS:
+            tail = Piece(piece.path, start := max(piece.length - 4096, 0), piece.length - start)
+            with contextlib.suppress(ValueError, IndexError):
+                last_step = int(b"".join(tail.chunks()).splitlines()[-1].split(b",")[column])
+            if last_step < self._origin.step:
+                self.notices.append(f"found no log of steps {last_step + 1} to {self._origin.step}")
+        return piece, mark
+
+    def _stays_hidden(self, name: str) -> bool:
+        is_copied = name == layout.METRICS
+        return self.continued and not is_copied and (self._path / layout.hidden(name)).exists()
+
+    def _is_outdated(self, name: str) -> bool:
+        """Whether a checkpoint is of another run, or of steps that this one will take again."""
+        origin = self._origin
+        if origin.checkpoint is not None and name == origin.checkpoint.name:
+            return not origin.lies_in(self._path)
+        return not self.continued or step_of(Path(name)) > origin.step
+
+    def _write_index(self) -> None:
+        index, origin = Index.read(self._path), self._origin
+        earlier = {
+            name: found
+            for name, found in self._checkpoints.items()
+            if self._is_outdated(name) or index.earlier.get(name) == found
+            if is_checkpoint(self._path / name)
+        }
+        resumed = None
+        if origin.step and origin.checkpoint is not None:
+            checkpoint, home = origin.checkpoint.resolve(), self._path.resolve()
+            if origin.lies_in(home):
+                earlier.pop(checkpoint.name, None)
+            elif layout.CHECKPOINT.fullmatch(checkpoint.name):
+                is_inside = checkpoint.is_relative_to(home)
+                resumed = str(checkpoint.relative_to(home) if is_inside else checkpoint)
+        if (earlier, resumed) != (index.earlier, index.resumed):
+            Index(index.made, earlier, resumed).write(self._path)
+
+    def _copy(self, name: str) -> None:
+        # Under another name for now, since a piece may be in the file that it replaces.
+        aside.write_pieces(self._copies[name], self._path / f".{name}.tmp")
+
+    def _place_copy(self, name: str) -> None:
+        (self._path / f".{name}.tmp").replace(self._path / name)
+
+    def _set_aside(self, name: str) -> None:
+        path = self._path / name
+        # The script may have written its own file in that place since the plan was made.
+        is_log = _is_log(name) or name == layout.SUMMARY
+        if os.path.lexists(path) and not (is_log and layout.is_foreign(path)):
+            made = Index.read(self._path).made.get(name)
+            commit.move(path, self._folder() / name, made.files if made else None)
+
+    def _cut(self, name: str) -> None:
+        aside.cut_off(self._path / name, self._cuts[name], self._folder())
+
+    def _folder(self) -> Path:
+        if self._aside is None or not self._aside.exists():
+            self._aside = aside.new_folder(self._path)
+        return self._aside
+
+    def _tell(self) -> None:
+        if self._aside is not None:
+            what = (
+                f"what came after step {self._origin.step}" if self.continued else "an earlier run"
+            )
+            self.notices.append(
+                f"moved {what} to {self._aside}. {layout.ABANDONED}/ now holds "
+                f"{size(aside.size_bytes(self._path))}, which stays until you delete it."
+            )
 
 
-def is_foreign(path: Path) -> bool:
-    """Whether someone else's file has the name of our event log or summary."""
-    if path.name not in _SIGNATURES or not path.is_file():
-        return False
-    start = _start_of(path)
-    return bool(start) and _SIGNATURES[path.name] not in b"".join(start.split())
+def _is_log(name: str) -> bool:
+    return name == layout.EVENTS or bool(layout.STEP_LOG.fullmatch(name))
 
 
-def is_taken(path: Path) -> bool:
-    """Whether it is a script's own `metrics.csv`, which stays. An empty one may be open there."""
-    header = ",".join(layout.METRIC_COLUMNS).encode()
-    return path.name == layout.METRICS and path.is_file() and header not in _start_of(path)
-
-
-def _start_of(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(256)
-
-
-def _twins(name: str) -> tuple[str, ...]:
-    return layout.METRICS_FILES if name in layout.METRICS_FILES else (name,)
-
-
-def _checkpoint_step(entry: Path) -> int:
-    match = layout.ANY_CHECKPOINT.fullmatch(entry.name)
-    return int(match[1]) if match else 0
-
-
-def _drop_torn_line(path: Path) -> None:
+def _without_torn_line(path: Path) -> Mark:
     """A kill can leave half a record, which must not run into the next one."""
-    content = path.read_bytes()
-    if not content.endswith(b"\n"):
-        os.truncate(path, content.rfind(b"\n") + 1)
+    length = path.stat().st_size
+    tail = b"".join(Piece(path, max(length - _TAIL_BYTES, 0), _TAIL_BYTES).chunks())
+    if tail and not tail.endswith(b"\n"):
+        os.truncate(path, length := length - len(tail.rpartition(b"\n")[2]))
+    return Mark().after_piece(Piece(path, 0, length))

@@ -1,5 +1,6 @@
 """The names of the files in a run directory."""
 
+import os
 import re
 from pathlib import Path
 
@@ -15,12 +16,16 @@ ABANDONED = "abandoned"
 SUBDIRECTORY = "stepmeter"
 """Holds the run where the trainer's own directory has a file with one of our names."""
 LOCK = ".stepmeter.lock"
+LEASE = ".stepmeter.lease"
+INDEX = ".stepmeter.checkpoints.json"
+CUTS = ".stepmeter.cuts.json"
 
-CHECKPOINT = re.compile(r"checkpoint-(\d+)(\.ckpt)?")
-ANY_CHECKPOINT = re.compile(r"checkpoint-(\d+)(-best)?(\.ckpt)?")
-"""Also those from inside a step, which no resume starts from."""
+CHECKPOINT = re.compile(r"checkpoint-(\d+)(-stepmeter)?(\.ckpt)?")
+ANY_CHECKPOINT = re.compile(r"checkpoint-(\d+)(-best)?(-stepmeter)?(\.ckpt)?")
+"""Also those that hold only scored weights, which no resume starts from."""
 STEP_LOG = re.compile(r"steps\.csv|(\.stepmeter\.)?metrics\.csv|tensors(-rank\d+)?\.log")
 """Logs that a resume rewinds to the checkpoint's step."""
+FINAL_WEIGHTS = re.compile(r"stepmeter-final-weights(-rank\d+)?\.pt")
 
 STEP_COLUMNS = (
     "epoch",
@@ -53,12 +58,47 @@ STEP_COLUMNS = (
 METRIC_COLUMNS = ("step", "name", "value")
 
 
+_HIDDEN = ".stepmeter."
+# Users' scripts choose these names too. Each of our files holds its signature near the start.
+_SIGNATURES = {
+    STEPS: b"sequence_unit",
+    METRICS: ",".join(METRIC_COLUMNS).encode(),
+    EVENTS: b'{"kind":',
+    SUMMARY: b'"ended":{"cause":',
+}
+_TENSOR_LOG_SIGNATURE = b'{"features":'
+
+
 def hidden(name: str) -> str:
     """The name of our file where someone else's has the usual one."""
-    return f".stepmeter.{name}"
+    return _HIDDEN + usual(name)
+
+
+def usual(name: str) -> str:
+    return name.removeprefix(_HIDDEN)
 
 
 def locate(run_dir: Path, name: str) -> Path:
     """Where a run's log or summary is."""
     path = run_dir / hidden(name)
     return path if path.exists() else run_dir / name
+
+
+def header(name: str) -> bytes:
+    """The first line of a CSV log, and nothing for another."""
+    columns = {STEPS: STEP_COLUMNS, METRICS: METRIC_COLUMNS}.get(usual(name))
+    return f"{','.join(columns)}\n".encode() if columns else b""
+
+
+def is_foreign(path: Path) -> bool:
+    """Whether something that stepmeter did not write has the name of a log or of the summary."""
+    if path.name.startswith(_HIDDEN) or not os.path.lexists(path):
+        return False
+    if path.is_symlink() or not path.is_file():
+        return True
+    with path.open("rb") as file:
+        start = b"".join(file.read(256).split())
+    # A script may have its own metrics.csv open, and not have flushed it yet.
+    if not start:
+        return path.name == METRICS
+    return _SIGNATURES.get(path.name, _TENSOR_LOG_SIGNATURE) not in start

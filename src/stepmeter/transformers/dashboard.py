@@ -52,7 +52,7 @@ class _Reporters:
     ) -> Any:
         # Evaluations and a script's own `trainer.log` calls come with this flag down.
         if control.should_log and state.global_step == self._training.engine.run.step:
-            self._training.engine.drain()
+            self._training.engine.deliver_all()
             self._figures = self._take_figures()
         try:
             return original(args, state, control, *rest, **kw)

@@ -18,7 +18,6 @@ from stepmeter.callbacks.nan_guard import NanGuard
 from stepmeter.core.patches import Patches, require
 from stepmeter.core.run import Run
 from stepmeter.store import layout
-from stepmeter.store.history import is_taken
 
 _PRIVATE = (f"{layout.ABANDONED}/*", "non-finite-step-*.pt", "tensors.log", "tensors-rank*.log")
 _ANYWHERE = (*_PRIVATE, ".checkpoint-*", ".stepmeter*", "stepmeter-report.html")
@@ -26,7 +25,8 @@ _GITIGNORE = ".gitignore"
 _HEADING = b"# stepmeter: these can hold training data and tokens"
 _LOGS = (layout.STEPS, layout.EVENTS)
 # A script may have its own files of these names elsewhere.
-_BESIDE_LOGS = (*_LOGS, layout.METRICS, layout.SUMMARY, ".*.tmp", "checkpoint-*")
+_LOGS_AND_SUMMARY = (*_LOGS, layout.METRICS, layout.SUMMARY)
+_BESIDE_LOGS = (*_LOGS_AND_SUMMARY, ".*.tmp", "checkpoint-*", "stepmeter-final-weights*")
 
 
 def guard_pushes(trainer: Any) -> None:
@@ -88,7 +88,7 @@ def _upload(original: Callable[..., Any], **kwargs: Any) -> Any:
         Path(glob.escape(str(run_dir)), name).as_posix()
         for run_dir in run_dirs
         for name in _BESIDE_LOGS
-        if not is_taken(root / run_dir / name)
+        if not (name in _LOGS_AND_SUMMARY and layout.is_foreign(root / run_dir / name))
     ]
     if _is_only_ours(root / _GITIGNORE):
         # It would replace the one that the repository may have.

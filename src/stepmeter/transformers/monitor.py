@@ -96,10 +96,12 @@ class Monitor(BaseMonitor, TrainerCallback):
                 kwargs["resume_from_checkpoint"] = self.last_checkpoint(trainer.args.output_dir)
         self._training = Training(self, trainer)
         try:
-            return train(*args, **kwargs)
+            output = train(*args, **kwargs)
         except BaseException as error:
             self._end(error)
             raise
+        self.after_training()
+        return output
 
     def _end(self, error: BaseException | None) -> None:
         atexit.unregister(self._end_at_exit)

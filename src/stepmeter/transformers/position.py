@@ -13,6 +13,7 @@ from accelerate import skip_first_batches
 
 from stepmeter.core.counting import length_of
 from stepmeter.saving.data_order import DataOrder
+from stepmeter.saving.portable import save_loadable
 
 if TYPE_CHECKING:
     from stepmeter.transformers.training import Training
@@ -27,7 +28,7 @@ class Position:
         self._loader = trainer.callback_handler.train_dataloader
         self._order = DataOrder(self._loaders)
         self._saved = None
-        if checkpoint is not None and (checkpoint / FILE).exists():
+        if checkpoint and training.resumes_own_checkpoint and (checkpoint / FILE).exists():
             self._saved = torch.load(checkpoint / FILE, map_location="cpu", weights_only=True)
         self._loaded = self._took_over = False
         self._batches: Iterator[Any] | None = None
@@ -38,8 +39,9 @@ class Position:
     def gather(self) -> list[dict[str, Any]]:
         return self._order.gather(self._training.engine.run)
 
-    def write(self, states: list[dict[str, Any]], checkpoint: Path) -> None:
-        torch.save(states, checkpoint / FILE)
+    @staticmethod
+    def write(states: list[dict[str, Any]], checkpoint: Path) -> None:
+        save_loadable(states, checkpoint / FILE)
 
     def before_epoch(self) -> None:
         self._batches = None

@@ -1,7 +1,8 @@
 """How `Checkpoint` saves in the Hugging Face Trainer, in place of its own saving."""
 
 import math
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,9 +10,10 @@ from transformers import TrainerCallback, TrainingArguments
 
 from stepmeter.core.engine import Engine
 from stepmeter.core.patches import Patches, require
-from stepmeter.core.saver import Kept, Saver
+from stepmeter.core.saver import Kept, Saver, WeightCheck
 from stepmeter.improvement import Mode
 from stepmeter.store.retention import Saved
+from stepmeter.transformers import model_files
 from stepmeter.transformers.files import Files
 from stepmeter.transformers.position import Position
 
@@ -21,7 +23,6 @@ if TYPE_CHECKING:
 
 class Saving(Saver):
     suffix = ""
-    weights_key = "weights"
 
     def __init__(self, training: "Training", checkpoint: Path | None) -> None:
         self._training = training
@@ -31,16 +32,17 @@ class Saving(Saver):
         self._files = Files(trainer, patches)
         self.uses_own_writer = not self._files.match_trainers
         self.must_wait = any(map(_reads_checkpoints, handler.callbacks))
-        if args.load_best_model_at_end or args.save_strategy == "best":
+        self.loads_best = args.load_best_model_at_end
+        is_ranked = args.metric_for_best_model is not None and args.eval_strategy != "no"
+        if self.loads_best or args.save_strategy == "best" or is_ranked:
             self.monitored = _best_by(args)
         if (best := _recorded_best(trainer.state)) is not None:
             self.earlier_best = (best, _best_by(args))
-        if args.save_strategy == "steps" and args.save_steps == TrainingArguments.save_steps:
-            self.default_every_steps = int(args.save_steps)
-        elif args.save_strategy != "no":
-            self.keep_last = None
-        if (args.save_total_limit or 0) > 0:
-            self.keep_last = args.save_total_limit
+        if (limit := args.save_total_limit or 0) > 0:
+            self.trainers_limit = limit
+            self.keep_last = limit if args.save_strategy == "no" else min(limit, self.keep_last)
+        if checkpoint is not None and training.resumes_own_checkpoint:
+            model_files.load_trained(self._files.model, checkpoint)
         self._save_checkpoint = require(trainer, "_save_checkpoint")
         self._load_best_model = require(trainer, "_load_best_model")
         self._push = require(trainer, "_push_from_checkpoint")
@@ -67,18 +69,19 @@ class Saving(Saver):
 
     @property
     def trainer_stopped(self) -> bool:
-        state = self._trainer.state
-        return bool(
-            self._trainer.control.should_training_stop and state.global_step < state.max_steps
-        )
+        return self._training.stopped_early
 
     def capture(self) -> Mapping[str, Any]:
         self._training.state_dict()
         return self._files.capture(self.engine.run.ranks) | {"position": self.position.gather()}
 
     def write(self, state: Mapping[str, Any], path: Path) -> None:
-        self._files.write(state, path)
-        self.position.write(state["position"], path)
+        Files.write(state, path)
+        Position.write(state["position"], path)
+
+    def weights_in(self, state: Mapping[str, Any]) -> Iterable[tuple[str, Any]]:
+        files: model_files.ModelFiles = state["model"]
+        return files.weights()
 
     def write_with_trainer(self, path: Path) -> None:
         trainer, patches = self._trainer, Patches()
@@ -92,12 +95,24 @@ class Saving(Saver):
             self._save_checkpoint(trainer.model_wrapped, None)
         finally:
             patches.undo()
+        self.engine.run.ranks.gather(None)
         if self.writes:
-            self.position.write(position, path)
+            path.with_name(f"checkpoint-{trainer.state.global_step}").rename(path)
+            Position.write(position, path)
+            if model_files.is_peft(self._files.model) and not self.engine.run.plan.sharded:
+                model_files.record(self._files.model, trainer.args.device).write_trained(path)
 
-    def load_weights(self, path: Path) -> None:
-        self._trainer.state.best_model_checkpoint = str(path)
-        self._load_best_model()
+    def load_weights(self, path: Path) -> WeightCheck:
+        trainer, model, device = self._trainer, self._files.model, self._trainer.args.device
+        trainer.state.best_model_checkpoint = str(path)
+        if self._training.engine.run.plan.sharded:
+            self._load_best_model()
+            return WeightCheck(compared=False)
+        model_files.load(model, device, path)
+        if (check := model_files.compare(model, device, path)) != WeightCheck(compared=True):
+            self._load_best_model()
+            check = model_files.compare(model, device, path)
+        return check
 
     def point_to(self, kept: Kept) -> None:
         state = self._trainer.state
@@ -110,7 +125,7 @@ class Saving(Saver):
         trainer, patches = self._trainer, Patches()
         if trainer.args.push_to_hub:
             self._push(str(path))
-        if self.must_wait:
+        if self.must_wait and path.name == f"checkpoint-{trainer.state.global_step}":
             patches.set(trainer.args, "output_dir", str(path.parent))
             try:
                 trainer.control = self._on_save(trainer.args, trainer.state, trainer.control)
@@ -118,10 +133,14 @@ class Saving(Saver):
                 patches.undo()
 
     def _ask(self, *args: Any, **kwargs: Any) -> None:
-        """The Trainer wants a save. That is a request, unless it is by its default cadence."""
-        default = self.default_every_steps
-        if default is None or self._trainer.state.global_step % default:
-            self.engine.save_agreed = True
+        """A save by the Trainer's loop becomes a request. Any other caller needs it at once."""
+        state, caller = self._trainer.state, sys._getframe(1)
+        if caller.f_code.co_name != "_maybe_log_save_evaluate":
+            self._training.save(self._save_checkpoint, *args, **kwargs)
+            return
+        is_best = state.best_global_step == state.global_step
+        self.asked = Saved(state.global_step, for_trainer=True, trainers_best=is_best)
+        self.engine.save_agreed = True
 
     def _not_yet_saved(self, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
         control.should_save = False

@@ -1,5 +1,6 @@
 """One `train()`: turns the Trainer's epochs, evaluations and saves into engine calls."""
 
+import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -19,6 +20,8 @@ from stepmeter.transformers.plan import STATE_KEY, describe, make_plan
 from stepmeter.transformers.rates import hand_over_rates
 from stepmeter.transformers.saving import Saving
 from stepmeter.transformers.steps import Steps
+
+_BY_CHECKPOINT = "by_checkpoint"
 
 
 class Training:
@@ -45,10 +48,12 @@ class Training:
         wrap(trainer, "evaluate", self._evaluate)
         wrap(trainer, "predict", self._predict)
         plan = make_plan(self, Path(checkpoint) if checkpoint else None)
+        # A Trainer that saves over one of our folders leaves our files in it.
+        self.resumes_own_checkpoint = bool(plan.state and plan.state.get(_BY_CHECKPOINT, True))
         if has_checkpoint(self.monitor.callbacks):
             self.saving = Saving(self, plan.checkpoint)
         else:
-            wrap(trainer, "_save_checkpoint", self._save)
+            wrap(trainer, "_save_checkpoint", self.save)
         self._steps_per_epoch = plan.steps_per_epoch
         self._epoch = plan.step // plan.steps_per_epoch if plan.steps_per_epoch else None
         # A resumed epoch began before the checkpoint, unless the Trainer starts it over.
@@ -100,11 +105,23 @@ class Training:
             for name, value in users_values(logs).items():
                 self.engine.scalars.record(name, value)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, by_checkpoint: bool = True) -> dict[str, Any]:
         """Put our state where the Trainer saves it, and return it."""
-        state = self.engine.state_dict() | {"global_step": self.trainer.state.global_step}
+        state = self.engine.state_dict()
+        state |= {"global_step": self.trainer.state.global_step, _BY_CHECKPOINT: by_checkpoint}
         self.trainer.state.stateful_callbacks[STATE_KEY] = state
         return state
+
+    def save(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """The Trainer saves by itself, perhaps from a signal handler."""
+        with self.engine.trainer_saving(sys._getframe(), before=self._settle):
+            self.state_dict(by_checkpoint=False)
+            original(*args, **kwargs)
+
+    @property
+    def stopped_early(self) -> bool:
+        state, control = self.trainer.state, self.trainer.control
+        return bool(control.should_training_stop and state.global_step < state.max_steps)
 
     def stop(self) -> None:
         self.trainer.control.should_training_stop = True
@@ -146,13 +163,6 @@ class Training:
             self.engine.end_epoch()
         elif not self._ends_epoch():
             self.engine.settle(self.trainer.control.should_training_stop, evaluated)
-
-    def _save(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        self._settle()
-        with self.engine.pauses.during("checkpoint"):
-            self.state_dict()
-            original(*args, **kwargs)
-        self.engine.run.event("trainer_checkpoint")
 
     def _evaluate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         engine = self.engine

@@ -1,0 +1,47 @@
+"""Gives each fit a directory of its own, where the trainer's default is the same for all.
+
+The first has the default itself, and the later ones have `fit-2`, `fit-3` and so on inside it.
+"""
+
+import contextlib
+import itertools
+from pathlib import Path
+
+from stepmeter.store import layout
+from stepmeter.store.events import launches
+from stepmeter.store.history import Origin
+
+
+def claim_fit(home: Path, origin: Origin) -> Path:
+    """The directory of the run that `origin` continues, or else an unused one."""
+    for folder in _fits(home) if origin.step else ():
+        if origin.continues(folder):
+            return folder
+    later = (home / f"fit-{count}" for count in itertools.count(2))
+    return next(filter(_claim, itertools.chain([home], later)))
+
+
+def newest_fit(home: Path) -> Path:
+    """The one that was launched last."""
+    if len(fits := _fits(home)) == 1:
+        return home
+    return max(fits, key=lambda fit: max((each["time"] for each in launches(fit)), default=0))
+
+
+def _fits(home: Path) -> list[Path]:
+    return [home, *(index.parent for index in sorted(home.glob(f"fit-*/{layout.INDEX}")))]
+
+
+def _claim(folder: Path) -> bool:
+    """Two processes may try at once, and only one of them makes the file."""
+    logs = (layout.locate(folder, name) for name in (layout.EVENTS, layout.STEPS))
+    if any(log.exists() and not layout.is_foreign(log) for log in logs):
+        return False
+    # Opening the run directory explains any other fault.
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            (folder / layout.INDEX).touch(exist_ok=False)
+        except FileExistsError:
+            return False
+    return True

@@ -1,0 +1,56 @@
+"""One live writer for each run directory."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+from filelock import BaseFileLock, FileLock, SoftFileLease, Timeout
+
+from stepmeter.store import layout
+
+# Long enough for the kernel to finish with a process that has just been killed.
+_WAIT_SECONDS = 1.0
+LEASE_SECONDS = 15.0
+
+
+class DirectoryLock:
+    """Held from its making until `release`. Raises `Timeout` if a live run holds it."""
+
+    def __init__(self, run_dir: Path, warn: Callable[[str], None] = lambda text: None) -> None:
+        self.name = layout.LOCK
+        self._lock: BaseFileLock
+        try:
+            self._lock = FileLock(run_dir / self.name, thread_local=False, fallback_to_soft=False)
+            self._lock.acquire(_WAIT_SECONDS)
+        except Timeout:
+            raise
+        except OSError:
+            self._take_lease(run_dir, warn)
+        self._file = (run_dir / self.name).stat()
+
+    def is_in(self, folder: Path) -> bool:
+        try:
+            return os.path.samestat(self._file, (folder / self.name).stat())
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def find_folder(self) -> Path | None:
+        """Where the directory is now, after it was renamed or moved."""
+        paths = (Path(file.path) for file in psutil.Process().open_files())
+        return next((p.parent for p in paths if p.name == self.name and self.is_in(p.parent)), None)
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def _take_lease(self, run_dir: Path, warn: Callable[[str], None]) -> None:
+        """Some cluster file systems have no `flock`. A lease ends when its holder is silent."""
+        self.name = layout.LEASE
+        self._lock = SoftFileLease(
+            run_dir / self.name, lease_duration=LEASE_SECONDS, thread_local=False
+        )
+        try:
+            self._lock.acquire(min(_WAIT_SECONDS, LEASE_SECONDS / 2))
+        except Timeout:
+            warn(f"waiting {LEASE_SECONDS:.0f} s to see whether the last run in {run_dir} is alive")
+            self._lock.acquire(LEASE_SECONDS + _WAIT_SECONDS)

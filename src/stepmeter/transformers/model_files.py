@@ -1,0 +1,137 @@
+"""The files in which the Trainer saves a model, with their tensors not yet written."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel, modeling_utils
+from transformers.utils import logging
+
+from stepmeter.core.patches import Patches
+from stepmeter.core.rng import rng_preserved
+from stepmeter.core.saver import WeightCheck
+from stepmeter.saving.weights import first_difference, local_share
+
+TRAINED = "stepmeter_weights.pt"
+"""Trained parameters that PEFT's files hold only in a derived form, as in prompt learning."""
+
+
+class ModelFiles(NamedTuple):
+    tensors: dict[str, tuple[dict[str, Tensor], Any]]
+    """For each safetensors file, its content and metadata."""
+    others: dict[str, bytes]
+    trained: dict[str, Tensor]
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        for tensors, _ in self.tensors.values():
+            yield from tensors.items()
+
+    def write(self, folder: Path) -> None:
+        for name in (*self.tensors, *self.others):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        for name, (tensors, metadata) in self.tensors.items():
+            safetensors.torch.save_file(tensors, folder / name, metadata)
+        for name, content in self.others.items():
+            (folder / name).write_bytes(content)
+        self.write_trained(folder)
+
+    def write_trained(self, folder: Path) -> None:
+        if self.trained:
+            torch.save(self.trained, folder / TRAINED)
+
+
+def is_peft(model: nn.Module) -> bool:
+    return any(kind.__name__ == "PeftModel" for kind in type(model).__mro__)
+
+
+def record(model: Any, device: torch.device) -> ModelFiles:
+    """Run the model's own `save_pretrained` now, since it reads the live model in many ways."""
+    if not is_peft(model) and not isinstance(model, PreTrainedModel):
+        return ModelFiles({"model.safetensors": (model.state_dict(), {"format": "pt"})}, {}, {})
+    files, patches = ModelFiles({}, {}, {}), Patches()
+    # A prompt encoder's dropout draws numbers.
+    with tempfile.TemporaryDirectory() as folder, rng_preserved(device), torch.no_grad():
+
+        def defer(save: Callable[..., None], tensors: Any, path: Any, metadata: Any = None) -> None:
+            if Path(path).is_relative_to(folder):
+                files.tensors[Path(path).relative_to(folder).as_posix()] = dict(tensors), metadata
+            else:
+                save(tensors, path, metadata)
+
+        try:
+            home = import_module("peft.peft_model") if is_peft(model) else modeling_utils
+            patches.wrap(home, "safe_save_file", defer)
+            patches.wrap(logging, "tqdm", without_shard_bar)
+            model.save_pretrained(folder)
+        finally:
+            patches.undo()
+        files.others.update(read_folder(Path(folder)))
+    if is_peft(model):
+        held = {tensor.data_ptr() for _, tensor in files.weights()}
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad and parameter.data_ptr() not in held:
+                files.trained[name] = parameter.detach()
+    return files
+
+
+def load(model: nn.Module, device: torch.device, folder: Path) -> None:
+    """Copy the files into the tensors that a save would write, which are mostly the model's own.
+
+    The Trainer's loader passes over weights that are saved under other names than the model's.
+    """
+    for name, (tensors, _) in record(model, device).tensors.items():
+        for key, saved in _read(folder / name).items():
+            if (
+                tensor := local_share(tensors.get(key))
+            ) is not None and tensor.shape == saved.shape:
+                tensor.copy_(saved)
+    load_trained(model, folder)
+
+
+def load_trained(model: nn.Module, folder: Path) -> None:
+    trained = _read_trained(folder)
+    for name, parameter in model.named_parameters():
+        if name in trained and trained[name].shape == parameter.shape:
+            parameter.data.copy_(trained[name])
+
+
+def compare(model: nn.Module, device: torch.device, folder: Path) -> WeightCheck:
+    """Whether saving the model again would give the tensors that are in `folder`."""
+    files, own = record(model, device), model.state_dict()
+    trained = _read_trained(folder)
+    compared, differing = bool(trained), first_difference(trained, own)
+    addresses = {tensor.data_ptr() for tensor in own.values() if isinstance(tensor, Tensor)}
+    for name, (tensors, _) in files.tensors.items():
+        saved = _read(folder / name)
+        if not saved.keys().isdisjoint(tensors):
+            # What is derived from the trained parameters can hold a draw of dropout.
+            for key, tensor in tensors.items() if trained else ():
+                if tensor.data_ptr() not in addresses:
+                    saved.pop(key, None)
+            compared, differing = True, differing or first_difference(saved, tensors)
+    return WeightCheck(compared, differing)
+
+
+def read_folder(folder: Path) -> dict[str, bytes]:
+    files = filter(Path.is_file, folder.rglob("*"))
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+
+
+def without_shard_bar(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("desc") == "Writing model shards":
+        kwargs["disable"] = True
+    return original(*args, **kwargs)
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    return safetensors.torch.load_file(path) if path.exists() else {}
+
+
+def _read_trained(folder: Path) -> dict[str, Tensor]:
+    path = folder / TRAINED
+    return torch.load(path, map_location="cpu", weights_only=True) if path.exists() else {}
