@@ -5,20 +5,17 @@ import io
 import mmap
 import pickle
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
+
+from stepmeter.saving.host_memory import free_host_bytes
 
 _ALIGNMENT_BYTES = 64
 # Room for the few small tensors that come and go, such as the latest metrics.
 _SLACK_BYTES = 256 * 1024
 _MOST_OF_FREE_MEMORY = 0.8
-# Linux then maps all the pages in one go, which is quicker than a fault for each.
-_POPULATE = getattr(mmap, "MAP_POPULATE", 0)
-_CGROUP = Path("/sys/fs/cgroup")
 
 _Layout = tuple[torch.device, torch.dtype, torch.Size, tuple[int, ...]]
 
@@ -64,8 +61,7 @@ class Snapshot:
             self.release()
             if sum(sizes) > _MOST_OF_FREE_MEMORY * free_host_bytes():
                 return False
-            # A shared mapping, because each fork of a loader's workers makes private pages slow.
-            self._memory = mmap.mmap(-1, sum(sizes) + _SLACK_BYTES, mmap.MAP_SHARED | _POPULATE)
+            self._memory = _allocate(sum(sizes) + _SLACK_BYTES)
             if (device := next((s.device for s in sources if s.is_cuda), None)) is not None:
                 self._pin(self._memory, device)
         self.buffers, offset = [], 0
@@ -91,14 +87,12 @@ class Snapshot:
                 torch.ones(1, device=device)
 
 
-def free_host_bytes() -> int:
-    """What the machine has free, or a container's limit leaves."""
-    free = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        used = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
-        limit = int((_CGROUP / "memory.max").read_text())
-        free = min(free, limit - int(used["anon"]) - int(used["shmem"]))
-    return free
+def _allocate(size_bytes: int) -> mmap.mmap:
+    """A shared mapping, because each fork of a loader's workers makes private pages slow."""
+    if hasattr(mmap, "MAP_POPULATE") and hasattr(mmap, "MAP_SHARED"):
+        # Linux then maps all the pages in one go, which is quicker than a fault for each.
+        return mmap.mmap(-1, size_bytes, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+    return mmap.mmap(-1, size_bytes)
 
 
 def _buffer(index: int) -> None:
