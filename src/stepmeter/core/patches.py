@@ -3,11 +3,13 @@
 import contextlib
 from collections.abc import Callable
 from functools import partial
-from inspect import ismethod
+from inspect import ismethod, isroutine
+from operator import getitem
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 _ABSENT = object()
+_REDUCE = "__reduce_ex__"
 
 
 class UnsupportedTrainerError(RuntimeError):
@@ -29,23 +31,80 @@ def require(owner: object, name: str) -> Any:
 
 
 class Patches:
+    """A copy or pickle of a patched object is that of the object as it was before."""
+
     def __init__(self) -> None:
-        self._replaced: list[tuple[object, str, object]] = []
+        self._replaced: list[tuple[object, _Change]] = []
 
     def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Calls of `owner.name(...)` become `wrapper(original, ...)`."""
-        self.set(owner, name, partial(wrapper, require(owner, name)))
+        original = require(owner, name)
+        wrapped: Any = partial(wrapper, original)
+        # For when someone else wraps it in turn. A subclass of `partial` is slower to call.
+        wrapped.__reduce_ex__ = lambda protocol: (getitem, ([original], 0))
+        self.set(owner, name, wrapped)
 
     def set(self, owner: object, name: str, value: object) -> None:
         # Not through `vars(owner)`, after which Python looks up all its attributes more slowly.
-        self._replaced.append((owner, name, getattr(owner, name, _ABSENT)))
-        object.__setattr__(owner, name, value)
+        change = _Change(name, getattr(owner, name, _ABSENT), value)
+        self._replaced.append((owner, change))
+        _base_of(owner).__setattr__(owner, name, value)
+        if not isinstance(owner, type | ModuleType):
+            if not isinstance(reducer := getattr(owner, _REDUCE), _Reducer):
+                object.__setattr__(owner, _REDUCE, reducer := _Reducer(reducer))
+            reducer.changes.append(change)
 
     def undo(self) -> None:
         while self._replaced:
-            owner, name, previous = self._replaced.pop()
-            with contextlib.suppress(AttributeError):
-                object.__delattr__(owner, name)
-            inherited = getattr(owner, name, _ABSENT)
-            if inherited is not previous and not (ismethod(previous) and previous == inherited):
-                object.__setattr__(owner, name, previous)
+            owner, change = self._replaced.pop()
+            _put_back(owner, change.name, change.previous)
+            if isinstance(reducer := getattr(owner, _REDUCE), _Reducer):
+                reducer.changes = [other for other in reducer.changes if other is not change]
+                if not reducer.changes:
+                    _put_back(owner, _REDUCE, reducer.original)
+
+
+class _Change(NamedTuple):
+    name: str
+    previous: object
+    value: object
+
+
+class _Reducer:
+    """An object's `__reduce_ex__`, which `copy` and `pickle` look up on the object itself."""
+
+    def __init__(self, original: Any) -> None:
+        self.original = original
+        self.changes: list[_Change] = []
+
+    def __call__(self, protocol: int) -> Any:
+        reduced = self.original(protocol)
+        if isinstance(reduced, str) or len(reduced) < 3 or not isinstance(reduced[2], dict):
+            return reduced
+        state, kind = dict(reduced[2]), type(getattr(self.original, "__self__", None))
+        state.pop(_REDUCE, None)
+        for name, previous, value in reversed(self.changes):
+            if state.get(name, _ABSENT) is value:
+                state[name] = previous
+                if previous is _ABSENT or (
+                    ismethod(previous) and previous.__func__ is getattr(kind, name, None)
+                ):
+                    del state[name]
+        return (*reduced[:2], state, *reduced[3:])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For code that copies an object's `vars` itself."""
+        return getitem, ([self.original], 0)
+
+
+def _base_of(owner: object) -> Any:
+    """Its `__setattr__` goes round the owner's own, which may refuse or register the value."""
+    return type if isinstance(owner, type) else object
+
+
+def _put_back(owner: object, name: str, previous: object) -> None:
+    with contextlib.suppress(AttributeError):
+        _base_of(owner).__delattr__(owner, name)
+    inherited = getattr(owner, name, _ABSENT)
+    if inherited is not previous and not (isroutine(previous) and previous == inherited):
+        _base_of(owner).__setattr__(owner, name, previous)
