@@ -1,26 +1,26 @@
 """Lets loaders' workers outlive a signal that is sent to the whole job.
 
 The step that ends in a save needs its batches, and so does any validation before the save.
+Only torch's `DataLoader` is patched: the script's other processes start as they always do.
 """
 
+import contextlib
 import os
 import signal
+import sys
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from ctypes import c_bool
 from functools import cache, partial
-from multiprocessing import (
-    connection,
-    forkserver,
-    parent_process,
-    popen_forkserver,
-    popen_spawn_posix,
-    resource_tracker,
-)
+from multiprocessing import connection, parent_process, resource_tracker
 from multiprocessing.sharedctypes import RawValue
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
+import torch
+from torch.utils.data import DataLoader
 from torch.utils.data._utils import signal_handling
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from stepmeter.core.patches import Patches, require
 
@@ -32,46 +32,62 @@ class Workers:
         self._numbers = numbers
         self._trainer_id = os.getpid()
         self._shielded = _flag_of(self._trainer_id)
-        self._cover(patches)
-        for start_method in (popen_spawn_posix, popen_forkserver):
-            patches.wrap(start_method, "Popen", self._launch)
-        # Such workers' queues start a tracker, whose death would fill the output with errors.
-        patches.wrap(resource_tracker, "register", self._while_blocked)
+        # Windows has no signal masks, and sends no signal to a whole job.
+        if hasattr(signal, "pthread_sigmask"):
+            stock = require(DataLoader, "multiprocessing_context")
+            getter = partial(self._context_of, stock.fget)
+            patches.set(DataLoader, "multiprocessing_context", stock.getter(getter))
 
     def shield(self, shielded: bool) -> None:
         """Without the shield SIGTERM ends a worker, which Python relies on when it exits."""
         self._shielded.value = shielded
 
-    def _cover(self, patches: Patches) -> None:
-        patches.wrap(signal_handling, "_set_worker_signal_handlers", self._begin_in_worker)
+    def _context_of(self, original: Callable[[Any], Any], loader: Any) -> Any:
+        """Only an iterator gets ours. A trainer that rebuilds a loader would keep it for good."""
+        context, caller = original(loader), sys._getframe(1)
+        is_iterator = caller.f_code.co_name == "__init__" and isinstance(
+            caller.f_locals.get("self"), _BaseDataLoaderIter
+        )
+        # A process that the script forked inherits the patch, and must be able to end its own.
+        if not is_iterator or os.getpid() != self._trainer_id:
+            return context
+        context = context or torch.multiprocessing
+        if context.get_start_method() != "fork":
+            # The queues would start it, and its death would fill the output with errors.
+            with self._blocked():
+                resource_tracker.ensure_running()
+        return _Context(context, partial(self._make_process, context))
 
-    def _launch(self, original: Callable[[Any], Any], process: Any) -> Any:
-        """A worker that is not forked inherits no patch, and takes seconds to import torch."""
-        target, patches = require(process, "_target"), Patches()
-        if getattr(target, "__name__", None) != "_worker_loop" or os.getpid() != self._trainer_id:
-            return original(process)
-        process._target = partial(self._work, target)
-        patches.set(forkserver, "connect_to_new_process", _server_of(os.getpid()))
-        try:
-            return self._while_blocked(original, process)
-        finally:
-            patches.undo()
+    def _make_process(self, context: Any, target: Callable[..., None], **options: Any) -> Any:
+        process = context.Process(target=partial(self._work, target), **options)
+        launch = require(process, "_Popen")
+        if context.get_start_method() == "forkserver":
+            launch = _own_fork_server(self._trainer_id)
+        process._Popen = partial(self._launch, launch)
+        return process
 
-    def _while_blocked(self, action: Callable[..., Any], *args: Any) -> Any:
-        """A process that `action` starts gets the signals only once it unblocks them."""
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, self._numbers)
+    def _launch(self, launch: Callable[[Any], Any], process: Any) -> Any:
+        """A worker that is not forked takes seconds to import torch, and has no handler so far."""
+        del process._Popen
+        with self._blocked():
+            return launch(process)
+
+    @contextlib.contextmanager
+    def _blocked(self) -> Iterator[None]:
+        """A process that is started in here gets the signals only once it unblocks them."""
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         try:
-            return action(*args)
+            signal.pthread_sigmask(signal.SIG_BLOCK, self._numbers)
+            yield
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
-    def _work(self, loop: Callable[..., None], *args: Any) -> None:
-        self._cover(Patches())
-        loop(*args)
+    def _work(self, loop: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        Patches().wrap(signal_handling, "_set_worker_signal_handlers", self._begin_in_worker)
+        loop(*args, **kwargs)
 
     def _begin_in_worker(self, original: Callable[[], None]) -> None:
         original()
-        # A process that the script forked inherits the patches, and must be able to end its own.
         if (parent := parent_process()) is None or parent.pid != self._trainer_id:
             return
         heard, wakeup = os.pipe()
@@ -94,6 +110,17 @@ class Workers:
             os._exit(0)
 
 
+class _Context:
+    """A multiprocessing context with another `Process`."""
+
+    def __init__(self, context: Any, make_process: Callable[..., Any]) -> None:
+        self._context = context
+        self.Process = make_process
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+
 @cache
 def _flag_of(process_id: int) -> Any:
     """One for each training process, because persistent workers outlast a run."""
@@ -101,11 +128,24 @@ def _flag_of(process_id: int) -> Any:
 
 
 @cache
-def _server_of(process_id: int) -> Callable[..., Any]:
+def _own_fork_server(process_id: int) -> Callable[[Any], Any]:
     """Workers end with their fork server, so they get their own, in which the signals stay blocked.
 
     In Python's, the script's other processes would inherit that block.
     """
+    # Windows cannot import these.
+    from multiprocessing import forkserver, popen_forkserver
+
     server = forkserver.ForkServer()
     server.set_forkserver_preload(require(require(forkserver, "_forkserver"), "_preload_modules"))
-    return server.connect_to_new_process
+    ours = SimpleNamespace(**vars(forkserver))
+    ours.connect_to_new_process = server.connect_to_new_process
+
+    class Popen(popen_forkserver.Popen):
+        # Python's own method takes no server as an argument, but looks it up in its globals.
+        _launch = FunctionType(
+            require(popen_forkserver.Popen, "_launch").__code__,
+            vars(popen_forkserver) | {"forkserver": ours},
+        )
+
+    return Popen
