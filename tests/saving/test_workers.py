@@ -1,17 +1,25 @@
 """The shield of loaders' workers. A job-wide signal goes to the test's own process group."""
 
+import itertools
 import math
 import multiprocessing
 import os
 import select
 import signal
+from multiprocessing import (
+    context,
+    forkserver,
+    popen_forkserver,
+    popen_spawn_posix,
+    resource_tracker,
+)
 
 import pytest
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 import stepmeter as sm
-from stepmeter.saving import signals
-from support.processes import Child
+from stepmeter.saving import progress, signals
+from support.processes import Child, wait_until
 from support.resuming import At, job, steps_in
 from support.toy import sentences
 
@@ -21,26 +29,68 @@ from support.toy import sentences
     [("lightning", "spawn", signal.SIGTERM), ("transformers", "forkserver", signal.SIGUSR1)],
 )
 def test_a_signal_to_the_whole_job_spares_new_interpreters(kind, method, number, tmp_path):
-    def send(run):
-        os.killpg(os.getpid(), number)
-
-    def main():
-        os.setpgid(0, 0)
-        multiprocessing.set_start_method(method, force=True)
+    def load(run):
         start = multiprocessing.Process.start
 
         def start_and_send(process):
             start(process)
-            send(None)
+            os.killpg(os.getpid(), number)
 
         # Once while the worker is still importing, and once more when it is at work.
         multiprocessing.Process.start = start_and_send
-        signals._GRACE_SECONDS = math.inf
-        settings = {"data": sentences(40), "accumulate": 8, "workers": 1}
-        job(kind, tmp_path, sm.Checkpoint(100, signal="USR1"), At(1, send), **settings).run()
+        batches = iter(DataLoader(range(9), num_workers=1))
+        next(batches)
+        os.killpg(os.getpid(), number)
+        assert sum(batches) == 36
+
+    def main():
+        os.setpgid(0, 0)
+        multiprocessing.set_start_method(method, force=True)
+        signals._GRACE_SECONDS = progress._LEAST_SECONDS = math.inf
+        job(kind, tmp_path, sm.Checkpoint(100, signal="USR1"), At(1, load)).run()
 
     assert Child(main).wait() == 128 + number
     assert steps_in(tmp_path / "run") == [1]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_to_the_whole_job_saves_a_step_that_still_needs_batches(adapter, number, tmp_path):
+    def collate(samples):
+        if next(batches) == 6:
+            wait_until((tmp_path / "step 2").exists)
+            # A sender other than the workers' parent, as a job scheduler is.
+            os.killpg(os.getpgid(0), number)
+        return default_collate(samples)
+
+    class Note(sm.Callback):
+        def save_if_due(self, boundary):
+            (tmp_path / f"step {self.run.step}").touch()
+
+    def main():
+        os.setpgid(0, 0)
+        progress._LEAST_SECONDS = math.inf
+        settings = {"data": sentences(40), "collate": collate, "accumulate": 2, "workers": 1}
+        job(adapter, tmp_path, sm.Checkpoint(100, signal="USR1"), Note(), **settings).run()
+
+    batches = itertools.count(1)
+    assert Child(main).wait() == 128 + number
+    assert steps_in(tmp_path / "run") == [3]
+
+
+def test_nothing_of_the_standard_library_is_replaced(adapter, tmp_path):
+    def contents():
+        modules = (popen_spawn_posix, popen_forkserver, forkserver, resource_tracker, context)
+        classes = [v for module in modules for v in vars(module).values() if isinstance(v, type)]
+        return [dict(vars(owner)) for owner in (*modules, *classes)]
+
+    def look(run):
+        type("Subclass", (popen_spawn_posix.Popen,), {})
+        seen.append((contents() == before, DataLoader([0]).multiprocessing_context))
+
+    seen, before, stock = [], contents(), DataLoader.multiprocessing_context
+    job(adapter, tmp_path, sm.Checkpoint(), At(1, look), steps=1).run()
+    assert seen == [(True, None)]
+    assert DataLoader.multiprocessing_context is stock
 
 
 def test_a_worker_that_starts_as_the_run_is_killed_ends_by_itself(tmp_path):

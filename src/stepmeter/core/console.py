@@ -30,6 +30,13 @@ class Console:
             _write(f"stepmeter: {text}", sys.stderr)
 
 
+def warn_unbuffered(text: str) -> None:
+    """For a signal handler or another thread: it takes no lock that training may be holding."""
+    with contextlib.suppress(OSError):
+        # A progress bar may have left the cursor in the middle of a line.
+        os.write(2, f"\nstepmeter: {text}\n".encode())
+
+
 def encodable(text: str, stream: TextIO) -> str:
     encoding = getattr(stream, "encoding", None) or "utf-8"
     if not "·".encode(encoding, "ignore"):
