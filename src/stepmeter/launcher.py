@@ -1,10 +1,12 @@
 """`stepmeter run`: opts in through the environment, then becomes the script's interpreter.
 
 The process is replaced, so the script has its own arguments, `__main__`, signals and exit status,
-and the processes that it starts are opted in too.
+and the processes that it starts are opted in too. On Windows the script runs as a child.
 """
 
 import os
+import signal
+import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -43,7 +45,17 @@ def launch(
     search_path = (str(_STARTUP), os.environ.get("PYTHONPATH"))
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
     arguments = [sys.executable, *flags, "-m" if module else "--", *command]
+    if not hasattr(os, "fork"):
+        sys.exit(_run_as_child(arguments, environment))
     os.execve(sys.executable, arguments, environment)
+
+
+def _run_as_child(arguments: list[str], environment: dict[str, str]) -> int:
+    """Windows cannot replace a process: its `execve` exits at once, with status 0."""
+    with subprocess.Popen(arguments, env=environment) as script:
+        # The console sends Ctrl-C to the script too, which decides what it means.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        return script.wait()
 
 
 def _checked_config(path: Path) -> str:
