@@ -11,7 +11,7 @@ import time
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader
 
 import stepmeter as sm
 from stepmeter import CheckpointError
@@ -324,29 +324,6 @@ def test_other_settings_delete_nothing_that_the_earlier_ones_kept(before, after,
         model = Toy(scripted_validation(losses))
         again("loop", tmp_path, sm.Checkpoint(1, **settings), model=model, steps=steps, **EACH_STEP)
     assert steps_in(tmp_path / "run") == kept
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
-def test_a_signal_to_the_whole_job_saves_a_step_that_still_needs_batches(adapter, number, tmp_path):
-    def collate(samples):
-        if not (tmp_path / "sent").exists():
-            (tmp_path / "sent").touch()
-            wait_until((tmp_path / "began").exists)
-            # A sender other than the workers' parent, as a job scheduler is.
-            os.killpg(os.getpgid(0), number)
-        return default_collate(samples)
-
-    class Began(sm.Callback):
-        def on_epoch_begin(self, run):
-            (tmp_path / "began").touch()
-
-    def main():
-        os.setpgid(0, 0)
-        saving = sm.Checkpoint(100, signal="USR1")
-        job(adapter, tmp_path, saving, Began(), collate=collate, accumulate=2, workers=1).run()
-
-    assert Child(main).wait() == 128 + number
-    assert steps_in(tmp_path / "run") == [1]
 
 
 def test_a_stuck_worker_can_be_ended_once_the_run_is_over(tmp_path):

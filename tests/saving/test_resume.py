@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
+from transformers import Trainer
 
 import stepmeter as sm
 from support.processes import Child, on_ranks
@@ -170,6 +171,26 @@ def test_a_stateful_loader_is_given_its_place_and_skips_nothing(
     )
     assert_resumes_from_every_step(kind, tmp_path)
     assert loaders[5].made <= 2
+
+
+class ArrayCursor(SizedCursor):
+    def state_dict(self):
+        return {"place": np.int64(self.place), "order": [np.arange(6.0).reshape(2, 3), np.ones(0)]}
+
+    def load_state_dict(self, state):
+        assert np.array_equal(state["order"][0], np.arange(6.0).reshape(2, 3))
+        assert type(state["place"]) is np.int64
+        super().load_state_dict(state)
+
+
+@pytest.mark.parametrize("kind", ["transformers", "loop"])
+def test_a_loaders_state_may_hold_numpy_arrays(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(Job, "loader", lambda job, data, shuffle: ArrayCursor(data))
+    monkeypatch.setattr(Trainer, "get_train_dataloader", lambda t: ArrayCursor(t.train_dataset))
+    assert_resumes_from_every_step(kind, tmp_path)
+    monkeypatch.setattr(ArrayCursor, "state_dict", lambda self: {"place": range(3)})
+    with pytest.raises(sm.CheckpointError, match=r"checkpoint-1.*would refuse.*range"):
+        job(kind, tmp_path, sm.Checkpoint(1)).run()
 
 
 def test_two_ranks_resume_exactly(adapter, tmp_path):

@@ -58,8 +58,8 @@ ARGUMENTS = {
     "GRALORA": {"r": 4},
     "PSOFT": {"r": 4},
 }
-# These need task ids, other adapters or masks in their batches.
-NEED_OTHER_INPUTS = ("MULTITASK_PROMPT_TUNING", "POLY", "XLORA", "CPT")
+# These need task ids, other adapters or masks in their batches, or another package.
+NEED_OTHER_INPUTS = ("MULTITASK_PROMPT_TUNING", "POLY", "XLORA", "CPT", "ADAMSS")
 METHODS = [kind.value for kind in peft.PeftType if kind.value not in NEED_OTHER_INPUTS]
 KINDS = list(dict.fromkeys([*MODELS, *METHODS, *(n for n in ARGUMENTS if n.split()[0] in METHODS)]))
 

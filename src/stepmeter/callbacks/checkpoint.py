@@ -115,8 +115,11 @@ class Checkpoint(Callback):
         self._epoch_began = self._has_voted = False
         self._exit_signal: int | None = None
         self._saved_at = time.monotonic()
-        self._shelf = Shelf(run, self._saver, self._retention, self._saved, self._watch is not None)
-        self._signals = Signals(self.signals, self._saver.engine, self._saver.shield_workers)
+        shelf = Shelf(run, self._saver, self._retention, self._saved, self._watch is not None)
+        self._shelf = shelf
+        self._signals = Signals(
+            self.signals, self._saver.engine, self._saver.shield_workers, lambda: shelf.is_writing
+        )
         run.totals.saves.by_stepmeter = True
 
     def on_epoch_begin(self, run: Run) -> None:

@@ -23,6 +23,9 @@ class Callback:
     passive: ClassVar[bool] = False
     """If true, `on_step_end` decides nothing, so steps may reach it in cheaper bursts."""
 
+    _of_one_run: frozenset[str] = frozenset({"run"})
+    """The attributes that a copy or a pickle leaves out."""
+
     def on_train_begin(self, run: "Run") -> None:
         """Training starts or resumes. Saved state has been loaded."""
 
@@ -86,7 +89,7 @@ class Callback:
         """Take back what `state_dict` gave. A fresh run is given the callback's first state."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "run"}
+        return {name: value for name, value in vars(self).items() if name not in self._of_one_run}
 
     # These are the first things that Lightning and Hugging Face ask of a callback of their own.
     @property

@@ -38,8 +38,13 @@ class Hooks:
     def begin(self, run: object) -> None:
         """If one refuses to begin, only the callbacks before it are told of the end."""
         for callback in self._callbacks:
+            earlier = set(vars(callback))
             for hook in self._find("on_train_begin", [callback]):
                 hook(run)
+            if any(c.__module__.startswith("stepmeter.callbacks") for c in type(callback).__mro__):
+                # What a built-in callback sets up here, such as an open file, is the run's.
+                added = vars(callback).keys() - earlier
+                callback._of_one_run |= {name for name in added if name.startswith("_")}
             self.train_end += self._find("on_train_end", [callback])
 
     def state_dict(self) -> dict[str, dict[str, Any]]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from stepmeter.callbacks.checkpoint import Checkpoint
+from stepmeter.core.console import warn_unbuffered
 from stepmeter.core.engine import Engine
 from stepmeter.core.patches import Patches, require
 from stepmeter.core.saver import Kept, Saver, WeightCheck
@@ -16,6 +17,7 @@ from stepmeter.lightning import slurm
 from stepmeter.lightning.choices import is_default
 from stepmeter.lightning.position import Position
 from stepmeter.monitor import BaseMonitor
+from stepmeter.saving.signals import NOTHING_TO_SAVE
 from stepmeter.saving.weights import first_difference
 from stepmeter.saving.workers import Workers
 
@@ -146,8 +148,17 @@ class Saving(Saver):
             self.is_capturing = False
 
     def _hold_signal(self, original: object, number: int, frame: object) -> None:
-        if not self._has_started:
-            self._early_signals.append(number)
+        if self._has_started:
+            return
+        if self._fit.monitor.engine is None:
+            # In the sanity check, or while the loaders start.
+            if self._fit.monitor.verbosity != "silent":
+                warn_unbuffered(f"received {signal.Signals(number).name}: {NOTHING_TO_SAVE}")
+            handlers = require(self._trainer._signal_connector, "_original_handlers")
+            if callable(users := handlers.get(number)):
+                users(number, frame)
+            raise SystemExit(128 + number)
+        self._early_signals.append(number)
 
     def _requeue(self, original: Callable[..., None], number: int, frame: object) -> None:
         """Lightning would save the step that `Checkpoint` has just saved, outside retention."""

@@ -8,6 +8,8 @@ from stepmeter.core.records import Part
 # Well inside the 30 seconds that SLURM and Kubernetes leave between SIGTERM and SIGKILL.
 _LEAST_SECONDS = 10.0
 _TIMES_LONGEST = 3
+# Nothing tells how long the first batch of a validation takes, which may generate text.
+_FIRST_VALIDATION_SECONDS = 60.0
 # A save shows no progress, but its disk or another rank may have stopped answering.
 _SAVE_SECONDS = 1800.0
 
@@ -23,7 +25,7 @@ class Progress:
         self._place: tuple[object, ...] = ()
         self._moved_at = clock()
         self._longest_seconds = 0.0
-        self._is_training = False
+        self._is_training = self._has_validated = False
 
     @property
     def has_begun(self) -> bool:
@@ -38,7 +40,10 @@ class Progress:
     @property
     def timeout_seconds(self) -> float:
         """How long the run may stand still before it counts as stuck."""
-        return max(_LEAST_SECONDS, _TIMES_LONGEST * self._longest_seconds)
+        run = self._engine.run
+        is_unknown = run.validating and not self._has_validated
+        least_seconds = _FIRST_VALIDATION_SECONDS if is_unknown else _LEAST_SECONDS
+        return max(least_seconds, _TIMES_LONGEST * self._longest_seconds)
 
     def poll(self) -> None:
         """Call it often, from the run's start, so that it learns how long a batch can take."""
@@ -46,6 +51,7 @@ class Progress:
         # Each micro-batch adds marks to the step's clock.
         marks = len(self._engine.courier.clock.marks)
         place = (run.step, marks, run.validation_batches, saving, self._engine.finished)
+        self._has_validated |= bool(run.validation_batches[0])
         if place != self._place:
             if self._is_training:
                 self._longest_seconds = max(self._longest_seconds, now - self._moved_at)

@@ -147,8 +147,7 @@ class Signals:
             # With such hooks, each step is delivered as it arrives.
             if not engine.run.hooks.step_end:
                 engine.delivery.deliver()
-            if engine.run.directory:
-                engine.run.directory.flush()
+            engine.flush(wait=True)
 
     def _watch(self) -> None:
         heard_at: dict[int, float] = {}

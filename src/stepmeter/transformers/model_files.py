@@ -55,7 +55,7 @@ def record(model: Any, device: torch.device) -> ModelFiles:
         return ModelFiles({"model.safetensors": (model.state_dict(), {"format": "pt"})}, {}, {})
     files, patches = ModelFiles({}, {}, {}), Patches()
     # A prompt encoder's dropout draws numbers.
-    with tempfile.TemporaryDirectory() as folder, rng_preserved(device), torch.no_grad():
+    with tempfile.TemporaryDirectory() as folder, rng_preserved(device):
 
         def defer(save: Callable[..., None], tensors: Any, path: Any, metadata: Any = None) -> None:
             if Path(path).is_relative_to(folder):
@@ -80,10 +80,7 @@ def record(model: Any, device: torch.device) -> ModelFiles:
 
 
 def load(model: nn.Module, device: torch.device, folder: Path) -> None:
-    """Copy the files into the tensors that a save would write, which are mostly the model's own.
-
-    The Trainer's loader passes over weights that are saved under other names than the model's.
-    """
+    """Copy the files into the tensors that a save would write, most of which are the model's."""
     for name, (tensors, _) in record(model, device).tensors.items():
         for key, saved in _read(folder / name).items():
             if (
@@ -91,6 +88,14 @@ def load(model: nn.Module, device: torch.device, folder: Path) -> None:
             ) is not None and tensor.shape == saved.shape:
                 tensor.copy_(saved)
     load_trained(model, folder)
+
+
+def load_converted(model: nn.Module, folder: Path) -> None:
+    """For weights that are saved in another layout than the model's, as those of experts are."""
+    if isinstance(model, PreTrainedModel):
+        with rng_preserved(torch.device("cpu")):
+            loaded = type(model).from_pretrained(folder, config=model.config, dtype=model.dtype)
+        model.load_state_dict(loaded.state_dict())
 
 
 def load_trained(model: nn.Module, folder: Path) -> None:

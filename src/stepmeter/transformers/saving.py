@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -108,10 +109,17 @@ class Saving(Saver):
         if self._training.engine.run.plan.sharded:
             self._load_best_model()
             return WeightCheck(compared=False)
-        model_files.load(model, device, path)
-        if (check := model_files.compare(model, device, path)) != WeightCheck(compared=True):
-            self._load_best_model()
+        # The Trainer's own loader drops what it cannot place, and spoils a prompt encoder.
+        loaders = (
+            partial(model_files.load, model, device, path),
+            self._load_best_model,
+            partial(model_files.load_converted, model, path),
+        )
+        for load in loaders:
+            load()
             check = model_files.compare(model, device, path)
+            if check.differing is None and (check.compared or load is self._load_best_model):
+                break
         return check
 
     def point_to(self, kept: Kept) -> None:
