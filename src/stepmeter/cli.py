@@ -108,7 +108,10 @@ def report(
     with _one_line_errors():
         from stepmeter.report.page import write_report
 
-        _print(f"Wrote {write_report(run_dirs, output)}")
+        written = write_report(run_dirs, output)
+        # In a stream, these words might become part of the page.
+        if written.is_file() and not written.is_symlink():
+            _print(f"Wrote {written}")
 
 
 @app.command()
@@ -153,14 +156,16 @@ def export(
 ) -> None:
     """Write a run as TensorBoard events and as Parquet tables."""
     from stepmeter.analysis.reading import read_run
+    from stepmeter.store.files import own_folder
 
     with _one_line_errors():
         from stepmeter.export import to_parquet, to_tensorboard
 
         stored = read_run(run_dir)
+        folder = output or own_folder(stored.path / "export")
         for each in formats or Format:
             write = to_parquet if each is Format.PARQUET else to_tensorboard
-            _print(f"Wrote {each} to {write(stored, output or stored.path / 'export')}")
+            _print(f"Wrote {each} to {write(stored, folder)}")
 
 
 def _json(figures: Any) -> str:
@@ -185,6 +190,8 @@ def _one_line_errors() -> Iterator[None]:
         yield
     except (OSError, ValueError) as error:
         _fail(printable(str(error)))
+    except MemoryError:
+        _fail("the run does not fit in memory. Read it on a machine with more.")
     except ModuleNotFoundError as error:
         if (package := str(error.name).partition(".")[0]) not in _EXTRAS:
             raise

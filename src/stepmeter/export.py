@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stepmeter.analysis.reading import StoredRun
+from stepmeter.store.files import replace_file
 from stepmeter.store.tables import floats
 
 _NOT_CURVES = ("step", "time", "sequence_unit", "source_unit")
@@ -40,7 +41,7 @@ def to_parquet(run: StoredRun, folder: Path) -> Path:
         table = pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata()
         # A dictionary of measurements, which seldom repeat, takes long and saves nothing.
         repeating = [field.name for field in table.schema if not pa.types.is_floating(field.type)]
-        with (folder / f"{name}.parquet").open("wb") as file:
+        with replace_file(folder / f"{name}.parquet") as file:
             parquet.write_table(table, file, use_dictionary=repeating)
     return folder
 
@@ -65,7 +66,7 @@ def to_tensorboard(run: StoredRun, folder: Path) -> Path:
         for step, time, scalars in records
     )
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / _TENSORBOARD_FILE).open("wb") as file:
+    with replace_file(folder / _TENSORBOARD_FILE) as file:
         for event in chain([Event(file_version="brain.Event:2").SerializeToString()], events):
             file.write(checked(struct.pack("<Q", len(event))) + checked(event))
     return folder

@@ -18,6 +18,7 @@ from stepmeter.analysis.summary_text import render_summary
 from stepmeter.report.charts import COLORS, COLUMNS, Charts
 from stepmeter.store import layout
 from stepmeter.store.encoding import json_safe
+from stepmeter.store.files import open_output, replace_file
 from stepmeter.store.finding import find_runs
 from stepmeter.text import duration, milliseconds, number, printable, rate
 
@@ -26,11 +27,13 @@ _MOST_NOTES = 200
 
 def write_report(run_dirs: Sequence[str | os.PathLike[str]], output: Path | None = None) -> Path:
     paths = list(dict.fromkeys(run.resolve() for each in run_dirs for run in find_runs(each)))
+    opened = replace_file if output is None else open_output
     if output is None:
         output = (paths[0] if len(paths) == 1 else Path()) / "stepmeter-report.html"
     page = _render({name: _read(path) for name, path in _named(paths).items()})
     output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_bytes(page.encode(errors="backslashreplace"))
+    with opened(output) as file:
+        file.write(page.encode(errors="backslashreplace"))
     return output
 
 
