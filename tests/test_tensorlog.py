@@ -449,3 +449,13 @@ def test_a_writer_continues_from_a_place_found_by_reading(tmp_path):
     for kept in range(7):
         state = read(path).state_before(lambda o, kept=kept: o.features["x"] >= kept)
         assert write(range(kept, 6), state=state) == whole
+
+
+@pytest.mark.parametrize("ending", [b"", b"\n"])
+def test_a_huge_line_is_refused_with_the_limit(tmp_path, ending):
+    with (path := tmp_path / "huge.log").open("wb") as file:
+        file.write(b'{"features":')
+        file.truncate(file.seek(3 * 10**9))
+        file.write(ending)
+    with pytest.raises(ValueError, match="16 MB"):
+        read(path)

@@ -190,6 +190,27 @@ def test_a_file_that_cannot_be_parsed_names_the_cause(load, content, words):
         load(content)
 
 
+def chain(level, count):
+    lines = (f"a{n + 1}: &a{n + 1} {level.format(n=n)}" for n in range(count))
+    return "\n".join(["a0: &a0 {k: v}", *lines])
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("[" * 900_000, "100 levels"),
+        ("{a: " * 101 + "}" * 101, "100 levels"),
+        (chain("[*a{n}]", 1200), "100 levels"),
+        (chain("{{<<: *a{n}}}", 1200), "100 levels"),
+        ("[" + "a," * 400_000 + "]", "50,000 values"),
+    ],
+    ids=["lists", "mappings", "aliases", "merges", "values"],
+)
+def test_a_config_beyond_a_limit_is_refused_with_the_limit(load, content, words):
+    with pytest.raises(ConfigError, match=words):
+        load(content)
+
+
 def test_a_missing_file_or_a_folder_is_named(tmp_path):
     for path in (tmp_path / "absent.yaml", tmp_path):
         with pytest.raises(ConfigError, match=f"Cannot read the config '{path}'"):

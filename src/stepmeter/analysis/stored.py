@@ -10,8 +10,9 @@ import msgspec
 from stepmeter.analysis.summary import UNFINISHED, RunState, summarize
 from stepmeter.core.totals import Totals
 from stepmeter.store import layout
-from stepmeter.store.encoding import to_json
+from stepmeter.store.encoding import json_safe
 from stepmeter.store.finding import find_run, not_a_run
+from stepmeter.store.limits import check_depth, json_line, open_regular, read_json
 
 _TAIL_BYTES = 2**16
 
@@ -19,6 +20,7 @@ _TAIL_BYTES = 2**16
 class _End(msgspec.Struct, tag="end", tag_field="kind"):
     cause: str
     detail: str
+    wall_seconds: float = 0.0
 
 
 class _SummaryFile(msgspec.Struct):
@@ -27,7 +29,7 @@ class _SummaryFile(msgspec.Struct):
 
 def summary_file(state: RunState) -> bytes:
     """The content of `summary.json`."""
-    return to_json({**summarize(state), "state": state}) + b"\n"
+    return json_line(json_safe({**summarize(state), "state": state}))
 
 
 def read_state(run_dir: Path) -> RunState | None:
@@ -43,8 +45,7 @@ def read_state(run_dir: Path) -> RunState | None:
 def written_state(run_dir: Path) -> RunState:
     """What is known without reading a row. Its `time` is 0 if no summary of ours is readable."""
     try:
-        content = layout.locate(run_dir, layout.SUMMARY).read_bytes()
-        return msgspec.json.decode(content, type=_SummaryFile).state
+        return read_json(layout.locate(run_dir, layout.SUMMARY), _SummaryFile).state
     except (FileNotFoundError, msgspec.DecodeError):
         return _state_at_end(run_dir)
 
@@ -74,12 +75,16 @@ def _state_at_end(run_dir: Path) -> RunState:
     """A script may write a `summary.json` of its own over ours, once it has trained."""
     end = None
     path = layout.locate(run_dir, layout.EVENTS)
-    with contextlib.suppress(FileNotFoundError, msgspec.DecodeError), path.open("rb") as events:
+    with contextlib.suppress(FileNotFoundError, msgspec.DecodeError), open_regular(path) as events:
         events.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
-        end = msgspec.json.decode(events.read().rstrip().rpartition(b"\n")[2], type=_End)
+        line = events.read(_TAIL_BYTES).rstrip().rpartition(b"\n")[2]
+        if line.startswith(b"{"):
+            check_depth(line, f"{path}, last line")
+            end = msgspec.json.decode(line, type=_End)
     state = _empty_state()
     if end is not None and layout.locate(run_dir, layout.STEPS).is_file():
         state.cause, state.detail = end.cause, end.detail
+        state.totals["wall_seconds"] = end.wall_seconds
     return state
 
 

@@ -4,11 +4,12 @@ import io
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-MOST_BYTES = 1_000_000
+from stepmeter.store.limits import MOST_CONFIG_BYTES, MOST_CONFIG_VALUES, MOST_DEPTH
 
 _PLAIN_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "seq", "map")}
 _WHOLE = re.compile(r"[-+]?[0-9]+(_[0-9]+)*")
@@ -17,12 +18,30 @@ _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()
 _MOST_DIGITS = 100
 _MOST_SHOWN = 60
+_TOO_DEEP = f"this is nested too deeply. A config may have {MOST_DEPTH} levels, with its aliases."
 
 Scalar = str | float | bool | None
 
 
 class ConfigError(ValueError):
     """A config cannot be used. The message starts with the file, line and column."""
+
+
+class _Loader(yaml.BaseLoader):
+    """Stops at a limit, before the rest of the file has cost time and memory."""
+
+    _depth = _values = 0
+
+    def compose_node(self, parent: Node | None, index: Any) -> Any:
+        self._values += 1
+        if parent is not None and self._depth > MOST_DEPTH:
+            raise error_at(parent, _TOO_DEEP)
+        if parent is not None and self._values > MOST_CONFIG_VALUES:
+            raise error_at(parent, f"a config may hold {MOST_CONFIG_VALUES:,} values at most")
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
 
 
 def error_at(node: Node, problem: str) -> ConfigError:
@@ -34,16 +53,16 @@ def read_document(path: str | os.PathLike[str]) -> Node | None:
     name = os.fspath(path)
     try:
         with Path(name).expanduser().open("rb") as file:
-            content = io.BytesIO(file.read(MOST_BYTES + 1))
+            content = io.BytesIO(file.read(MOST_CONFIG_BYTES + 1))
     except OSError as error:
         raise ConfigError(f"Cannot read the config {name!r}: {error.strerror}") from None
-    if len(content.getbuffer()) > MOST_BYTES:
+    if len(content.getbuffer()) > MOST_CONFIG_BYTES:
         raise ConfigError(f"{name}: a config may take 1 MB at most. Is this the right file?")
     content.name = name
     try:
-        root: Node | None = yaml.compose(content, yaml.BaseLoader)
+        root: Node | None = yaml.compose(content, _Loader)
         if root is not None:
-            _expanded_size(root, {})
+            _expanded(root, {})
     except yaml.MarkedYAMLError as error:
         problem = ", ".join(filter(None, (error.context, error.problem)))
         if "'\\t'" in problem:
@@ -55,8 +74,6 @@ def read_document(path: str | os.PathLike[str]) -> Node | None:
         raise ConfigError(
             f"{name}: {error.reason} at position {error.position}. Save the config as UTF-8 text."
         ) from None
-    except RecursionError:
-        raise ConfigError(f"{name}: the config is nested too deeply") from None
     return root
 
 
@@ -84,13 +101,15 @@ def entries(node: MappingNode) -> dict[str, tuple[Node, Node]]:
             first = own[key.value][0].start_mark.line + 1
             raise error_at(key, f"{shown(key)} is repeated from line {first}. Keep one of them.")
         own[key.value] = key, value
-    if "<<" in own:
-        _, merged = own.pop("<<")
-        for source in merged.value if isinstance(merged, SequenceNode) else [merged]:
-            if not isinstance(source, MappingNode):
-                raise error_at(source, f"<< merges mappings; got {shown(source)}")
-            own = entries(source) | own
-    return own
+    if "<<" not in own:
+        return own
+    _, merged = own.pop("<<")
+    inherited: dict[str, tuple[Node, Node]] = {}
+    for source in reversed(merged.value) if isinstance(merged, SequenceNode) else [merged]:
+        if not isinstance(source, MappingNode):
+            raise error_at(source, f"<< merges mappings; got {shown(source)}")
+        inherited |= entries(source)
+    return inherited | own
 
 
 def shown(node: Node) -> str:
@@ -103,8 +122,8 @@ def shown(node: Node) -> str:
     return f"the text {text}" if node.style else text
 
 
-def _expanded_size(node: Node, sizes: dict[Node, int | None]) -> int:
-    """Checks each node once, however many aliases lead to it."""
+def _expanded(node: Node, sizes: dict[Node, tuple[int, int] | None]) -> tuple[int, int]:
+    """Its bytes and its depth. Each node is checked once, however many aliases lead to it."""
     if node in sizes:
         if (known := sizes[node]) is None:
             raise error_at(node, "this contains an alias of itself, so it expands without end")
@@ -113,14 +132,18 @@ def _expanded_size(node: Node, sizes: dict[Node, int | None]) -> int:
         raise error_at(node, f"a config holds plain values only. Remove the tag {node.tag!r}.")
     sizes[node] = None
     if isinstance(node, ScalarNode):
-        size = 1 + len(node.value.encode(errors="replace"))
+        size, depth = 1 + len(node.value.encode(errors="replace")), 0
     else:
         pairs = node.value if isinstance(node, MappingNode) else [node.value]
-        size = 1 + sum(_expanded_size(child, sizes) for pair in pairs for child in pair)
-    if size > MOST_BYTES:
+        children = [_expanded(child, sizes) for pair in pairs for child in pair]
+        size = 1 + sum(size for size, _ in children)
+        depth = 1 + max((depth for _, depth in children), default=0)
+    if depth > MOST_DEPTH:
+        raise error_at(node, _TOO_DEEP)
+    if size > MOST_CONFIG_BYTES:
         raise error_at(node, "the aliases here expand past 1 MB, the most that a config may take")
-    sizes[node] = size
-    return size
+    sizes[node] = size, depth
+    return size, depth
 
 
 def _place(mark: yaml.Mark | None) -> str:

@@ -6,8 +6,11 @@ from typing import Any
 
 import msgspec
 
+from stepmeter.store.limits import MOST_DEPTH
+
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
 _LONGEST_FALLBACK = 200
+_CONTAINERS = (dict, list, tuple, Mapping, msgspec.Struct)
 
 
 def to_json(value: Any) -> bytes:
@@ -15,7 +18,8 @@ def to_json(value: Any) -> bytes:
     return msgspec.json.encode(json_safe(value))
 
 
-def json_safe(value: Any) -> Any:
+def json_safe(value: Any, within: tuple[int, ...] = ()) -> Any:
+    """`within` holds the `id` of each container around `value`."""
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else str(float(value))
     if isinstance(value, str):
@@ -24,13 +28,15 @@ def json_safe(value: Any) -> Any:
         return value
     if isinstance(value, int):
         return int(value)
-    if isinstance(value, Mapping):
-        return {json_safe(str(key)): json_safe(item) for key, item in value.items()}
+    if not isinstance(value, _CONTAINERS):
+        return json_safe(str(value)[:_LONGEST_FALLBACK])
+    if len(within) >= MOST_DEPTH or id(value) in within:
+        return "<nested too deeply>"
+    within += (id(value),)
     if isinstance(value, list | tuple):
-        return [json_safe(item) for item in value]
-    if isinstance(value, msgspec.Struct):
-        return json_safe(msgspec.structs.asdict(value))
-    return json_safe(str(value)[:_LONGEST_FALLBACK])
+        return [json_safe(item, within) for item in value]
+    fields = value if isinstance(value, Mapping) else msgspec.structs.asdict(value)
+    return {json_safe(str(key)): json_safe(item, within) for key, item in fields.items()}
 
 
 def csv_cell(text: str) -> str:

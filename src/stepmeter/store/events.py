@@ -1,6 +1,7 @@
 """Reads `events.jsonl`."""
 
 import codecs
+import functools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import msgspec
 
 from stepmeter.store import layout
+from stepmeter.store.limits import MOST_LINE_BYTES, check_depth, is_too_deep
 from stepmeter.store.tail import Tail
 
 Event = dict[str, Any]
@@ -27,19 +29,23 @@ class EventReader:
         self._lines = 0
 
     def read(self) -> list[Event]:
-        lines = self.tail.read().splitlines()
-        numbered = enumerate(lines, self._lines + 1)
-        self._lines += len(lines)
-        return [_parse(line, number, self.tail.path) for number, line in numbered if line.strip()]
+        events: list[Event] = []
+        for block in self.tail.blocks():
+            lines = block.splitlines()
+            numbered = enumerate(lines, self._lines + 1)
+            self._lines += len(lines)
+            # One look at a whole block costs far less than one at each line.
+            parse, path = _parse_checked if is_too_deep(block) else _parse, self.tail.path
+            events += [parse(line, number, path) for number, line in numbered if line.strip()]
+        return events
 
 
 def check_format(path: Path) -> None:
     """Refuse the log of another program, or of a newer stepmeter."""
     if path.is_file():
-        with path.open("rb") as file:
-            line = file.readline()
-        if line.endswith(b"\n") and line.strip():
-            _parse(line, 1, path)
+        for line in Tail(path).read(1).splitlines()[:1]:
+            if line.strip():
+                _parse_checked(line, 1, path)
 
 
 def launches(run_dir: Path) -> list[Event]:
@@ -51,9 +57,10 @@ def _of_kinds(run_dir: Path, kinds: Iterable[str]) -> list[Event]:
     starts = tuple(f'{{"kind":"{kind}",'.encode() for kind in kinds)
     for home in (run_dir / layout.SUBDIRECTORY, run_dir):
         if (path := layout.locate(home, layout.EVENTS)).is_file():
-            with path.open("rb") as lines:
-                ours = (line for line in lines if line.startswith(starts))
-                return [_decode(line) for line in ours if line.endswith(b"\n")]
+            with path.open("rb") as file:
+                lines = iter(functools.partial(file.readline, MOST_LINE_BYTES), b"")
+                ours = (line for line in lines if line.startswith(starts) and line.endswith(b"\n"))
+                return [_decode(line) for line in ours if not is_too_deep(line)]
     return []
 
 
@@ -65,6 +72,11 @@ def saved_names(run_dir: Path) -> set[str]:
 def attempts(events: Iterable[Event]) -> list[Event]:
     """The `start` and `resume` records."""
     return [event for event in events if event["kind"] in _OPENINGS]
+
+
+def _parse_checked(line: bytes, number: int, path: Path) -> Event:
+    check_depth(line, f"{path}, line {number}")
+    return _parse(line, number, path)
 
 
 def _parse(line: bytes, number: int, path: Path) -> Event:

@@ -15,6 +15,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from stepmeter.store import layout
+from stepmeter.store.limits import MOST_HEADER_BYTES, MOST_LINE_BYTES, LimitError, open_regular
 from stepmeter.store.tail import Tail
 
 _TEXT = ("sequence_unit", "source_unit", "name")
@@ -31,7 +32,6 @@ _BLOCK_BYTES = 24 * 1024 * 1024
 _LEAST_BLOCK_BYTES = 1024 * 1024
 _THREADS = min(os.cpu_count() or 1, 8)
 _OVERLAP_BYTES = 128 * 1024
-_LONGEST_HEADER_BYTES = 64 * 1024
 _SAVE_AS = "Save it as comma-separated UTF-8, with the header first and plain numbers."
 
 
@@ -58,9 +58,9 @@ class StepReader:
         """Start a little before `step`, whose row ended at byte `offset` when it was written."""
         path = self.tail.path
         if offset > _OVERLAP_BYTES:
-            with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
+            with contextlib.suppress(OSError, ValueError), open_regular(path) as file:
                 file.seek(offset - _OVERLAP_BYTES)
-                self.tail = Tail(path, file.tell() + len(file.readline()))
+                self.tail = Tail(path, file.tell() + len(file.readline(MOST_LINE_BYTES)))
                 rows = self.read()
                 steps = rows["step"].to_numpy()
                 if step in steps and (np.diff(steps) == 1).all():
@@ -106,7 +106,10 @@ def _cells(line: str) -> list[str]:
 def _first_line(path: Path) -> bytes:
     """It is empty while not even the header is whole."""
     lines = Tail(path).read(1)
-    return b"".join(lines[:_LONGEST_HEADER_BYTES].splitlines(keepends=True)[:1])
+    line = b"".join(lines[: MOST_HEADER_BYTES + 1].splitlines(keepends=True)[:1])
+    if len(line) > MOST_HEADER_BYTES:
+        raise LimitError(f"{path}: the header is longer than {MOST_HEADER_BYTES / 1e3:g} KB")
+    return line
 
 
 def _header(first_line: bytes, columns: Sequence[str], path: Path) -> list[str]:
@@ -129,7 +132,7 @@ def _blocks(tail: Tail, width: int, is_closed: bool) -> Iterator[tuple[int, byte
     while True:
         offset, block = tail.offset, tail.read(block_bytes)
         if b'"' in block and block.count(b'"') % 2:
-            block += tail.read()  # A line end within quotes ends no row.
+            block += b"".join(tail.blocks())  # A line end within quotes ends no row.
         if len(block) < block_bytes:
             break
         yield offset, block

@@ -1,8 +1,12 @@
 """Reads the whole lines that a log has gained."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
+from stepmeter.store.limits import MOST_LINE_BYTES, check_lines, open_regular
+
 _WITNESS_BYTES = 256
+_BLOCK_BYTES = 1024 * 1024
 
 
 class Tail:
@@ -15,9 +19,15 @@ class Tail:
         """What followed the last line end at the last `read`."""
         self._witness = b""
 
-    def read(self, about_bytes: int = -1) -> bytes:
-        """All the new lines, or those that start within `about_bytes`."""
-        content = self._from(self.offset, about_bytes)
+    def blocks(self) -> Iterator[bytes]:
+        """All the new lines, some at a time."""
+        while block := self.read(_BLOCK_BYTES):
+            yield block
+
+    def read(self, about_bytes: int) -> bytes:
+        """The new lines that start within `about_bytes`."""
+        content = self._from(self.offset, about_bytes, MOST_LINE_BYTES + 1)
+        check_lines(content, self.path, self.offset)
         end = content.rfind(b"\n") + 1
         end = content.rfind(b"\r", end) + 1 or end
         lines, self.torn = content[:end], content[end:]
@@ -32,15 +42,15 @@ class Tail:
     def was_rewound(self) -> bool:
         """Whether what was read is gone, as after a resume or a fresh start."""
         length = len(self._witness)
-        return self._from(self.offset - length, length)[:length] != self._witness
+        return self._from(self.offset - length, length) != self._witness
 
-    def _from(self, offset: int, about_bytes: int) -> bytes:
+    def _from(self, offset: int, count: int, to_end_line: int = 0) -> bytes:
+        """`count` bytes, and up to `to_end_line` more."""
         try:
-            with self.path.open("rb") as file:
-                if about_bytes >= 0:
-                    file.seek(offset + about_bytes)
-                    about_bytes += len(file.readline())
+            with open_regular(self.path) as file:
+                file.seek(offset + count)
+                count += len(file.readline(to_end_line))
                 file.seek(offset)
-                return file.read(about_bytes)
+                return file.read(count)
         except FileNotFoundError:
             return b""

@@ -12,7 +12,10 @@ import numpy as np
 
 OBSERVATION_LINE = b'{"observation":%d}\n'
 OUTCOME_LINE = b'{"outcome":%d}\n'
+MOST_LINE_BYTES = 16_000_000
+"""Of the header, and of a context's name."""
 
+_MOST_DIMENSIONS = 64
 _DTYPES: dict[str, np.dtype[Any]] = {
     "float": np.dtype("<f4"),
     "double": np.dtype("<f8"),
@@ -60,6 +63,11 @@ class Spec:
             raise ValueError(
                 f"The shape of {self.name!r} must be a tuple of integers of at least 0, "
                 f"such as (2, 3), got {self.shape!r}."
+            )
+        if len(self.shape) > _MOST_DIMENSIONS:
+            raise ValueError(
+                f"The shape of {self.name!r} is not valid: it has {len(self.shape):,} dimensions, "
+                f"and an array may have {_MOST_DIMENSIONS}."
             )
         if not _is_count(self.port):
             raise ValueError(
@@ -139,7 +147,12 @@ def json_line(value: object) -> bytes:
     """Encode `value` exactly as LLVM does."""
     text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     text = re.sub(r"\\.", lambda escape: _LLVM_ESCAPES.get(escape[0], escape[0]), text)
-    return f"{text}\n".encode()
+    if len(line := f"{text}\n".encode()) > MOST_LINE_BYTES:
+        raise ValueError(
+            f"A tensor log's header or context may take {MOST_LINE_BYTES / 1e6:g} MB, and this one "
+            f"takes {len(line):,} bytes. Use fewer or shorter names."
+        )
+    return line
 
 
 def _is_count(value: object) -> bool:

@@ -14,7 +14,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stepmeter.tensorlog.format import OBSERVATION_LINE, OUTCOME_LINE, Header, Spec, writer_state
+from stepmeter.tensorlog.format import (
+    MOST_LINE_BYTES,
+    OBSERVATION_LINE,
+    OUTCOME_LINE,
+    Header,
+    Spec,
+    writer_state,
+)
 
 _HEADER_START = b'{"features":'
 _CONTEXT_START = b'{"context":'
@@ -138,8 +145,10 @@ class Reader(Iterator[Observation]):
     def _read_line(self, beginning: bytes) -> bytes:
         start = self._offset
         self._expect(beginning)
-        self._offset = self._data.find(b"\n", start) + 1
+        self._offset = self._data.find(b"\n", start, start + MOST_LINE_BYTES) + 1
         if not self._offset:
+            if len(self._data) - start >= MOST_LINE_BYTES:
+                raise self._damage(start, f"a line may take {MOST_LINE_BYTES / 1e6:g} MB at most.")
             raise EOFError
         return self._data[start : self._offset]
 
