@@ -153,3 +153,13 @@ def test_an_export_keeps_values_blanks_and_nan(job):
     assert losses == pytest.approx(dict(enumerate(job.column("loss"), 1)), nan_ok=True)
     assert len(board.Scalars("train/loss")) == 5
     assert "stepmeter/gpu_ms" not in board.Tags()["scalars"]
+
+
+@pytest.mark.parametrize("jump_seconds", [0, 86_400, -86_400])
+def test_rows_alone_give_their_time_with_pauses_and_without_jumps(tmp_path, jump_seconds):
+    times = 1.7e9 + np.array([0.9, 1.9, 7.9, 8.9 + jump_seconds, 9.9 + jump_seconds])
+    run = write_run(tmp_path / "killed", [1000.0] * 4, time=times)
+    assert sm.read_run(run).summary["wall_seconds"] == pytest.approx(9.9)
+    end = {"kind": "end", "cause": "finished", "detail": "", "wall_seconds": 500.0}
+    run = write_run(tmp_path / "ended", [1000.0] * 4, events=[end], time=times)
+    assert sm.read_run(run).summary["wall_seconds"] == 500

@@ -20,9 +20,14 @@ from stepmeter.analysis.summary_text import render_summary
 from stepmeter.loop import Loop
 from support.processes import Child, on_ranks
 from support.simulated_device import SimulatedQueue
-from support.stalls import Stall, stalled
+from support.stalls import SimulatedClock, Stall, stalled
 from support.toy import Toy, sentences
 from support.trainers import Job, Module, skip_if_it_resumes_badly, train
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    return SimulatedClock().install(monkeypatch)
 
 
 def saving_every(steps, kind, directory):
@@ -44,9 +49,8 @@ def assert_adds_up(summary):
     assert min(summary["seconds"].values()) >= 0
 
 
-def assert_holds(seconds, stall, real_work_seconds=0.1):
-    """The part also does some real work, of which a busy machine makes more."""
-    assert stall.taken <= seconds <= 1.05 * stall.taken + real_work_seconds
+def assert_holds(seconds, stall):
+    assert seconds == approx(stall.taken, abs=0.01)
 
 
 def test_each_part_of_the_ledger_holds_the_stall_planted_in_it(adapter, tmp_path):
@@ -95,7 +99,7 @@ def test_a_slow_validation_loader_is_charged_to_validation(adapter, tmp_path):
 
     settings = {"val_data": sentences(3), "val_every_steps": 1, "collate": collate}
     summary = train(adapter, tmp_path, data=sentences(28, real=8), **settings).summary
-    assert_holds(summary["seconds"]["validation"], stall, real_work_seconds=0.4)
+    assert_holds(summary["seconds"]["validation"], stall)
     assert summary["seconds"]["data"] < stall.seconds
     assert summary["verdict"]["cause"] == "validation"
     settings = {"lightning": "val_check_interval", "transformers": "eval_steps"}
@@ -113,8 +117,8 @@ def test_validations_and_saves_are_both_named_and_add_up(trainer, tmp_path, monk
     settings |= saving_every(3, trainer, tmp_path)
     summary = train(trainer, tmp_path, model=model, **settings).summary
     assert_adds_up(summary)
-    assert_holds(summary["seconds"]["validation"], validating, real_work_seconds=0.25)
-    assert_holds(summary["seconds"]["checkpoint"], saving, real_work_seconds=0.4)
+    assert_holds(summary["seconds"]["validation"], validating)
+    assert_holds(summary["seconds"]["checkpoint"], saving)
     assert (summary["validations"], summary["saves"]) == (3, 3)
     verdict = summary["verdict"]
     assert {verdict["cause"], verdict["also"][0]["cause"]} == {"checkpoint", "validation"}
@@ -139,7 +143,7 @@ def test_start_up_and_warm_up_are_shown_apart_and_raise_no_alarm(adapter, tmp_pa
     summary = train(adapter, tmp_path, SlowStart(), model=model, data=sentences(48, real=8)).summary
     assert summary["seconds"]["startup"] >= starting.taken
     assert summary["warmup"]["steps"] >= 2
-    assert_holds(summary["warmup"]["seconds"], compiling, real_work_seconds=0.2)
+    assert_holds(summary["warmup"]["seconds"], compiling)
     assert summary["steady"]["step_ms"] < 25
     assert summary["verdict"]["cause"] == "compute"
 
@@ -197,6 +201,16 @@ def test_a_killed_run_has_the_same_figures_from_its_directory(adapter, tmp_path)
     assert_adds_up(summary)
 
 
+@pytest.mark.parametrize("jump_seconds", [86_400, -86_400, 3600])
+def test_a_jump_of_the_clock_changes_no_duration_of_a_killed_run(clock, jump_seconds, tmp_path):
+    def forward():
+        Stall(0.5)()
+        clock.unix_offset += jump_seconds * (model.step == 5)
+
+    lived = killed_at(9, "loop", tmp_path, **stalled(12, model := Toy(), forward=forward))
+    assert read_summary(tmp_path / "run")["wall_seconds"] == approx(lived, abs=0.01)
+
+
 def test_a_finished_run_reads_back_as_printed_without_torch(tmp_path, capsys):
     model = Toy(lambda model, loss: loss * torch.nan if model.step == 5 else loss)
     job = train("loop", tmp_path, model=model, val_data=sentences(4))
@@ -213,7 +227,7 @@ def test_a_finished_run_reads_back_as_printed_without_torch(tmp_path, capsys):
 
 
 def test_a_long_pause_reaches_the_disk_at_once(adapter, tmp_path):
-    model = Toy(lambda model, loss: loss if model.training else time.sleep(0.2) or loss)
+    model = Toy(lambda model, loss: loss if model.training else Stall(0.2)() or loss)
     killed_at(4, adapter, tmp_path, model=model, val_data=sentences(4), val_every_steps=3)
     summary = read_summary(tmp_path / "run")
     assert summary["seconds"]["validation"] >= 0.2
@@ -270,26 +284,28 @@ def test_a_resume_from_the_last_step_loses_nothing(trainer, tmp_path):
         ("loop", 1, "optimizer"),
     ],
 )
-def test_the_slow_rank_and_its_phase_are_named(kind, rank, phase, tmp_path, monkeypatch):
+def test_the_slow_rank_and_its_phase_are_named(kind, rank, phase, tmp_path, monkeypatch, clock):
     def on_rank(own):
         if kind == "loop":
-            SimulatedQueue(seed=own).install(monkeypatch)
+            SimulatedQueue(seed=own, clock=clock.read).install(monkeypatch)
         model = Toy()
         # Its broadcast makes the early rank wait in the forward pass.
         model.register_buffer("statistics", torch.zeros(1))
+        clock.become_a_ranks(model)
         train(kind, tmp_path, **stalled(20, model, **{phase: Stall(0.05 * (own == rank))}))
 
     on_ranks(on_rank)
     job = Job(kind, tmp_path)
     slow, verdict = job.summary["slow_rank"], job.summary["verdict"]
     assert (slow["rank"], slow["phase"]) == (rank, phase)
-    assert slow["late_ms"] == approx(50, rel=0.4)
+    # A trainer that fetches a batch ahead has none to fetch in its last step.
+    assert slow["late_ms"] == approx(50, rel=0.2 if phase == "data" else 0.02)
     assert verdict["cause"] == "straggler"
     assert f"rank {rank} holds the others up in {phase}" in verdict["evidence"]
     assert job.events("slow_rank")
 
 
-def test_even_ranks_raise_no_alarm_and_are_gathered_seldom(tmp_path):
+def test_even_ranks_raise_no_alarm_and_are_gathered_seldom(tmp_path, clock):
     def on_rank(rank):
         steps = []
 
@@ -298,7 +314,8 @@ def test_even_ranks_raise_no_alarm_and_are_gathered_seldom(tmp_path):
                 gather = run.ranks.gather
                 run.ranks.gather = lambda value: steps.append(run.step) or gather(value)
 
-        train("loop", tmp_path, Spy(), **stalled(60, forward=Stall(0.01)))
+        clock.become_a_ranks(model := Toy())
+        train("loop", tmp_path, Spy(), **stalled(60, model, forward=Stall(0.01)))
         return steps
 
     assert on_ranks(on_rank) == [[20, 30]] * 2

@@ -33,3 +33,17 @@ def test_a_killed_run_is_silent_and_its_messages_stay_text(tmp_path):
 def test_watching_a_finished_run_ends_with_its_summary(tmp_path):
     run = train("loop", tmp_path).run_dir
     assert command("watch", run).stdout.endswith(command("summary", run).stdout)
+
+
+def test_a_run_that_writes_is_not_silent_whatever_its_clock_says(tmp_path, monkeypatch):
+    path = write_run(tmp_path / "run", [10.0] * 9) / "steps.csv"
+    lines = path.read_bytes().splitlines(True)
+    path.write_bytes(b"".join(lines[:5]))
+    monkeypatch.setattr(time, "monotonic", lambda: 1000.0)
+    view = View(Follower(path.parent))
+    assert view.silence() is not None
+    path.write_bytes(b"".join(lines))
+    view.run.poll()
+    assert view.silence() is None
+    monkeypatch.setattr(time, "monotonic", lambda: 1045.0)
+    assert view.silence().startswith("silent for 45 s")

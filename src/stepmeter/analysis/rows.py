@@ -23,6 +23,7 @@ TOTALS_COLUMNS = (
 )
 """What `catch_up` needs."""
 
+_LEAST_JUMP_SECONDS = 30.0
 _COLUMN_OF_FIELD = {name: name for name in Step.__struct_fields__} | {"samples": "batch_size"}
 
 
@@ -32,6 +33,8 @@ def catch_up(state: RunState, rows: pd.DataFrame) -> None:
     rows = rows[rows["step"].searchsorted(totals.last_step, "right") :]
     if rows.empty:
         return
+    # Without a summary, only an `end` record gives a wall time, and that covers every row.
+    is_timed = not state.time and totals.wall_seconds > 0
     if not state.time:
         first = rows.iloc[0]
         state.time = float(first["time"] - first["step_ms"] / 1e3)
@@ -39,10 +42,13 @@ def catch_up(state: RunState, rows: pd.DataFrame) -> None:
         state.source_unit = first["source_unit"] or state.source_unit
     rows = rows.assign(source_units=_source_units(rows, totals))
     add_steps(totals, _fields(rows), rows["loss"].notna().to_numpy())
-    now = max(float(rows["time"].max()), state.time)
+    seconds = _seconds_since(state.time, rows, totals)
+    if seconds > 0:
+        state.time = float(rows["time"].iat[-1])
+        totals.wall_seconds += 0.0 if is_timed else seconds
     # A GPU finishes a step after the host has stamped it.
-    totals.wall_seconds = max(totals.wall_seconds + now - state.time, sum(totals.seconds.values()))
-    state.time, state.totals = now, totals.state_dict()
+    totals.wall_seconds = max(totals.wall_seconds, sum(totals.seconds.values()))
+    state.totals = totals.state_dict()
 
 
 def steady(rows: pd.DataFrame, events: Iterable[Event]) -> NDArray[np.bool_]:
@@ -88,6 +94,23 @@ def so_far(rows: pd.DataFrame, amounts: NDArray[np.float64]) -> NDArray[np.float
     if rows.empty or rows["step"].iat[-1] != len(rows) or np.isnan(amounts).any():
         return None
     return np.cumsum(np.append(0.0, amounts))
+
+
+def _seconds_since(time: float, rows: pd.DataFrame, totals: Totals) -> float:
+    """From `time` to the last row.
+
+    Only `step_ms` is from a monotonic clock, but only the `time` cells show the pauses between
+    steps. A gap between them that no step or pause of this run explains is a jump of the clock.
+    """
+    own = floats(rows["step_ms"]) / 1e3
+    gaps = np.diff(floats(rows["time"]), prepend=time)
+    pause = totals.validations.longest_seconds + totals.saves.longest_seconds
+    # The host may be two steps ahead of the device.
+    slack = max(_LEAST_JUMP_SECONDS, 3 * own.max() + 2 * pause)
+    is_true = np.abs(gaps - own) <= slack
+    # Only the first row can be older than what came before, since rows reach the totals late.
+    is_true[1:] &= gaps[1:] >= 0
+    return float(np.where(is_true, gaps, own).sum())
 
 
 def _source_units(rows: pd.DataFrame, totals: Totals) -> NDArray[np.float64]:

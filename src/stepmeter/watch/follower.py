@@ -1,5 +1,6 @@
 """Keeps up with a run's files, reading only what is new."""
 
+import time
 from collections import deque
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ class Follower:
     _steps: StepReader
     _events: EventReader
     _stored_time: float
+    _heard_at: float | None
+    """On the monotonic clock."""
 
     def __init__(self, run_dir: Path) -> None:
         self.path = run_dir
@@ -38,9 +41,8 @@ class Follower:
         return summarize(self._state)
 
     @property
-    def last_sign_of_life(self) -> float:
-        """Unix seconds, from the records: copying a run changes its files' times."""
-        return max([self._state.time, *(float(event["time"]) for event in self.latest.values())])
+    def silent_seconds(self) -> float:
+        return 0.0 if self._heard_at is None else time.monotonic() - self._heard_at
 
     @property
     def usual_silence_seconds(self) -> float:
@@ -53,13 +55,18 @@ class Follower:
         if self._steps.tail.was_rewound() or self._events.tail.was_rewound():
             self._start_over()
             return
-        stored = read_state(self.path)
+        before, stored = self._place(), read_state(self.path)
         if stored is not None and stored.time != self._stored_time:
             if len(self.recent) and stored.totals["last_step"] < self.recent["step"].iat[0] - 1:
                 self._start_over()
                 return
             self._state, self._stored_time = stored, stored.time
         self._take(pd.concat([self.recent, self._steps.read()], ignore_index=True))
+        if self._place() != before:
+            self._heard_at = time.monotonic()
+
+    def _place(self) -> tuple[float, ...]:
+        return self._stored_time, self._steps.tail.offset, self._events.tail.offset
 
     def _start_over(self) -> None:
         self.latest: dict[str, Event] = {}
@@ -70,6 +77,9 @@ class Follower:
         self._events = EventReader(layout.locate(self.path, layout.EVENTS))
         self._steps = StepReader(self.path, (*TOTALS_COLUMNS, "lr", "grad_norm"))
         self._take(self._steps.read_from(state.totals["last_step"], state.steps_bytes))
+        # By the records, since copying a run changes its files' times.
+        last = max([state.time, *(float(event["time"]) for event in self.latest.values())])
+        self._heard_at = time.monotonic() - max(time.time() - last, 0.0) if last else None
 
     def _take(self, rows: pd.DataFrame) -> None:
         if not self.has_ended:

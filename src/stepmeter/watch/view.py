@@ -50,9 +50,8 @@ class View:
         self._silent_after_seconds = silent_after_seconds
 
     def silence(self) -> str | None:
-        limit, last = self._silent_after_seconds, self.run.last_sign_of_life
-        seconds = time.time() - last
-        if self.run.has_ended or not last:
+        limit, seconds = self._silent_after_seconds, self.run.silent_seconds
+        if self.run.has_ended:
             return None
         if seconds <= (self.run.usual_silence_seconds if limit is None else limit):
             return None
