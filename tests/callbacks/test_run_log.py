@@ -10,7 +10,7 @@ import stepmeter as sm
 from stepmeter.analysis.stored import read_summary
 from stepmeter.watch.follower import Follower
 from support.processes import on_ranks
-from support.stalls import Stall, stalled
+from support.stalls import SimulatedClock, Stall, stalled
 from support.toy import Toy, sentences
 from support.trainers import Job, train
 
@@ -196,3 +196,31 @@ def test_a_run_has_ended_though_the_script_wrote_its_own_summary(tmp_path):
 def test_bad_arguments_are_refused(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_breakdowns_keep_their_pace_when_the_clock_is_set_back(tmp_path, monkeypatch):
+    clock = SimulatedClock().install(monkeypatch)
+
+    def set_back():
+        clock.unix_offset -= 86_400
+
+    job = train("loop", tmp_path, sm.RunLog(breakdown_seconds=0), **stalled(6, forward=set_back))
+    assert [event["step"] for event in job.events("time_breakdown")] == [3, 4, 5, 6]
+
+
+def test_a_record_beyond_the_limits_is_cut_and_reads_back(tmp_path):
+    deep = endless = []
+    endless += [endless, endless]
+    for _ in range(2000):
+        deep = [deep]
+
+    class Talkative(sm.Callback):
+        def on_train_begin(self, run):
+            run.event("long", text="." * 16_000_000)
+            run.event("deep", deep=deep, endless=endless)
+
+    run = sm.read_run(train("loop", tmp_path, Talkative()).run_dir)
+    long, deep = run.events_of("long", "deep")
+    assert (long["cut"], long["text"][-8:]) == (True, "...<cut>")
+    assert str(deep["deep"]) == "[" * 99 + "'<nested too deeply>'" + "]" * 99
+    assert deep["endless"] == ["<nested too deeply>"] * 2

@@ -86,3 +86,17 @@ def test_a_name_logged_only_before_the_resume_gets_its_epochs_value(steps, tmp_p
     assert module.read == [1.5, 1.5]
     # A wrapper left here would go on recording into the ended run.
     assert "update_metrics" not in vars(trainer.fit_loop.epoch_loop._results)
+
+
+def test_sums_under_a_name_with_a_secret_go_on_after_a_resume(tmp_path):
+    class Named(Summing):
+        def training_step(self, batch):
+            self.log("s3://me:pw@sums.org", 1.0, on_step=False, on_epoch=True, reduce_fx="sum")
+            return super().training_step(batch)
+
+    for checkpoint in (None, tmp_path / "checkpoint-2.ckpt"):
+        monitor = Monitor(sm.Checkpoint(every_steps=2, keep_last=None), run_dir=tmp_path)
+        trainer = lightning_trainer(tmp_path, [monitor], max_epochs=1)
+        trainer.fit(Named(), DataLoader(torch.arange(5.0)), ckpt_path=checkpoint)
+        totals = {row["name"]: row["value"] for row in read_csv(tmp_path / "metrics.csv")}
+        assert totals["s3://<hidden>@sums.org"] == 5

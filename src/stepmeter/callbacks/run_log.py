@@ -1,6 +1,7 @@
 """Writes `events.jsonl`."""
 
 import sys
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,8 +18,9 @@ from stepmeter.core.records import Ending, Evaluation, Part, Step
 from stepmeter.core.run import Run
 from stepmeter.store import layout
 from stepmeter.store.encoding import json_safe
+from stepmeter.store.limits import json_line
 from stepmeter.store.log import AppendLog
-from stepmeter.store.secrets import Redactor, describe_error
+from stepmeter.store.secrets import Redactor, describe_error, safe_name
 from stepmeter.text import join
 
 _STEPS_BEFORE_BREAKDOWN = 2
@@ -53,7 +55,7 @@ class RunLog(Callback):
 
     def on_train_begin(self, run: Run) -> None:
         self._memory = MemoryWatch(run)
-        self._breakdown_time = 0.0
+        self._breakdown_time = time.monotonic()
         self._splits: set[str] = set()
         self._has_validated = False
         self._first_breakdown_step = run.step + _STEPS_BEFORE_BREAKDOWN + 1
@@ -61,6 +63,7 @@ class RunLog(Callback):
             return
         self._log = run.directory.log(layout.EVENTS)
         self._redactor = Redactor()
+        self._redactor.share()
         self._passing_on = Guard(run, "RunLog's on_record, which gets no more records,")
         run.event(
             "resume" if run.step else "start",
@@ -83,15 +86,15 @@ class RunLog(Callback):
             return
         if event["kind"] == "warning" and (error := sys.exception()) is not None:
             event = {**event, "text": _without_message(event["text"], error)}
-        record = self._redactor.texts(json_safe(event)) | {"kind": event["kind"]}
-        self._log.write(msgspec.json.encode(record) + b"\n")
+        record = self._redactor.texts(json_safe(event)) | {"kind": safe_name(event["kind"])}
+        self._log.write(json_line(record))
         if self.on_record is not None and not self._passing_on.failed:
             with self._passing_on:
                 self.on_record(record)
 
     def on_step_end(self, step: Step) -> None:
-        if step.time >= self._breakdown_time and step.step >= self._first_breakdown_step:
-            self._breakdown_time = step.time + self.breakdown_seconds
+        if time.monotonic() >= self._breakdown_time and step.step >= self._first_breakdown_step:
+            self._breakdown_time = time.monotonic() + self.breakdown_seconds
             self._write_breakdown(step)
             if self._memory is not None:
                 self._memory.look()

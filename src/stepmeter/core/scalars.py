@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from stepmeter.core.tally import Keep, Means
+from stepmeter.store.secrets import safe_name
 
 
 class Scalars:
@@ -19,14 +20,15 @@ class Scalars:
         """Takes the values instead while a validation runs."""
 
     def record(self, name: str, value: Any) -> None:
-        if isinstance(value, Tensor) and value.numel() == 1:
+        if isinstance(value, Tensor) and value.numel() == 1 and isinstance(name, str):
             value = self._keep(value)
-        else:
+        elif not (type(value) is float and type(name) is str and name):
             value = as_number(name, value)
         means = self.validation or self.by_step.get(self.step)
         if means is None:
             means = self.by_step[self.step] = Means()
-        means.add(name, value)
+        # A validation's names are made safe at its end, once the ranks have matched them up.
+        means.add(name if means is self.validation else safe_name(name), value)
 
     def record_outputs(self, outputs: Mapping[str, Any]) -> None:
         """Record the scalars that a model returned beside its loss."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 from stepmeter.checks import check_number
 from stepmeter.core.records import Epoch, Evaluation
 from stepmeter.improvement import Mode, Monitored, choose_mode, find_metric, improves, name_of
+from stepmeter.store.secrets import safe_name
 
 if TYPE_CHECKING:
     from stepmeter.core.run import Run
@@ -29,8 +30,8 @@ class Watch:
 
     def __init__(self, monitor: Monitored, mode: Mode | None, min_delta: float = 0.0) -> None:
         self.mode = choose_mode(monitor, mode)
-        self.monitor = monitor
-        self.name = name_of(monitor)
+        self.name = safe_name(name_of(monitor))
+        self.monitor = self.name if isinstance(monitor, str) else monitor
         self.min_delta = check_number("min_delta", min_delta, zero_allowed=True)
         self.value: float | None = None
         self.best: float | None = None
@@ -54,7 +55,7 @@ class Watch:
                 f'trainer\'s, add sm.Validation, or monitor "{EPOCH_LOSS}".'
             )
         # A module may leave a metric out of a trial, so its absence alone proves nothing.
-        names = run.plan.previewed_metrics or ()
+        names = [safe_name(name) for name in run.plan.previewed_metrics or ()]
         if not run.hooks.validators and any(_misspells(self.monitor, name) for name in names):
             self._require(self.monitor, names)
 
@@ -93,8 +94,9 @@ class Watch:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         # Another metric's best would be a meaningless bar to clear.
-        if find_metric(self.name, [state["name"]]):
+        if find_metric(self.name, [safe_name(state["name"])]):
             vars(self).update(state, name=self.name)
+            self.spelling = self.spelling and safe_name(self.spelling)
 
     def _check_metric(self, name: str, evaluation: Evaluation) -> bool | None:
         if self.spelling not in (None, name):

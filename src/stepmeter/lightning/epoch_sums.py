@@ -10,6 +10,7 @@ from torchmetrics import Metric
 
 from stepmeter.core.patches import Patches, require
 from stepmeter.lightning.logged import training_results
+from stepmeter.store.secrets import safe_name
 
 _LOG_ARGUMENTS = ("fx", "name", "prog_bar", "logger", "on_step", "metric_attribute")
 
@@ -27,7 +28,7 @@ class EpochSums:
 
     def state_dict(self) -> dict[str, Any]:
         results = {
-            key: result
+            safe_name(key): result
             for key, result in training_results(self._trainer).items()
             if result.meta.on_epoch and not result.has_reset
         }
@@ -51,7 +52,8 @@ class EpochSums:
                 require(metric, "_update_count")
                 metric._update_count = count
                 _restore(metric, sums)
-        self._unclaimed, self._calls = dict(state["logged"]), state.get("calls", {})
+        self._unclaimed = {safe_name(key): sums for key, sums in state["logged"].items()}
+        self._calls = {key: c for key, c in state.get("calls", {}).items() if key == safe_name(key)}
         self._is_resumed = True
         if self._unclaimed:
             # Lightning makes a name's sums only when the name is first logged.
@@ -87,8 +89,8 @@ class EpochSums:
         return True
 
     def _claim(self, original: Callable[..., None], key: str, *args: Any) -> None:
-        if key in self._unclaimed:
-            result, sums = training_results(self._trainer)[key], self._unclaimed.pop(key)
+        if (sums := self._unclaimed.pop(safe_name(key), None)) is not None:
+            result = training_results(self._trainer)[key]
             if result.is_tensor and sums.keys() == result.metric_state.keys():
                 _restore(result, sums, args[0].device)
         original(key, *args)
@@ -96,13 +98,13 @@ class EpochSums:
     def _metrics(self) -> Iterator[tuple[str, Metric]]:
         for name, module in self._trainer.lightning_module.named_modules():
             if isinstance(module, Metric):
-                yield name, module
+                yield safe_name(name), module
 
 
 def _call_of(meta: Any) -> dict[str, Any] | None:
-    """The arguments with which a name was logged, unless one is a process group."""
+    """The arguments with which a name was logged, unless one is a process group or a secret."""
     sync = meta.sync
-    if sync.group is not None:
+    if sync.group is not None or safe_name(meta.name) != meta.name:
         return None
     return {name: getattr(meta, name) for name in _LOG_ARGUMENTS} | {
         "reduce_fx": meta.reduce_fx.__name__,

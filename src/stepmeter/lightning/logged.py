@@ -7,6 +7,7 @@ from torch import Tensor
 
 from stepmeter.core.engine import Engine
 from stepmeter.core.patches import Patches, require
+from stepmeter.store.secrets import safe_name
 
 
 class LoggedValues:
@@ -43,7 +44,7 @@ class LoggedValues:
         if meta.on_epoch:
             self._epoch_metas[key] = meta
         if meta.prog_bar:
-            self._engine.run.bar_metrics[meta.name] = None
+            self._engine.run.bar_metrics[safe_name(meta.name)] = None
 
 
 def training_results(trainer: Any) -> Any:
@@ -60,7 +61,7 @@ def validation_metrics(trainer: Any) -> tuple[dict[str, Tensor], list[str]]:
             name, _ = results._forked_name(result, False)
             metrics[name] = value
             if result.meta.prog_bar:
-                shown.append(name)
+                shown.append(safe_name(name))
     return metrics, shown
 
 

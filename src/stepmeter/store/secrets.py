@@ -9,6 +9,7 @@ import os
 import re
 import sys
 import traceback
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,6 +23,10 @@ _MOST_OPTIONS = 500
 _DEEPEST = 6
 # A shorter value would also be found inside innocent text.
 _SHORTEST_REMEMBERED = 8
+# Every text is searched for each of them.
+_MOST_REMEMBERED = 500
+_LONGEST_NAME = 1000
+_GLIMPSE = 64
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _ALWAYS_SECRET = re.compile(
@@ -45,25 +50,85 @@ _SECRET_EVEN_AS_NUMBER = re.compile(rf"{_ALWAYS_SECRET.pattern}|(token|key)$|(^|
 _PLAIN = re.compile(r"(-?\d[\d,_.]{0,16}(e[+-]?\d+)?[kmbgt%]?|true|false|none)[,;.)}\]]*", re.I)
 _ENVIRONMENT = re.compile(r"(^|_)env(iron(ment)?)?(_var(iable)?s)?$", re.IGNORECASE)
 
-_URL_USER = re.compile(
-    r"(?<=://)(?:[^\s/:]*:[^\s'\"]*|[^\s/]*)@|(?<![\w.%+-])[\w.%+-]+:(?!//)[^\s'\"]{1,256}@"
+_NON_FINITE = ("nan", "inf", "-inf")
+_RANDOM = re.compile(r"(?=[^\W_]{0,15}\d)[^\W_]{16}")
+_VALIDATION_PREFIX = re.compile(r"e?val[_/]")
+_METRIC = re.compile(r"[a-z_/@]*\d{0,3}")
+_PLACE_NAME = re.compile(r"(file|path|dir|sock|socket)$")
+_FILE_ENDING = re.compile(r"\.[a-z][a-z\d]{1,5}$")
+_OPTION = re.compile(r"(?:(?:[._-]++[a-z]*+\d{0,3}+[a-z]*+)++|-[A-Z])(?:=|$)")
+_TAKES_A_VALUE = re.compile(
+    r"(?!(use|no|with|ask|prompt|require|skip)_)(.*(pass(word|wd|phrase)|secret|key|token))"
+)
+
+# Every pattern below takes linear time: one that can scan far and then fail either stops where
+# its next try would start, or has a last alternative that consumes what it scanned.
+_NO_CUTOFF = r"(?!(?:\d++(?:\.\d++)?|[kK]|top\w{0,4})(?![\w.-]))"
+"""What follows `@` is not as in `ndcg@10`."""
+_HOST = r"(?=[\w-]++(?:\.[A-Za-z]|(?:\.\d++){3}|:\d{2})|localhost)"
+_LOGIN = r"""(?:[^\s'"]*(@){}|[^\s'"]*+)"""
+_URL_LOGIN = re.compile(r"(?<=://)[^\s/:]*+:" + _LOGIN.format(_NO_CUTOFF))
+_URL_USER = re.compile(r"(?<=://)[^\s/]*(@)")
+_BARE_LOGIN, _BARE_LOGIN_AT_HOST = (
+    re.compile(r"(?<![\w.%+-])[\w.%+-]++:(?!//|@)" + _LOGIN.format(after))
+    for after in (_NO_CUTOFF, _HOST)
 )
 _URL_PARAMETER = re.compile(
     r"([?&;#](?:[\w-]*sig(?:nature)?|code|session\w*)=)[^&\s'\"]+", re.IGNORECASE
 )
-_ASSIGNMENT = re.compile(r"""(?<![\w.-])(?:(--[\w.-]+) +(?!-)|([\w.-]+)\\?["']? *[=:] *(?!//))""")
+_ASSIGNMENT = re.compile(
+    r"""(?<![\w.-])(?:(--[\w.-]++) ++(?![=:])|([\w.-]++)\\?["']? *+(?:=|:(?!//)) *+)"""
+)
 _ARGUMENT_NAME = re.compile(r"[\w.+~-]+(?<!\.py)")
 _VALUE = re.compile(r"""(?:(?:Bearer|Basic|Token) +)?(?:\\?"[^"]*"|'[^']*'|[^\s&'"]+)""")
 # After `password: `, as in YAML, a value needs no quotes to hold spaces.
 _REST_OF_LINE = re.compile(r"""(?<=: )[^\s'"\\].*""")
 _MEASUREMENT = re.compile(r"(token|pass) *[=:] *\d{1,4}(\.\d+)?(ms|s)?\b")
 _KNOWN_SHAPES = re.compile(
-    r"\b(?:hf_[A-Za-z0-9]{16,}|gh[pousr]_[A-Za-z0-9]{16,}|github_pat_\w{16,}|glpat-[\w-]{16,}"
-    r"|sk-[\w-]{16,}|xox[a-z]-[\w-]{10,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30,}|wandb_v1_\w{16,}"
-    r"|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+)|(?<=Bearer )[\w.~+/=-]{8,}"
+    r"(?<![A-Za-z0-9])(?:(?:hf|gh[pousr])_[A-Za-z0-9]{16,}|github_pat_\w{16,}|glpat-[\w-]{16,}"
+    r"|sk-(?![a-z]{1,12}-[a-z]{1,12}[_-])[\w-]{16,}|sk-[\w-]{0,12}?[A-Za-z0-9]{16}[\w-]*"
+    r"|xox[a-z]-[\w-]{10,}|A[KS]IA[A-Z0-9]{16}"
+    r"|AIza[\w-]{30,}|wandb_v1_\w{16,}|eyJ(?:(?![_-]eyJ)[\w-]){8,}+\.[\w-]{8,}+\.[\w-]+)"
+    r"|(?:hf|gh[pousr])_[A-Za-z0-9]{30,}|(?<=Bearer )[\w.~+/=-]{8,}"
     r"|(?<=hooks\.slack\.com/)\S+|(?<=/api/webhooks/)\S+"
-    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*",
+    re.ASCII,
 )
+
+_of_runs: "weakref.WeakSet[Redactor]" = weakref.WeakSet()
+_renamed: dict[str, str] = {}
+_stand_ins: set[str] = set()
+
+
+def hide_secrets(text: str) -> str:
+    """Hide what the process's environment and command line, and a live run's options, reveal."""
+    for redactor in (*_of_runs, Redactor()):
+        text = redactor.text(text)
+    return text
+
+
+@functools.lru_cache(maxsize=2**16)
+def safe_name(name: str) -> str:
+    """A metric's, key's or unit's name for a file. Names that differ still do afterwards."""
+    if prefix := _VALIDATION_PREFIX.match(name):
+        # `val_x` and `eval_x` must remain two spellings of one metric.
+        return prefix[0] + _safe_stem(name[prefix.end() :])
+    return _safe_stem(name)
+
+
+def _safe_stem(name: str) -> str:
+    if name in _renamed or name in _stand_ins:
+        return _renamed.get(name, name)
+    stem = name
+    for redactor in [*_of_runs] or [Redactor()]:
+        stem = redactor.text(stem, is_name=True)
+    safe = stem = stem[:_LONGEST_NAME]
+    if safe != name:
+        if safe in _stand_ins:
+            safe = f"{stem} #{len(_stand_ins) + 1}"
+        _renamed[name] = safe
+        _stand_ins.add(safe)
+    return safe
 
 
 @functools.lru_cache(maxsize=1024)
@@ -99,49 +164,59 @@ class Redactor:
     """
 
     def __init__(self) -> None:
-        self._known: list[str] = []
+        self._known: dict[str, bool] = {}
+        """Longest first, each with whether it is beyond doubt a secret."""
         for name, value in os.environ.items():
-            # A path, as in PWD or SSH_AUTH_SOCK, only says where a secret might be.
-            if _is_secret(name, value) and not value.startswith("/"):
-                self._hide(value)
+            if _is_secret(name, value) and not _is_path(name, value):
+                self._hide(name, value)
         self.command(sys.argv)
 
-    def text(self, text: str) -> str:
-        for known in self._known:
-            text = text.replace(known, HIDDEN)
-        text = _URL_USER.sub(f"{HIDDEN}@", _KNOWN_SHAPES.sub(HIDDEN, text))
+    def share(self) -> None:
+        """While this redactor lives, `hide_secrets` and `safe_name` know what it knows."""
+        _of_runs.add(self)
+
+    def text(self, text: str, is_name: bool = False) -> str:
+        """A name such as `acc:test@best` or `loss/key=noun` gets the benefit of the doubt."""
+        for known, is_sure in self._known.items():
+            if is_sure or not is_name:
+                text = text.replace(known, HIDDEN)
+        text = _KNOWN_SHAPES.sub(HIDDEN, text)
+        if "@" in text:
+            for login in (_URL_LOGIN, _URL_USER, _BARE_LOGIN_AT_HOST if is_name else _BARE_LOGIN):
+                text = login.sub(lambda found: f"{HIDDEN}@" if found[1] else found[0], text)
         text = _URL_PARAMETER.sub(rf"\1{HIDDEN}", text)
         kept, done = [], 0
         for name in _ASSIGNMENT.finditer(text):
-            is_secret = name.start() >= done and is_secret_name(name[1] or name[2])
-            value = _VALUE.match(text, name.end()) if is_secret else None
-            is_secret = bool(value and _is_secret(name[1] or name[2], value[0]))
-            if value and is_secret and not _MEASUREMENT.match(text, name.start()):
+            is_secret = name.end() > done and _assigns_secret(name, is_name)
+            if is_secret and (value := _VALUE.match(text, name.end())):
                 kept += [text[done : name.end()], HIDDEN]
-                rest = _REST_OF_LINE.match(text, name.end())
-                done = (rest if rest and "pass" in name[0].lower() else value).end()
+                rest = _REST_OF_LINE.match(text, name.end()) if "pass" in name[0].lower() else None
+                done = (rest or value).end()
         return "".join([*kept, text[done:]])
 
     def texts(self, value: Any, name: str = "") -> Any:
-        """A JSON value with the secrets in all its text hidden."""
+        """A JSON value with the secrets in all its text and keys hidden."""
         if isinstance(value, str):
-            return self._hide(value) if _is_secret(name, value) else self.text(value)
+            is_secret = value not in _NON_FINITE and _is_secret(name, value)
+            return self._hide(name, value) if is_secret else self.text(value)
         if isinstance(value, dict):
-            return {key: self.texts(item, key) for key, item in value.items()}
-        return [self.texts(item) for item in value] if isinstance(value, list) else value
+            return {safe_name(key): self.texts(item, key) for key, item in value.items()}
+        return [self.texts(item, name) for item in value] if isinstance(value, list) else value
 
     def command(self, arguments: Sequence[str]) -> list[str]:
         safe, owner = [], ""
         for argument in map(str, arguments):
             name, equals, value = argument.partition("=")
-            if argument[:2] != "--" and _is_secret(owner, argument):
-                safe.append(self._hide(argument))
-                # A plural, as in `--keys A B`, owns every value up to the next option.
-                owner = owner if owner.endswith("s") and not owner.endswith("ss") else ""
-                continue
             is_name = _ARGUMENT_NAME.fullmatch(name)
+            is_dashed = argument.startswith("--")
+            if _is_secret(owner, argument) and (not is_dashed or _is_value(owner, argument)):
+                safe.append(self._hide(owner, argument))
+                # A plural, as in `--keys A B`, owns every value up to the next option.
+                if not owner.endswith("s") or owner.endswith("ss"):
+                    owner = name if is_dashed and not equals else ""
+                continue
             if equals and is_name and _is_secret(name, value):
-                safe.append(f"{name}={self._hide(value)}")
+                safe.append(f"{name}={self._hide(name, value)}")
             else:
                 safe.append(self.text(argument))
             owner = name if is_name and not equals else ""
@@ -158,7 +233,7 @@ class Redactor:
         if value is None or isinstance(value, bool):
             return value
         if _is_secret(name, value):
-            return self._hide(value)
+            return self._hide(name, value)
         if isinstance(value, enum.Enum):
             return self.options(value.value, name, depth)
         if isinstance(value, numbers.Real):
@@ -187,10 +262,11 @@ class Redactor:
             return [self.options(item, name, depth + 1) for item in value]
         return _kind_of(value)
 
-    def _hide(self, value: object) -> str:
+    def _hide(self, name: str, value: object) -> str:
         is_long = isinstance(value, str) and len(value) >= _SHORTEST_REMEMBERED
-        if is_long and value not in self._known:
-            self._known = sorted([*self._known, str(value)], key=len, reverse=True)
+        if is_long and not self._known.get(str(value)) and len(self._known) < _MOST_REMEMBERED:
+            known = self._known | {str(value): _is_sure(name, str(value))}
+            self._known = dict(sorted(known.items(), key=lambda pair: -len(pair[0])))
         return HIDDEN
 
 
@@ -205,6 +281,47 @@ def _is_secret(name: str, value: object) -> bool:
         isinstance(value, str) and _PLAIN.fullmatch(value)
     )
     return not is_plain or bool(_SECRET_EVEN_AS_NUMBER.search(_words(name)))
+
+
+def _is_sure(name: str, value: str) -> bool:
+    """False for `score_key="val_loss"`, whose value must stay in the names of metrics."""
+    words = _words(name)
+    is_token = words.endswith("token") and len(value) >= _SHORTEST_REMEMBERED
+    return bool(is_token or _ALWAYS_SECRET.search(words) or _RANDOM.search(value))
+
+
+def _is_path(name: str, value: str) -> bool:
+    """A path, as in PWD or SSH_AUTH_SOCK, only says where a secret might be."""
+    if not value.startswith("/"):
+        return False
+    top = "/" + value.lstrip("/").partition("/")[0]
+    is_named = _PLACE_NAME.search(_words(name)) or _FILE_ENDING.search(value)
+    return bool(is_named) or os.path.lexists(top)
+
+
+def _is_value(option: str, dashed: str) -> bool:
+    """Whether what follows a secret's option is its value, and not the next option."""
+    words = _words(option)
+    needs_value = _TAKES_A_VALUE.fullmatch(words) and (
+        words == "token" or _ALWAYS_SECRET.search(words)
+    )
+    return bool(needs_value) or not _OPTION.match(dashed)
+
+
+def _assigns_secret(assignment: re.Match[str], is_name: bool) -> bool:
+    """It looks only at the start of the value, which may run on through many more assignments."""
+    text, (start, end) = assignment.string, assignment.span()
+    name = assignment[1] or assignment[2]
+    if not is_secret_name(name) or _MEASUREMENT.match(text, start):
+        return False
+    glimpse = found[0] if (found := _VALUE.match(text, end, end + _GLIMPSE)) else ""
+    if assignment[1] and glimpse.startswith("-") and not _is_value(name, glimpse):
+        return False
+    if is_name and text[start - 1 : start] not in ("?", "&"):
+        is_label = assignment[0].endswith(":") and _METRIC.fullmatch(glimpse)
+        if is_label or not _is_sure(name, glimpse):
+            return False
+    return _is_secret(name, glimpse)
 
 
 def _as_text(value: Any) -> str | None:
