@@ -1,6 +1,5 @@
 import importlib
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -8,6 +7,7 @@ import torch
 
 import stepmeter.lightning
 import stepmeter.transformers
+from support.stalls import SimulatedClock, Stall
 from support.trainers import Job
 
 
@@ -26,7 +26,9 @@ def run_demo(example, trainer, directory, *arguments, change=lambda samples: sam
     demo = example(f"gpt_{trainer}", "--batch-size", "4", *arguments)
     options = demo.parse_options(None)
     model, samples, validation_samples = demo.load(options)
+    model.register_forward_pre_hook(Stall(0.02))
     with pytest.MonkeyPatch.context() as patch:
+        SimulatedClock().install(patch)
         patch.setattr(demo, "load", lambda _: (model, change(samples), validation_samples))
         demo.train(options, getattr(stepmeter, trainer).Monitor(run_dir=options.run_dir))
     return Job(trainer, directory)
@@ -34,7 +36,7 @@ def run_demo(example, trainer, directory, *arguments, change=lambda samples: sam
 
 class Slow(list):
     def __getitem__(self, index):
-        time.sleep(0.02)
+        Stall(0.02)()
         return super().__getitem__(index)
 
 

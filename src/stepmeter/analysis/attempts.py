@@ -21,7 +21,10 @@ def add_earlier_attempts(totals: Totals, run_dir: Path) -> None:
 
     Each attempt starts its summary from the one before, so the last one speaks for them all.
     """
-    state = read_state(run_dir)
+    state = None
+    # A summary that is too large to read is a script's own.
+    with contextlib.suppress(ValueError):
+        state = read_state(run_dir)
     if state is None:
         return
     last = Totals.from_state(state.totals)

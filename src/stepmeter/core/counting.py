@@ -17,6 +17,7 @@ from stepmeter.core.batches import (
     same_layout,
     values_of,
 )
+from stepmeter.store.secrets import safe_name
 
 Count = Tensor | float
 Counts = tuple[Count, Count, float, int]
@@ -60,6 +61,7 @@ class Counting:
         for name in ("unit", "source_unit"):
             if not isinstance(value := getattr(self, name), str) or not value.strip():
                 raise ValueError(f'{name} must be a name such as "frame"; got {value!r}')
+            object.__setattr__(self, name, safe_name(value))
 
 
 def length_of(data: Any) -> int | None:

@@ -24,6 +24,7 @@ from stepmeter.core.tally import Means
 from stepmeter.core.totals import Mean
 from stepmeter.core.watch import Watcher
 from stepmeter.store.directory import RunDirectory
+from stepmeter.store.secrets import safe_name
 
 TRAINER = "trainer"
 _WAIT_AFTER_ERROR_SECONDS = 10.0
@@ -162,6 +163,7 @@ class Engine(Recorder):
         values = self.scalars.validation.read() if self.scalars.validation else {}
         values |= {name: as_number(name, v) for name, v in metrics.items() if is_number(v)}
         values = run.ranks.mean_by_name(values, samples or 1)
+        values = {safe_name(name): value for name, value in values.items()}
         if samples is not None:
             samples = round(run.ranks.sum([samples])[0])
         evaluation = Evaluation(

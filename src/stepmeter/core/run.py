@@ -19,6 +19,7 @@ from stepmeter.core.tally import Value
 from stepmeter.core.totals import Totals
 from stepmeter.logging import get_logger
 from stepmeter.store.directory import RunDirectory
+from stepmeter.store.secrets import hide_secrets
 
 _log = get_logger(__name__)
 
@@ -113,12 +114,12 @@ class Run:
 
     def request_stop(self, reason: str = "a callback asked to stop") -> None:
         """Stop all ranks at one step, as soon as `may_stop`."""
-        if reason not in self.stop_reasons:
+        if (reason := hide_secrets(str(reason))) not in self.stop_reasons:
             self.stop_reasons.append(reason)
 
     def withdraw_stop(self, reason: str) -> None:
         """Take back a request that is still waiting for `may_stop`."""
-        if reason in self.stop_reasons:
+        if (reason := hide_secrets(str(reason))) in self.stop_reasons:
             self.stop_reasons.remove(reason)
 
     def request_save(self) -> None:

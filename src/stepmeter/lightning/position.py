@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from stepmeter.core.patches import require
 from stepmeter.lightning.epoch_sums import EpochSums
 from stepmeter.saving.data_order import DataOrder
+from stepmeter.store.secrets import safe_name
 
 if TYPE_CHECKING:
     from stepmeter.lightning.fit import Fit
@@ -49,7 +50,9 @@ class Position:
             "sums": run.ranks.gather(self.sums.state_dict()),
             "reload_epoch": self._loop._last_train_dl_reload_epoch,
             # Plateau schedulers and early stopping may read these before the next validation.
-            "metrics": dict(self._trainer.callback_metrics),
+            "metrics": {
+                k: v for k, v in self._trainer.callback_metrics.items() if safe_name(k) == k
+            },
         }
 
     def load(self, checkpoint: dict[str, Any]) -> None:

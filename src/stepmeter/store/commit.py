@@ -100,6 +100,8 @@ def recover(run_dir: Path) -> None:
         _resolve(replaced)
     for leftover in run_dir.glob(".checkpoint-*.tmp"):
         shutil.rmtree(leftover, ignore_errors=True)
+    for leftover in run_dir.glob(".stepmeter-*.tmp"):
+        leftover.unlink(missing_ok=True)
 
 
 def _add_missing(source: Path, folder: Path) -> None:
