@@ -174,6 +174,8 @@ def test_a_stateful_loader_is_given_its_place_and_skips_nothing(
 
 
 class ArrayCursor(SizedCursor):
+    dataset = sentences(12)
+
     def state_dict(self):
         return {"place": np.int64(self.place), "order": [np.arange(6.0).reshape(2, 3), np.ones(0)]}
 
