@@ -173,8 +173,10 @@ def test_a_stateful_loader_is_given_its_place_and_skips_nothing(
     assert loaders[5].made <= 2
 
 
-class ArrayCursor(SizedCursor):
-    dataset = sentences(12)
+class ArrayCursor(SizedCursor, torch.utils.data.DataLoader):
+    def __init__(self, data):
+        torch.utils.data.DataLoader.__init__(self, data, 4)
+        SizedCursor.__init__(self, data)
 
     def state_dict(self):
         return {"place": np.int64(self.place), "order": [np.arange(6.0).reshape(2, 3), np.ones(0)]}
