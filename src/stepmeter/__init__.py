@@ -11,65 +11,65 @@ if TYPE_CHECKING:
     from stepmeter import schedules as schedules
     from stepmeter import tensorlog as tensorlog
     from stepmeter.analysis.reading import read_run as read_run
-    from stepmeter.callbacks.checkpoint import Checkpoint as Checkpoint
     from stepmeter.callbacks.csv_logger import CsvLogger as CsvLogger
     from stepmeter.callbacks.dashboard import Dashboard as Dashboard
     from stepmeter.callbacks.early_stopping import EarlyStopping as EarlyStopping
     from stepmeter.callbacks.gpu_monitor import GpuMonitor as GpuMonitor
-    from stepmeter.callbacks.language_model_stats import LanguageModelStats as LanguageModelStats
     from stepmeter.callbacks.lr_scheduler import LearningRateScheduler as LearningRateScheduler
-    from stepmeter.callbacks.mfu import Mfu as Mfu
-    from stepmeter.callbacks.nan_guard import NanGuard as NanGuard
-    from stepmeter.callbacks.nan_guard import NonFiniteError as NonFiniteError
+    from stepmeter.callbacks.nan_guard.callback import NanGuard as NanGuard
+    from stepmeter.callbacks.nan_guard.callback import NonFiniteError as NonFiniteError
     from stepmeter.callbacks.phases import Phase as Phase
     from stepmeter.callbacks.phases import Phases as Phases
-    from stepmeter.callbacks.progress_bar import ProgressBar as ProgressBar
-    from stepmeter.callbacks.run_log import RunLog as RunLog
+    from stepmeter.callbacks.progress_bar.callback import ProgressBar as ProgressBar
+    from stepmeter.callbacks.run_log.callback import RunLog as RunLog
     from stepmeter.callbacks.summary import Summary as Summary
-    from stepmeter.callbacks.tensor_logger import TensorLogger as TensorLogger
-    from stepmeter.callbacks.tensor_stats import TensorStats as TensorStats
     from stepmeter.callbacks.validation import Validation as Validation
-    from stepmeter.core.callback import Callback as Callback
-    from stepmeter.core.records import Ending as Ending
-    from stepmeter.core.records import Epoch as Epoch
-    from stepmeter.core.records import Evaluation as Evaluation
-    from stepmeter.core.records import Step as Step
-    from stepmeter.core.run import Run as Run
+    from stepmeter.checkpoint.callback import Checkpoint as Checkpoint
+    from stepmeter.checkpoint.finding import CheckpointError as CheckpointError
+    from stepmeter.checkpoint.finding import latest_checkpoint as latest_checkpoint
+    from stepmeter.engine.callback import Callback as Callback
+    from stepmeter.engine.run import Run as Run
     from stepmeter.logging import enable_logging as enable_logging
     from stepmeter.logging import get_logger as get_logger
-    from stepmeter.store.checkpoints import CheckpointError as CheckpointError
-    from stepmeter.store.checkpoints import latest_checkpoint as latest_checkpoint
+    from stepmeter.mfu.callback import Mfu as Mfu
+    from stepmeter.records.types import Ending as Ending
+    from stepmeter.records.types import Epoch as Epoch
+    from stepmeter.records.types import Evaluation as Evaluation
+    from stepmeter.records.types import Step as Step
+    from stepmeter.tensors.language_model_stats import LanguageModelStats as LanguageModelStats
+    from stepmeter.tensors.logger import TensorLogger as TensorLogger
+    from stepmeter.tensors.stats import TensorStats as TensorStats
 
 # Loaded on first use, so that importing the package costs nothing and needs no torch.
 _HOMES = {
-    "Callback": "core.callback",
-    "Checkpoint": "callbacks.checkpoint",
-    "CheckpointError": "store.checkpoints",
+    "Callback": "engine.callback",
+    "Checkpoint": "checkpoint.callback",
+    "CheckpointError": "checkpoint.finding",
     "CsvLogger": "callbacks.csv_logger",
     "Dashboard": "callbacks.dashboard",
     "EarlyStopping": "callbacks.early_stopping",
-    "Ending": "core.records",
-    "Epoch": "core.records",
-    "Evaluation": "core.records",
+    "Ending": "records.types",
+    "Epoch": "records.types",
+    "Evaluation": "records.types",
     "GpuMonitor": "callbacks.gpu_monitor",
-    "LanguageModelStats": "callbacks.language_model_stats",
+    "LanguageModelStats": "tensors.language_model_stats",
     "LearningRateScheduler": "callbacks.lr_scheduler",
-    "Mfu": "callbacks.mfu",
-    "NanGuard": "callbacks.nan_guard",
-    "NonFiniteError": "callbacks.nan_guard",
+    "Mfu": "mfu.callback",
+    "NanGuard": "callbacks.nan_guard.callback",
+    "NonFiniteError": "callbacks.nan_guard.callback",
     "Phase": "callbacks.phases",
     "Phases": "callbacks.phases",
-    "ProgressBar": "callbacks.progress_bar",
-    "Run": "core.run",
-    "RunLog": "callbacks.run_log",
-    "Step": "core.records",
+    "ProgressBar": "callbacks.progress_bar.callback",
+    "Run": "engine.run",
+    "RunLog": "callbacks.run_log.callback",
+    "Step": "records.types",
     "Summary": "callbacks.summary",
-    "TensorLogger": "callbacks.tensor_logger",
-    "TensorStats": "callbacks.tensor_stats",
+    "TensorLogger": "tensors.logger",
+    "TensorStats": "tensors.stats",
     "Validation": "callbacks.validation",
     "enable_logging": "logging",
     "get_logger": "logging",
-    "latest_checkpoint": "store.checkpoints",
+    "latest_checkpoint": "checkpoint.finding",
     "read_run": "analysis.reading",
 }
 _MODULES = ("schedules", "tensorlog")

@@ -13,20 +13,20 @@ from typing import Any
 import torch
 
 from stepmeter.analysis.attempts import with_logged_steps
-from stepmeter.callbacks.checkpoint import Checkpoint
 from stepmeter.callbacks.defaults import with_defaults
-from stepmeter.callbacks.progress_bar import ProgressBar
+from stepmeter.callbacks.progress_bar.callback import ProgressBar
+from stepmeter.checkpoint.callback import Checkpoint
+from stepmeter.checkpoint.finding import latest_checkpoint
 from stepmeter.checks import check_switch
 from stepmeter.config import read_arguments
-from stepmeter.core import device
-from stepmeter.core.adapter import Adapter, Plan
-from stepmeter.core.callback import Callback
-from stepmeter.core.console import VERBOSITIES, Console, Verbosity
-from stepmeter.core.counting import Counting
-from stepmeter.core.engine import Engine
-from stepmeter.core.ranks import Ranks
+from stepmeter.engine import device
+from stepmeter.engine.adapter import Adapter, Plan
+from stepmeter.engine.callback import Callback
+from stepmeter.engine.console import VERBOSITIES, Console, Verbosity
+from stepmeter.engine.counting import Counting
+from stepmeter.engine.engine import Engine
+from stepmeter.engine.ranks import Ranks
 from stepmeter.logging import current_rank
-from stepmeter.store.checkpoints import latest_checkpoint
 from stepmeter.store.directory import local_path
 from stepmeter.text import duration
 

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Literal, Self
 
 from stepmeter.checks import check_count, check_number, is_amount, is_count
-from stepmeter.improvement import Mode, Monitored, choose_mode
+from stepmeter.records.improvement import Mode, Monitored, choose_mode
 
 __all__ = [
     "Constant",

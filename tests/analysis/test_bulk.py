@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepmeter.analysis.bulk import add_steps
-from stepmeter.core.records import Step
-from stepmeter.core.totals import Totals
+from stepmeter.records.totals import Totals
+from stepmeter.records.types import Step
 
 COUNTS = ("samples", "units", "padded_units")
 UNUSED = ("epoch", "scalars", "spans")

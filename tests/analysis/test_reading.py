@@ -127,7 +127,7 @@ def test_a_trainers_log_directory_stands_for_the_run_in_it(tmp_path):
 
 
 def test_every_scalar_reaches_tensorboard_at_its_step_and_time(tmp_path, monkeypatch):
-    monkeypatch.setattr("stepmeter.export._CHUNK_ROWS", 2)
+    monkeypatch.setattr("stepmeter.cli.export._CHUNK_ROWS", 2)
     run = write_run(tmp_path / "run", [100.0] * 4, loss=[0, "", 1e300, "", 0.5])
     rows = "step,name,value\n1,é,1\n2,é,2\n2,b,3\n4,b,\n4,é,-4\n"
     (run / "metrics.csv").write_bytes(rows.encode())

@@ -8,8 +8,8 @@ from pytest import approx
 from stepmeter.analysis.slow_rank import PHASES, find_slow_rank
 from stepmeter.analysis.stored import read_summary
 from stepmeter.analysis.verdict import verdict
-from stepmeter.core.records import Evaluation, Step
-from stepmeter.core.totals import SlowRank, Throttling, Totals
+from stepmeter.records.totals import SlowRank, Throttling, Totals
+from stepmeter.records.types import Evaluation, Step
 
 
 def run_of(steps=100, data=0.2, other=0.5, compute=90.0, units=100, validations=(), saves=()):

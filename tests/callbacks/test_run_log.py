@@ -8,7 +8,7 @@ from pytest import approx
 
 import stepmeter as sm
 from stepmeter.analysis.stored import read_summary
-from stepmeter.watch.follower import Follower
+from stepmeter.cli.watch.follower import Follower
 from support.processes import on_ranks
 from support.stalls import SimulatedClock, Stall, stalled
 from support.toy import Toy, sentences

@@ -100,9 +100,9 @@ def test_ctrl_c_at_any_moment_leaves_no_gap(adapter, tmp_path):
 
 
 def test_ctrl_c_on_any_line_that_writes_rows_or_hooks_the_model(tmp_path, monkeypatch):
-    monkeypatch.setattr("stepmeter.core.recorder._REFRESH_SECONDS", 0)
-    monkeypatch.setattr("stepmeter.core.recorder._FLUSH_SECONDS", 0)
-    files = ("store/log.py", "callbacks/csv_logger.py", "probes/model_hooks.py")
+    monkeypatch.setattr("stepmeter.engine.recorder._REFRESH_SECONDS", 0)
+    monkeypatch.setattr("stepmeter.engine.recorder._FLUSH_SECONDS", 0)
+    files = ("store/log.py", "callbacks/csv_logger.py", "engine/model_hooks.py")
 
     def trace(frame, event, argument):
         place = frame.f_code.co_filename, frame.f_lineno

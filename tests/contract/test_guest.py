@@ -37,7 +37,7 @@ CALLBACKS = {
     ],
 }
 # Parts of a live run. A callback of ours may be in a copy, but none of these.
-LIVE = {"Engine", "Run", "Fit", "Training", "Steps", "Saving", "Patches", "Signals", "Taps"}
+LIVE = {"Engine", "Run", "Fit", "Training", "Steps", "Saving", "Patches", "Signals", "LayerHooks"}
 
 
 class Module(pl.LightningModule):
@@ -218,7 +218,7 @@ def test_the_launcher_waits_for_its_script_on_windows(tmp_path):
     def main():
         become_windows()
         del os.execve
-        launch = import_module("stepmeter.launcher").launch
+        launch = import_module("stepmeter.launch.launcher").launch
         launch([str(script), "a b"], config=None, run_dir=None, resume=None, module=False)
 
     script = tmp_path / "script.py"

@@ -256,7 +256,7 @@ def test_a_mount_that_cannot_rename_folders_saves_or_is_refused(adapter, tmp_pat
 def test_a_jump_of_the_clock_is_no_lost_work(tmp_path, monkeypatch):
     def main():
         now = time.time
-        jump = At(4, lambda run: monkeypatch.setattr("stepmeter.core.recorder.time", later))
+        jump = At(4, lambda run: monkeypatch.setattr("stepmeter.engine.recorder.time", later))
         model = Toy(lambda model, loss: os._exit(0) if model.step == 7 else loss)
 
         def later():

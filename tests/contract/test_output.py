@@ -24,7 +24,7 @@ class Terminal(io.StringIO):
 def terminal(monkeypatch):
     def open_terminal(columns=160):
         monkeypatch.setenv("COLUMNS", str(columns))
-        monkeypatch.setattr("stepmeter.callbacks.progress_views._REDRAW_SECONDS", 0)
+        monkeypatch.setattr("stepmeter.callbacks.progress_bar.views._REDRAW_SECONDS", 0)
         monkeypatch.setattr(sys, "stdout", Terminal())
         return sys.stdout
 

@@ -10,7 +10,7 @@ from lightning.pytorch.tuner import Tuner
 from pytest import approx
 from torch.utils.data import DataLoader
 
-from stepmeter.core.patches import UnsupportedTrainerError
+from stepmeter.engine.patches import UnsupportedTrainerError
 from stepmeter.lightning import Monitor
 from support.simulated_device import SimulatedQueue
 from support.toy import same_weights, sentences

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import stepmeter as sm
-from stepmeter.store.retention import Retention, Saved, including
+from stepmeter.checkpoint.retention import Retention, Saved, including
 from support.processes import on_ranks
 from support.resuming import job, noisy, record_of, warnings_of, weights_in
 from support.toy import Toy, same_weights, sentences

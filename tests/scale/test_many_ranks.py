@@ -9,7 +9,7 @@ import torch.distributed as dist
 from pytest import approx
 
 import stepmeter as sm
-from stepmeter.core import recorder
+from stepmeter.engine import recorder
 from stepmeter.loop import Loop
 from support.processes import on_ranks, start_ranks
 from support.toy import Toy, sentences

@@ -26,7 +26,7 @@ class SimulatedQueue:
         self.on_wait = lambda event: None
 
     def install(self, monkeypatch):
-        monkeypatch.setattr("stepmeter.core.device.queue_of", lambda device: self)
+        monkeypatch.setattr("stepmeter.engine.device.queue_of", lambda device: self)
         return self
 
     def new_event(self):

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import default_collate
 
 # Loaded before any clock is installed, or it would keep the first one for good.
-import stepmeter.core.engine  # noqa: F401
+import stepmeter.engine.engine  # noqa: F401
 from support.toy import Toy, sentences
 
 

@@ -15,7 +15,7 @@ from huggingface_hub.utils import filter_repo_objects
 from pytest import approx
 
 import stepmeter as sm
-from stepmeter.core.patches import UnsupportedTrainerError
+from stepmeter.engine.patches import UnsupportedTrainerError
 from stepmeter.transformers import Monitor
 from support.processes import Child, on_ranks
 from support.toy import VOCABULARY, Toy, same_weights, sentences

@@ -7,7 +7,7 @@ from typing import Any
 
 from stepmeter.analysis.stored import read_state
 from stepmeter.analysis.summary import RunState
-from stepmeter.core.totals import Totals
+from stepmeter.records.totals import Totals
 from stepmeter.store import layout
 
 _STEP = layout.STEP_COLUMNS.index("step")

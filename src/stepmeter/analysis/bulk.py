@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepmeter.analysis.curves import Floats
-from stepmeter.core.pace import MOST_HICCUPS, OPENING_STEPS, Pace, Times
-from stepmeter.core.records import PARTS, Step
-from stepmeter.core.totals import Totals, Work
+from stepmeter.records.pace import MOST_HICCUPS, OPENING_STEPS, Pace, Times
+from stepmeter.records.totals import Totals, Work
+from stepmeter.records.types import PARTS, Step
 
 Columns = Mapping[str, Floats]
 """By the name of a field of `Step`, with NaN for what was not measured."""

@@ -14,7 +14,7 @@ from stepmeter.analysis.curves import Floats
 from stepmeter.analysis.rows import TOTALS_COLUMNS, catch_up
 from stepmeter.analysis.stored import read_summary, written_state
 from stepmeter.analysis.summary import UNFINISHED, summarize
-from stepmeter.improvement import find_metric
+from stepmeter.records.improvement import find_metric
 from stepmeter.store import layout
 from stepmeter.store.events import Event, EventReader
 from stepmeter.store.finding import find_run

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from stepmeter.analysis.bulk import Columns, add_steps, step_at
 from stepmeter.analysis.summary import RunState
-from stepmeter.core.pace import OPENING_STEPS, Pace
-from stepmeter.core.records import PARTS, Step
-from stepmeter.core.totals import Totals
+from stepmeter.records.pace import OPENING_STEPS, Pace
+from stepmeter.records.totals import Totals
+from stepmeter.records.types import PARTS, Step
 from stepmeter.store.events import Event, attempts
 from stepmeter.store.tables import floats
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from statistics import median
 
-from stepmeter.core.records import PARTS, Part
-from stepmeter.core.totals import SlowRank
+from stepmeter.records.totals import SlowRank
+from stepmeter.records.types import PARTS, Part
 
 PHASES = (*PARTS[Part.OPTIMIZER :], "other", *PARTS[: Part.OPTIMIZER])
 """In the order in which they follow the gradients' all-reduce, which lines the ranks up."""

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from stepmeter.analysis.summary import UNFINISHED, RunState, summarize
-from stepmeter.core.totals import Totals
+from stepmeter.records.totals import Totals
 from stepmeter.store import layout
 from stepmeter.store.encoding import json_safe
 from stepmeter.store.finding import find_run, not_a_run

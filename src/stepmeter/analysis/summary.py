@@ -6,8 +6,8 @@ import msgspec
 from msgspec import Struct
 
 from stepmeter.analysis.verdict import verdict
-from stepmeter.core.records import PARTS, PASSES
-from stepmeter.core.totals import Totals
+from stepmeter.records.totals import Totals
+from stepmeter.records.types import PARTS, PASSES
 
 UNFINISHED = "unfinished"
 """The cause of the end of a run that is still going, or was killed."""

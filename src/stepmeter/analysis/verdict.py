@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from stepmeter.analysis.advice import advice
-from stepmeter.core.pace import Pace, Times
-from stepmeter.core.totals import PauseTimes, Totals
+from stepmeter.records.pace import Pace, Times
+from stepmeter.records.totals import PauseTimes, Totals
 from stepmeter.text import counted, duration, milliseconds
 
 LEAST_SHARE = 0.15

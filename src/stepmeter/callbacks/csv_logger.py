@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec import Raw, json
 
-from stepmeter.core.callback import Callback
-from stepmeter.core.records import Ending, Evaluation, Step
-from stepmeter.core.run import Run
+from stepmeter.engine.callback import Callback
+from stepmeter.engine.run import Run
+from stepmeter.records.types import Ending, Evaluation, Step
 from stepmeter.store import layout
 from stepmeter.store.encoding import csv_cell
 from stepmeter.store.log import AppendLog

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from stepmeter.callbacks.attach import attach
-from stepmeter.core.board import Board
-from stepmeter.core.callback import Callback
-from stepmeter.core.counting import Counting
-from stepmeter.core.records import Ending, Step
-from stepmeter.core.run import Run
+from stepmeter.engine.board import Board
+from stepmeter.engine.callback import Callback
+from stepmeter.engine.counting import Counting
+from stepmeter.engine.guard import attach
+from stepmeter.engine.run import Run
+from stepmeter.records.types import Ending, Step
 from stepmeter.text import plural
 
 _PREFIX = "stepmeter/"

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from stepmeter.callbacks.csv_logger import CsvLogger
 from stepmeter.callbacks.dashboard import Dashboard
 from stepmeter.callbacks.gpu_monitor import GpuMonitor
-from stepmeter.callbacks.mfu import Mfu
-from stepmeter.callbacks.progress_bar import ProgressBar
-from stepmeter.callbacks.run_log import RunLog
+from stepmeter.callbacks.progress_bar.callback import ProgressBar
+from stepmeter.callbacks.run_log.callback import RunLog
 from stepmeter.callbacks.summary import Summary
-from stepmeter.core.callback import Callback
+from stepmeter.engine.callback import Callback
+from stepmeter.mfu.callback import Mfu
 
 DEFAULTS: tuple[type[Callback], ...] = (
     RunLog,

@@ -3,11 +3,11 @@
 from typing import Any
 
 from stepmeter.checks import check_count
-from stepmeter.core.callback import Callback
-from stepmeter.core.records import Epoch, Evaluation
-from stepmeter.core.run import Run
-from stepmeter.core.watch import Watch
-from stepmeter.improvement import Mode, Monitored
+from stepmeter.engine.callback import Callback
+from stepmeter.engine.run import Run
+from stepmeter.engine.tracking import MetricTracker
+from stepmeter.records.improvement import Mode, Monitored
+from stepmeter.records.types import Epoch, Evaluation
 from stepmeter.text import number
 
 
@@ -27,7 +27,7 @@ class EarlyStopping(Callback):
         mode: Mode | None = None,
     ) -> None:
         self.patience = check_count("patience", patience, least=0)
-        self.watch = Watch(monitor, mode, min_delta)
+        self.watch = MetricTracker(monitor, mode, min_delta)
 
     def on_train_begin(self, run: Run) -> None:
         self.watch.begin(run)

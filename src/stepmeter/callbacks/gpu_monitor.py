@@ -8,14 +8,14 @@ from typing import NamedTuple
 from msgspec.structs import asdict
 
 from stepmeter.analysis.summary_text import row
-from stepmeter.callbacks.attach import Guard, attach
-from stepmeter.callbacks.exchange import Exchange
 from stepmeter.checks import check_number
-from stepmeter.core.callback import Callback
-from stepmeter.core.records import Ending
-from stepmeter.core.run import Run
-from stepmeter.core.totals import Throttling
+from stepmeter.engine.callback import Callback
+from stepmeter.engine.gathering import PeriodicGather
+from stepmeter.engine.guard import WarnOnError, attach
+from stepmeter.engine.run import Run
 from stepmeter.hardware.nvml import Gpu, GpuModel, GpuPoller, GpuState, open_gpu
+from stepmeter.records.totals import Throttling
+from stepmeter.records.types import Ending
 from stepmeter.text import join, size
 
 _LONGEST_POLL_SECONDS = 2.0
@@ -42,7 +42,7 @@ class GpuMonitor(Callback):
 
     def on_train_begin(self, run: Run) -> None:
         sampler = None
-        with Guard(run, "opening the GPU's telemetry"):
+        with WarnOnError(run, "opening the GPU's telemetry"):
             if (gpu := open_gpu(run.plan.device)) is not None:
                 scale = max(run.plan.world_size / _RANKS_AT_FULL_RATE, 1)
                 sampler = _Sampler(gpu, self.every_seconds * scale)
@@ -114,12 +114,12 @@ class _Telemetry:
         self._run = run
         self._sampler = sampler
         self._models = models
-        self._guard = Guard(run, "GPU telemetry")
+        self._guard = WarnOnError(run, "GPU telemetry")
         self._gathered = time.monotonic()
         totals = run.totals
         self._earlier_joules = totals.energy_joules or 0.0
         self._unmetered_units = totals.units.amount - totals.energy_units
-        self._exchange = Exchange(run, "GPU telemetry", self._report, self._receive)
+        self._exchange = PeriodicGather(run, "GPU telemetry", self._report, self._receive)
         if sampler is not None:
             attach(run, "refresh", self._refresh)
             # Before the last gather, which then has the sample that is under way.

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from stepmeter.callbacks.run_length import check_length_holds
-from stepmeter.core.callback import Callback
-from stepmeter.core.records import Epoch, Evaluation
-from stepmeter.core.run import Run
-from stepmeter.core.watch import Watch
+from stepmeter.engine.callback import Callback
+from stepmeter.engine.run import Run
+from stepmeter.engine.run_length import check_length_holds
+from stepmeter.engine.tracking import MetricTracker
+from stepmeter.records.types import Epoch, Evaluation
 from stepmeter.schedules import ReduceOnPlateau, Schedule
 
 
@@ -72,7 +72,7 @@ class LearningRateScheduler(Callback):
 class _Plateau:
     def __init__(self, rule: ReduceOnPlateau) -> None:
         self._rule = rule
-        self.watch = Watch(rule.monitor, rule.mode, rule.min_delta)
+        self.watch = MetricTracker(rule.monitor, rule.mode, rule.min_delta)
         self.factor = 1.0
         self.cooling = 0
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from stepmeter.callbacks.run_length import check_length_holds
 from stepmeter.checks import check_count
-from stepmeter.core.adapter import Plan
-from stepmeter.core.callback import Callback
-from stepmeter.core.run import PhaseSpan, Run
+from stepmeter.engine.adapter import Plan
+from stepmeter.engine.callback import Callback
+from stepmeter.engine.run import PhaseSpan, Run
+from stepmeter.engine.run_length import check_length_holds
 from stepmeter.schedules import Schedule
 from stepmeter.text import join
 

@@ -8,11 +8,11 @@ from stepmeter.analysis.attempts import add_earlier_attempts
 from stepmeter.analysis.stored import summary_file
 from stepmeter.analysis.summary import RunState, summarize
 from stepmeter.analysis.summary_text import render_summary
-from stepmeter.callbacks.attach import Guard
-from stepmeter.callbacks.rank_watch import RankWatch
-from stepmeter.core.callback import Callback
-from stepmeter.core.records import Ending, Evaluation
-from stepmeter.core.run import Run
+from stepmeter.callbacks.slow_rank_detector import SlowRankDetector
+from stepmeter.engine.callback import Callback
+from stepmeter.engine.guard import WarnOnError
+from stepmeter.engine.run import Run
+from stepmeter.records.types import Ending, Evaluation
 from stepmeter.store import layout
 from stepmeter.store.secrets import Redactor, quote_error
 from stepmeter.text import join, number
@@ -30,10 +30,10 @@ class Summary(Callback):
     def on_train_begin(self, run: Run) -> None:
         self._written = self._written_pauses = 0.0
         self._validation_began: float | None = None
-        self._writing = Guard(run, f"writing {layout.SUMMARY}")
-        self._printing = Guard(run, "printing the summary")
+        self._writing = WarnOnError(run, f"writing {layout.SUMMARY}")
+        self._printing = WarnOnError(run, "printing the summary")
         if run.plan.world_size > 1:
-            RankWatch(run)
+            SlowRankDetector(run)
         if run.plan.state:
             if run.directory is not None and run.directory.history.continued:
                 add_earlier_attempts(run.totals, run.dir)
@@ -103,6 +103,6 @@ class Summary(Callback):
         if not text:
             return text
         redactor = Redactor()
-        with Guard(self.run, "reading the trainer's options"):
+        with WarnOnError(self.run, "reading the trainer's options"):
             redactor.options(self.run.adapter.describe())
         return redactor.text(text)

@@ -8,11 +8,11 @@ import torch
 from torch.utils._pytree import tree_map
 
 from stepmeter.checks import check_count
-from stepmeter.core.callback import Callback
-from stepmeter.core.counting import count_batch, length_of
-from stepmeter.core.records import Boundary
-from stepmeter.core.rng import rng_preserved
-from stepmeter.core.scalars import is_number
+from stepmeter.engine.callback import Callback
+from stepmeter.engine.counting import count_batch, length_of
+from stepmeter.engine.rng import rng_preserved
+from stepmeter.engine.scalars import is_number
+from stepmeter.records.types import Boundary
 
 
 class Validation(Callback):

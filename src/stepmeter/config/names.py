@@ -7,7 +7,7 @@ from importlib.metadata import entry_points
 
 import stepmeter
 from stepmeter import schedules
-from stepmeter.core.callback import Callback
+from stepmeter.engine.callback import Callback
 
 PLUGIN_GROUP = "stepmeter.callbacks"
 

@@ -10,7 +10,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from stepmeter.core.patches import require
+from stepmeter.engine.patches import require
 
 
 def note_choices(pl: ModuleType) -> None:

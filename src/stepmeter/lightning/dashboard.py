@@ -7,11 +7,11 @@ arrived, under that step's number. Its `WandbLogger` sends the step as a field, 
 from collections import deque
 from typing import Any
 
-from stepmeter.callbacks.attach import Guard, attach
-from stepmeter.core.board import Board, TakeFigures
-from stepmeter.core.records import Step
-from stepmeter.core.run import Run
+from stepmeter.engine.board import Board, TakeFigures
+from stepmeter.engine.guard import WarnOnError, attach
+from stepmeter.engine.run import Run
 from stepmeter.lightning.plan import logger_step
+from stepmeter.records.types import Step
 
 
 def sender(trainer: Any) -> Board | None:
@@ -29,7 +29,7 @@ class _Loggers:
     def connect(self, run: Run, take_figures: TakeFigures) -> bool:
         self._take_figures = take_figures
         self._loggers = [
-            (logger, Guard(run, f"sending figures to {type(logger).__name__}"))
+            (logger, WarnOnError(run, f"sending figures to {type(logger).__name__}"))
             for logger in self._trainer.loggers
         ]
         attach(run, "after_update", self._note_update)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from stepmeter.core.patches import Patches, require
+from stepmeter.engine.patches import Patches, require
 from stepmeter.lightning.logged import training_results
 from stepmeter.store.secrets import safe_name
 

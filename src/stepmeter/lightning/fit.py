@@ -8,12 +8,11 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from stepmeter.callbacks.checkpoint import has_checkpoint
-from stepmeter.core.adapter import Replay
-from stepmeter.core.board import Board
-from stepmeter.core.engine import Engine
-from stepmeter.core.patches import Patches, require
-from stepmeter.core.records import Part
+from stepmeter.checkpoint.callback import has_checkpoint
+from stepmeter.engine.adapter import Replay
+from stepmeter.engine.board import Board
+from stepmeter.engine.engine import Engine
+from stepmeter.engine.patches import Patches, require
 from stepmeter.lightning import dashboard
 from stepmeter.lightning.bars import stock_bar
 from stepmeter.lightning.logged import LoggedValues, validation_metrics
@@ -21,6 +20,7 @@ from stepmeter.lightning.plan import describe, make_plan, scheduler_name
 from stepmeter.lightning.saving import Saving
 from stepmeter.lightning.steps import Steps
 from stepmeter.monitor import BaseMonitor
+from stepmeter.records.types import Part
 
 _DATA = Part.DATA
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from stepmeter.core.engine import Engine
-from stepmeter.core.patches import Patches, require
+from stepmeter.engine.engine import Engine
+from stepmeter.engine.patches import Patches, require
 from stepmeter.store.secrets import safe_name
 
 

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from stepmeter.callbacks.checkpoint import has_checkpoint
-from stepmeter.core.patches import Patches
+from stepmeter.checkpoint.callback import has_checkpoint
+from stepmeter.engine.patches import Patches
 from stepmeter.lightning import slurm
 from stepmeter.lightning.choices import note_choices, take_request_for_last
 from stepmeter.lightning.fit import Fit

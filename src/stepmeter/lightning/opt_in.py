@@ -4,10 +4,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from stepmeter import discovery, opt_in
-from stepmeter.callbacks.checkpoint import has_checkpoint
-from stepmeter.core.ranks import Ranks
-from stepmeter.experiment import command_name
+from stepmeter.checkpoint.callback import has_checkpoint
+from stepmeter.engine.ranks import Ranks
+from stepmeter.launch import auto_resume, environment
+from stepmeter.launch.fingerprint import command_name
 from stepmeter.lightning.monitor import LightningMonitor
 from stepmeter.lightning.saving import choose_checkpoint
 
@@ -18,13 +18,13 @@ class LightningOptIn:
     monitor_class: ClassVar[type[LightningMonitor]]
 
     def __init__(self) -> None:
-        self.monitor = monitor = self.monitor_class(**discovery.chosen_options())
+        self.monitor = monitor = self.monitor_class(**environment.chosen_options())
         self.supplies_last = monitor.supplies_last
         self._subdirectory = ""
         self._command_dir: Path | None = None
         if monitor.run_dir is not None or has_checkpoint(monitor.callbacks):
             # Here, because the workers of `ddp_spawn` know nothing of earlier trainers.
-            self._subdirectory = opt_in.claim(monitor.run_dir)
+            self._subdirectory = auto_resume.claim(monitor.run_dir)
         if monitor.run_dir is not None:
             monitor.run_dir /= self._subdirectory
 
@@ -34,7 +34,7 @@ class LightningOptIn:
         newest = [each for each in trainer.callbacks if isinstance(each, LightningOptIn)][-1]
         if stage != "fit" or trainer.fast_dev_run or self is not newest:
             return
-        if opt_in.stands_down(trainer.callbacks, monitor):
+        if auto_resume.has_own_monitor(trainer.callbacks, monitor):
             return
         if monitor.run_dir is None and has_checkpoint(monitor.callbacks):
             # The default, `version_N`, is a new directory at each launch.
@@ -56,6 +56,6 @@ class LightningOptIn:
             return scripts_own
         ranks = Ranks(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
         monitor = self.monitor
-        return opt_in.resume_point(
+        return auto_resume.resume_point(
             monitor, monitor.run_dir, ranks, self._subdirectory, self._command_dir
         )

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stepmeter.core.adapter import AUTOCAST_DTYPES, Plan
-from stepmeter.core.patches import require
-from stepmeter.core.state import origin_of
+from stepmeter.engine.adapter import AUTOCAST_DTYPES, Plan
+from stepmeter.engine.patches import require
+from stepmeter.engine.state import origin_of
 from stepmeter.store import layout
 from stepmeter.store.directory import local_path
 from stepmeter.store.fits import claim_fit

@@ -4,9 +4,9 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from stepmeter.core.patches import require
+from stepmeter.checkpoint.data_order import DataOrder
+from stepmeter.engine.patches import require
 from stepmeter.lightning.epoch_sums import EpochSums
-from stepmeter.saving.data_order import DataOrder
 from stepmeter.store.secrets import safe_name
 
 if TYPE_CHECKING:

@@ -8,24 +8,24 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from stepmeter.callbacks.checkpoint import Checkpoint
-from stepmeter.core.console import warn_unbuffered
-from stepmeter.core.engine import Engine
-from stepmeter.core.patches import Patches, require
-from stepmeter.core.saver import Kept, Saver, WeightCheck
+from stepmeter.checkpoint.callback import Checkpoint
+from stepmeter.checkpoint.signals import NOTHING_TO_SAVE
+from stepmeter.checkpoint.trainer_state import Kept, TrainerState, WeightCheck
+from stepmeter.checkpoint.weights import first_difference
+from stepmeter.checkpoint.workers import Workers
+from stepmeter.engine.console import warn_unbuffered
+from stepmeter.engine.engine import Engine
+from stepmeter.engine.patches import Patches, require
 from stepmeter.lightning import slurm
 from stepmeter.lightning.choices import is_default
 from stepmeter.lightning.position import Position
 from stepmeter.monitor import BaseMonitor
-from stepmeter.saving.signals import NOTHING_TO_SAVE
-from stepmeter.saving.weights import first_difference
-from stepmeter.saving.workers import Workers
 
 if TYPE_CHECKING:
     from stepmeter.lightning.fit import Fit
 
 
-class Saving(Saver):
+class Saving(TrainerState):
     shield_workers: Callable[[bool], None]
 
     def __init__(self, fit: "Fit") -> None:

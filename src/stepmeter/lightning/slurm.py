@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from stepmeter.store.checkpoints import latest_checkpoint
+from stepmeter.checkpoint.finding import latest_checkpoint
 from stepmeter.store.files import replace_file
 
 

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from stepmeter.core.adapter import Replay
-from stepmeter.core.engine import Engine
-from stepmeter.core.patches import Patches, require
-from stepmeter.core.records import Part
-from stepmeter.core.tally import Value
-from stepmeter.probes.gradients import gradient_norm, whole
+from stepmeter.engine.adapter import Replay
+from stepmeter.engine.engine import Engine
+from stepmeter.engine.gradients import gradient_norm, whole
+from stepmeter.engine.patches import Patches, require
+from stepmeter.engine.step_sums import Value
+from stepmeter.records.types import Part
 
 _DATA, _FORWARD, _BACKWARD, _OPTIMIZER, _OTHER, _PAUSE = Part
 

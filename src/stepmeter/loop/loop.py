@@ -13,16 +13,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stepmeter.checks import check_count
-from stepmeter.core.adapter import Replay
-from stepmeter.core.board import Board
-from stepmeter.core.callback import Callback
-from stepmeter.core.counting import length_of
-from stepmeter.core.engine import Engine
-from stepmeter.core.records import Part
+from stepmeter.engine.adapter import Replay
+from stepmeter.engine.board import Board
+from stepmeter.engine.callback import Callback
+from stepmeter.engine.counting import length_of
+from stepmeter.engine.engine import Engine
 from stepmeter.loop.plan import make_plan, require_equal_lengths
 from stepmeter.loop.saving import Saving
 from stepmeter.loop.steps import Steps
 from stepmeter.monitor import BaseMonitor
+from stepmeter.records.types import Part
 
 Batch = TypeVar("Batch")
 _MOST_IDLE_EPOCHS = 100

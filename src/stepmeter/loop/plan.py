@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from stepmeter.core.adapter import AUTOCAST_DTYPES, Plan
-from stepmeter.core.ranks import Ranks
+from stepmeter.engine.adapter import AUTOCAST_DTYPES, Plan
+from stepmeter.engine.ranks import Ranks
 
 if TYPE_CHECKING:
     from stepmeter.loop.loop import Loop

@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from stepmeter.callbacks.checkpoint import has_checkpoint
-from stepmeter.core.engine import Engine
-from stepmeter.core.saver import Saver, WeightCheck
+from stepmeter.checkpoint.callback import has_checkpoint
+from stepmeter.checkpoint.data_order import DataOrder
+from stepmeter.checkpoint.portable import save_loadable
+from stepmeter.checkpoint.trainer_state import TrainerState, WeightCheck
+from stepmeter.checkpoint.weights import first_difference
+from stepmeter.engine.engine import Engine
 from stepmeter.loop.plan import make_plan
-from stepmeter.saving.data_order import DataOrder
-from stepmeter.saving.portable import save_loadable
-from stepmeter.saving.weights import first_difference
 
 if TYPE_CHECKING:
     from stepmeter.loop.loop import Loop
 
 
-class Saving(Saver):
+class Saving(TrainerState):
     def __init__(self, loop: "Loop", loader: Iterable[Any], began: float) -> None:
         self._loop = loop
         self._loader = loader

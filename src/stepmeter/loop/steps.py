@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
-from stepmeter.core.adapter import Replay
-from stepmeter.core.engine import Engine
-from stepmeter.core.records import Part
-from stepmeter.core.tally import Value
+from stepmeter.engine.adapter import Replay
+from stepmeter.engine.engine import Engine
+from stepmeter.engine.gradients import gradient_norm
+from stepmeter.engine.model_hooks import OutputHook
+from stepmeter.engine.step_sums import Value
 from stepmeter.loop.plan import hides_gradients
-from stepmeter.probes.gradients import gradient_norm
-from stepmeter.probes.model_hooks import OutputHook
+from stepmeter.records.types import Part
 
 if TYPE_CHECKING:
     from stepmeter.loop.loop import Loop

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import ProgressCallback
 
-from stepmeter.core.patches import Patches
+from stepmeter.engine.patches import Patches
 
 _SILENCED_HOOKS = ("on_train_begin", "on_step_end", "on_prediction_step", "on_evaluate", "on_log")
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
-from stepmeter.core.board import Board, TakeFigures
-from stepmeter.core.patches import Patches
-from stepmeter.core.run import Run
+from stepmeter.engine.board import Board, TakeFigures
+from stepmeter.engine.patches import Patches
+from stepmeter.engine.run import Run
 
 
 def sender(trainer: Any) -> Board | None:

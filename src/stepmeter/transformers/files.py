@@ -13,8 +13,8 @@ from transformers import PreTrainedModel, Trainer
 from transformers.trainer_callback import ExportableState
 from transformers.utils import logging
 
-from stepmeter.core.patches import Patches, require
-from stepmeter.core.ranks import Ranks
+from stepmeter.engine.patches import Patches, require
+from stepmeter.engine.ranks import Ranks
 from stepmeter.transformers import model_files
 
 _SAVE_METHODS = (

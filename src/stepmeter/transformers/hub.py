@@ -14,9 +14,9 @@ from typing import Any
 
 from transformers import trainer as trainer_module
 
-from stepmeter.callbacks.nan_guard import NanGuard
-from stepmeter.core.patches import Patches, require
-from stepmeter.core.run import Run
+from stepmeter.callbacks.nan_guard.callback import NanGuard
+from stepmeter.engine.patches import Patches, require
+from stepmeter.engine.run import Run
 from stepmeter.store import layout
 
 _PRIVATE = (f"{layout.ABANDONED}/*", "non-finite-step-*.pt", "tensors.log", "tensors-rank*.log")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from stepmeter.core.scalars import is_number
+from stepmeter.engine.scalars import is_number
 
 _IN_ANY_ENTRY = ("epoch", "step", "num_input_tokens_seen")
 _IN_STEP_ENTRY = ("loss", "grad_norm", "learning_rate", "train_runtime", "train_tokens_per_second")

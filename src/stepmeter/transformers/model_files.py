@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, modeling_utils
 from transformers.utils import logging
 
-from stepmeter.core.patches import Patches
-from stepmeter.core.rng import rng_preserved
-from stepmeter.core.saver import WeightCheck
-from stepmeter.saving.weights import first_difference, local_share
+from stepmeter.checkpoint.trainer_state import WeightCheck
+from stepmeter.checkpoint.weights import first_difference, local_share
+from stepmeter.engine.patches import Patches
+from stepmeter.engine.rng import rng_preserved
 
 TRAINED = "stepmeter_weights.pt"
 """Trained parameters that PEFT's files hold only in a derived form, as in prompt learning."""

@@ -10,8 +10,8 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
-from stepmeter.callbacks.checkpoint import has_checkpoint
-from stepmeter.core.counting import length_of
+from stepmeter.checkpoint.callback import has_checkpoint
+from stepmeter.engine.counting import length_of
 from stepmeter.monitor import BaseMonitor
 from stepmeter.transformers.hub import guard_pushes
 from stepmeter.transformers.training import Training

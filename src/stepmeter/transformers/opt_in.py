@@ -9,8 +9,8 @@ from transformers import Trainer, TrainerCallback
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 from transformers.trainer import DEFAULT_CALLBACKS
 
-from stepmeter import discovery, opt_in
-from stepmeter.core.ranks import Ranks
+from stepmeter.engine.ranks import Ranks
+from stepmeter.launch import auto_resume, environment
 from stepmeter.transformers.monitor import Monitor
 
 _TRAIN = inspect.signature(Trainer.train)
@@ -18,7 +18,7 @@ _TRAIN = inspect.signature(Trainer.train)
 
 def register() -> None:
     INTEGRATION_TO_CALLBACK["stepmeter"] = ReportTo
-    if discovery.opted_in():
+    if environment.opted_in():
         defaults: list[Any] = DEFAULT_CALLBACKS
         defaults.append(OptIn)
 
@@ -29,7 +29,7 @@ class OptIn(TrainerCallback):
     _callers: Any = Monitor._callers
 
     def __init__(self) -> None:
-        self.monitor = Monitor(**discovery.chosen_options())
+        self.monitor = Monitor(**environment.chosen_options())
         self._attached = False
 
     def on_init_end(self, *args: Any, **kwargs: Any) -> None:
@@ -42,14 +42,16 @@ class OptIn(TrainerCallback):
 
     def _train(self, trainer: Trainer, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         monitor = self.monitor
-        if self._attached or opt_in.stands_down(trainer.callback_handler.callbacks, monitor):
+        if self._attached or auto_resume.has_own_monitor(
+            trainer.callback_handler.callbacks, monitor
+        ):
             return train(*args, **kwargs)
         run_dir = monitor.run_directory(lambda: str(trainer.args.output_dir))
-        run_dir /= (subdirectory := opt_in.claim(run_dir))
+        run_dir /= (subdirectory := auto_resume.claim(run_dir))
         given = dict(zip(list(_TRAIN.parameters)[1:], args, strict=False)) | kwargs
         if not given.get("resume_from_checkpoint") and given.get("trial") is None:
             ranks = Ranks(trainer.args.process_index, trainer.args.world_size, trainer.args.device)
-            checkpoint = opt_in.resume_point(monitor, run_dir, ranks, subdirectory)
+            checkpoint = auto_resume.resume_point(monitor, run_dir, ranks, subdirectory)
             if checkpoint is not None and args:
                 args = (checkpoint, *args[1:])
             elif checkpoint is not None:

@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stepmeter.core.adapter import AUTOCAST_DTYPES, Plan
-from stepmeter.core.counting import length_of
-from stepmeter.core.patches import require
+from stepmeter.engine.adapter import AUTOCAST_DTYPES, Plan
+from stepmeter.engine.counting import length_of
+from stepmeter.engine.patches import require
 
 if TYPE_CHECKING:
     from stepmeter.transformers.training import Training

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from accelerate import skip_first_batches
 
-from stepmeter.core.counting import length_of
-from stepmeter.saving.data_order import DataOrder
-from stepmeter.saving.portable import save_loadable
+from stepmeter.checkpoint.data_order import DataOrder
+from stepmeter.checkpoint.portable import save_loadable
+from stepmeter.engine.counting import length_of
 
 if TYPE_CHECKING:
     from stepmeter.transformers.training import Training

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import TrainerCallback, TrainingArguments
 
-from stepmeter.core.engine import Engine
-from stepmeter.core.patches import Patches, require
-from stepmeter.core.saver import Kept, Saver, WeightCheck
-from stepmeter.improvement import Mode
-from stepmeter.store.retention import Saved
+from stepmeter.checkpoint.retention import Saved
+from stepmeter.checkpoint.trainer_state import Kept, TrainerState, WeightCheck
+from stepmeter.engine.engine import Engine
+from stepmeter.engine.patches import Patches, require
+from stepmeter.records.improvement import Mode
 from stepmeter.transformers import model_files
 from stepmeter.transformers.files import Files
 from stepmeter.transformers.position import Position
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from stepmeter.transformers.training import Training
 
 
-class Saving(Saver):
+class Saving(TrainerState):
     suffix = ""
 
     def __init__(self, training: "Training", checkpoint: Path | None) -> None:

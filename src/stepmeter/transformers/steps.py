@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor, is_grad_enabled, nn
 from transformers import Trainer
 
-from stepmeter.core.adapter import Replay
-from stepmeter.core.engine import Engine
-from stepmeter.core.patches import Patches, require
-from stepmeter.core.records import Part
-from stepmeter.core.tally import LOSS_WEIGHT, Value
-from stepmeter.probes.gradients import gradient_norm, whole
-from stepmeter.probes.model_hooks import OutputHook
+from stepmeter.engine.adapter import Replay
+from stepmeter.engine.engine import Engine
+from stepmeter.engine.gradients import gradient_norm, whole
+from stepmeter.engine.model_hooks import OutputHook
+from stepmeter.engine.patches import Patches, require
+from stepmeter.engine.step_sums import LOSS_WEIGHT, Value
+from stepmeter.records.types import Part
 
 _DATA, _FORWARD, _BACKWARD, _OPTIMIZER, _OTHER, _PAUSE = Part
 

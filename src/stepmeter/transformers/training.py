@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from stepmeter.callbacks.checkpoint import has_checkpoint
-from stepmeter.core.adapter import Replay
-from stepmeter.core.board import Board
-from stepmeter.core.engine import TRAINER, Engine
-from stepmeter.core.patches import Patches
+from stepmeter.checkpoint.callback import has_checkpoint
+from stepmeter.engine.adapter import Replay
+from stepmeter.engine.board import Board
+from stepmeter.engine.engine import TRAINER, Engine
+from stepmeter.engine.patches import Patches
 from stepmeter.monitor import BaseMonitor
 from stepmeter.transformers import dashboard
 from stepmeter.transformers.bars import take_stock_bar

@@ -1,0 +1,1 @@
+"""`NanGuard`, and its search for the layer at fault."""

@@ -1,0 +1,1 @@
+"""`RunLog`, and the facts that it records about a run."""

@@ -1,0 +1,95 @@
+"""What the event log says about a run as it starts."""
+
+import contextlib
+import importlib.metadata
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.utils.data import DataLoader
+
+from stepmeter.engine.counting import length_of
+
+_PACKAGES = (
+    "torch",
+    "lightning",
+    "pytorch_lightning",
+    "transformers",
+    "accelerate",
+    "datasets",
+    "peft",
+    "trl",
+    "deepspeed",
+    "numpy",
+)
+_MOST_FILES = 20
+
+
+def versions() -> dict[str, str | None]:
+    """Of Python, stepmeter and those of the usual packages that the process has loaded."""
+    found: dict[str, str | None] = {"python": platform.python_version(), "stepmeter": None}
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        found["stepmeter"] = importlib.metadata.version("stepmeter")
+    for name in _PACKAGES:
+        if version := getattr(sys.modules.get(name), "__version__", None):
+            found[name] = str(version)
+    return found
+
+
+def git_commit() -> str | None:
+    """Of the working directory."""
+    try:
+        command = ["git", "rev-parse", "--verify", "HEAD"]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=5, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.strip()
+
+
+def datasets(loaders: Any, split: str = "") -> Iterator[dict[str, Any]]:
+    """A record for each loader or dataset in a nest of them. No sample is read."""
+    if type(loaders) is dict:
+        nested = list(loaders.items())
+    elif isinstance(loaders, list | tuple) and all(isinstance(x, DataLoader) for x in loaders):
+        nested = list(enumerate(loaders))
+    else:
+        if loaders is not None:
+            yield {"split": split, **_describe(loaders)}
+        return
+    for name, each in nested:
+        yield from datasets(each, f"{split}/{name}" if split else name)
+
+
+def _describe(source: Any) -> dict[str, Any]:
+    loader = source if isinstance(source, DataLoader) else None
+    dataset = source if loader is None else loader.dataset
+    sampler = getattr(loader, "batch_sampler", None)
+    files = _files(dataset)
+    tokens = getattr(dataset, "num_tokens", None)
+    return {
+        "type": type(dataset).__name__,
+        "length": length_of(dataset),
+        "batches": None if loader is None else length_of(loader),
+        "batch_size": getattr(loader, "batch_size", None) or getattr(sampler, "batch_size", None),
+        "workers": getattr(loader, "num_workers", None),
+        "file_count": len(files) or None,
+        "files": files[:_MOST_FILES] or None,
+        "tokens": tokens if isinstance(tokens, int) else None,
+    }
+
+
+def _files(dataset: Any) -> list[str]:
+    listed = getattr(dataset, "cache_files", None) or getattr(dataset, "files", None)
+    if not isinstance(listed, list | tuple):
+        return []
+    paths = (each.get("filename") if isinstance(each, Mapping) else each for each in listed)
+    return [str(path) for path in paths if isinstance(path, str | os.PathLike)]
+
+
+def elements(parameter: Tensor) -> int:
+    return 0 if is_lazy(parameter) else parameter.numel()

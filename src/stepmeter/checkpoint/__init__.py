@@ -1,0 +1,1 @@
+"""Saving and resuming, alike in every trainer."""

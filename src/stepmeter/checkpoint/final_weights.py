@@ -1,0 +1,93 @@
+"""Sees to the weights that the model has when the trainer returns.
+
+The trainer's last hooks run after the last save, and may swap in an average of the weights.
+"""
+
+from pathlib import Path
+
+import torch
+
+from stepmeter.checkpoint.trainer_state import TrainerState
+from stepmeter.checkpoint.weights import Digest, digest, local_weights, trained_names
+from stepmeter.engine.run import Run
+from stepmeter.store.files import replace_file
+
+
+class BestWeights:
+    """Loads a checkpoint's weights, and keeps them in the model."""
+
+    def __init__(self, run: Run, saver: TrainerState, path: Path, description: str) -> None:
+        self._run = run
+        self._saver = saver
+        self._path = path
+        self._description = description
+        self._digest: Digest | None = None
+
+    def restore(self) -> None:
+        run = self._run
+        for optimizer in run.plan.optimizers:
+            # Entering this mode later would move the weights away from the restored ones.
+            if callable(to_evaluation_mode := getattr(optimizer, "eval", None)):
+                to_evaluation_mode()
+        check = self._saver.load_weights(self._path)
+        if check.differing is not None:
+            run.warn(
+                f"could not restore {self._description}: after loading {self._path}, the model's "
+                f"{check.differing} differs from the file's"
+            )
+            return
+        self._digest = digest(local_weights(run.plan))
+        if check.compared:
+            run.message(f"restored {self._description}")
+        else:
+            run.message(f"loaded {self._description}, in a format that cannot be checked")
+
+    def settle(self) -> None:
+        run = self._run
+        if self._digest is None:
+            return
+        now = digest(local_weights(run.plan))
+        if now.keys() != self._digest.keys():
+            run.warn(f"a hook has changed the model's layers since it got {self._description}")
+        elif (
+            any(run.ranks.gather(now != self._digest)) if run.plan.sharded else now != self._digest
+        ):
+            run.message("a hook at the end of training has changed the weights")
+            self.restore()
+
+
+class FinalWeights:
+    """Gives a finished run that is launched again the model that it ended with the first time."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._first_step = run.step
+        rank = f"-rank{run.rank}" * run.plan.sharded
+        self._name = f"stepmeter-final-weights{rank}.pt"
+        self._saved: Digest | None = None
+        if run.plan.checkpoint is not None and (run.dir / self._name).exists():
+            self.note_last_save()
+
+    def note_last_save(self) -> None:
+        self._saved = digest(local_weights(self._run.plan))
+
+    def settle(self, folder: Path) -> None:
+        run, path = self._run, folder / self._name
+        if self._saved is None:
+            return
+        weights = local_weights(run.plan)
+        if run.step == self._first_step:
+            stored = torch.load(path, weights_only=True, mmap=True) if path.exists() else {}
+            if stored.get("after") == self._saved and stored["weights"].keys() <= weights.keys():
+                for name, tensor in stored["weights"].items():
+                    weights[name].data.copy_(tensor)
+        elif run.rank == 0 or run.plan.sharded:
+            now = digest(weights)
+            changed = {name for name in now if now[name] != self._saved.get(name)}
+            if not changed or now.keys() != self._saved.keys():
+                path.unlink(missing_ok=True)
+                return
+            names = sorted(changed.union(trained_names(run.plan)))
+            with replace_file(path) as file:
+                copies = {name: weights[name].cpu() for name in names}
+                torch.save({"after": self._saved, "weights": copies}, file)

@@ -1,0 +1,113 @@
+"""Puts a run's checkpoints on disk and deletes them, and touches no file that it did not make."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from stepmeter.checkpoint.finding import CheckpointError
+from stepmeter.checkpoint.retention import Saved
+from stepmeter.store import commit
+from stepmeter.store.damage import is_checkpoint
+from stepmeter.store.directory import RunDirectory
+from stepmeter.store.index import Index
+
+
+class Storage:
+    def __init__(self, folder: Path, directory: RunDirectory | None, suffix: str) -> None:
+        """Only rank 0 has the `directory`."""
+        self.folder = folder
+        self._directory = directory
+        self._suffix = suffix
+
+    def path(self, record: Saved) -> Path:
+        return Path(record.elsewhere or self.folder, record.name(self._suffix))
+
+    def open(self, saved: Sequence[Saved], resumed: Path | None, as_folder: bool) -> list[Saved]:
+        """Check that saves can work here, and give those of `saved` that still exist."""
+        assert self._directory is not None
+        try:
+            commit.probe(self.folder, as_folder)
+        except OSError as error:
+            raise CheckpointError(
+                f"Cannot put a checkpoint in place in {self.folder} ({error}). That takes a disk "
+                "which can rename files and folders. Mount gcsfuse with --rename-dir-limit or use "
+                "a bucket with a hierarchical namespace, or pass another run_dir to Monitor."
+            ) from error
+        self._directory.history.take_checkpoints()
+        places: list[str | None] = [None] if self._directory.history.continued else []
+        if resumed is not None and not (places and resumed.parent.samefile(self.folder)):
+            places.insert(0, str(resumed.absolute().parent))
+        index, found = Index.read(self.folder), []
+        for record in saved:
+            candidates = [record] if record.elsewhere else []
+            candidates += [record._replace(elsewhere=place) for place in places]
+            found += [each for each in candidates if self.path(each).exists()][:1]
+        return [self._with_owner(record, index) for record in found]
+
+    def place(self, record: Saved, saved: Sequence[Saved]) -> tuple[Path, Saved]:
+        """The folder to save in, and `record` with a name that is not someone else's."""
+        assert self._directory is not None
+        self._directory.take_over()
+        # The write itself reports a fault of the disk.
+        with contextlib.suppress(OSError):
+            self.folder = self._directory.prepare()
+            path = self.path(record)
+            if path.exists() and is_checkpoint(path) and not record.for_trainer:
+                made = Index.read(self.folder).maker_of(path)
+                is_this_runs = path in map(self.path, saved)
+                if made is None or (made.for_trainer and not is_this_runs):
+                    record = record._replace(renamed=True)
+        return self.folder, record
+
+    def commit(self, record: Saved, write: Callable[[Path], None], can_repeat: bool) -> int:
+        """Returns the size in bytes. `can_repeat` allows for a directory that moves meanwhile."""
+        moves = self._check_folder()
+        try:
+            with commit.staging(target := self.path(record)) as staged:
+                write(staged)
+                size_bytes = commit.seal(staged)
+                if self._directory is not None:
+                    # The checkpoint vouches for the logs up to its step.
+                    self._directory.sync()
+                if self._check_folder() != moves:
+                    raise CheckpointError("the run directory was renamed or removed meanwhile")
+                index = Index.read(self.folder)
+                index.add(target.name, staged, record.for_trainer)
+                index.write(self.folder)
+                commit.publish(staged, target)
+        except Exception:
+            if not can_repeat or self._check_folder() == moves:
+                raise
+            return self.commit(record, write, can_repeat)
+        return size_bytes
+
+    def adopt_additions(self, record: Saved) -> None:
+        """What the trainer's callbacks added on hearing of a checkpoint is part of it."""
+        with contextlib.suppress(OSError):
+            index, path = Index.read(self.folder), self.path(record)
+            if record.elsewhere is None and path.exists():
+                index.add(path.name, path, record.for_trainer)
+                index.write(self.folder)
+
+    def delete(self, records: Iterable[Saved]) -> None:
+        for record in records:
+            self._check_folder()
+            index, path = Index.read(self.folder), self.path(record)
+            made = index.maker_of(path)
+            if made is not None or path.name not in index.made:
+                # The Trainer deletes its own folders with whatever they hold.
+                commit.discard(path, None if made is None or made.for_trainer else made.files)
+            if not path.exists() and path.name in index.made:
+                del index.made[path.name]
+                index.write(self.folder)
+
+    def _check_folder(self) -> int:
+        if self._directory is None:
+            return 0
+        self.folder = self._directory.prepare()
+        return self._directory.moves
+
+    def _with_owner(self, record: Saved, index: Index) -> Saved:
+        """Without an index it cannot be told whether the Trainer asked for a folder."""
+        is_unknown = not self._suffix and self.path(record).name not in index.made
+        return record._replace(for_trainer=True) if is_unknown and not record.elsewhere else record

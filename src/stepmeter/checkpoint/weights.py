@@ -1,0 +1,84 @@
+"""This rank's share of a model's weights, reached without collectives, and a digest of them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stepmeter.engine.adapter import Plan
+
+Digest = dict[str, int]
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def live_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """What the model's state holds, without the collectives that asking for it can run."""
+    yield from model.named_parameters(remove_duplicate=False)
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for name, buffer in module.named_buffers(prefix, recurse=False):
+            if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
+                yield name, buffer
+
+
+def local_share(tensor: Any) -> Tensor | None:
+    """The same memory as an ordinary tensor outside autograd, if it can be had as one."""
+    tensor = getattr(tensor, "ds_tensor", tensor)
+    tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+        return None
+    if tensor.is_meta or tensor.is_quantized or not tensor.numel():
+        return None
+    share: Tensor = tensor.detach()
+    return torch.view_as_real(share) if share.is_complex() else share
+
+
+def local_weights(plan: Plan) -> dict[str, Tensor]:
+    # A sharded module shows whole weights after a forward pass. The optimizer has the shards.
+    named = enumerate(_optimized(plan)) if plan.sharded else live_weights(plan.model)
+    shares = ((str(name), local_share(tensor)) for name, tensor in named)
+    return {name: share for name, share in shares if share is not None}
+
+
+def trained_names(plan: Plan) -> list[str]:
+    """Of the `local_weights` that training can change, which leaves out a frozen base."""
+    if plan.sharded:
+        return list(local_weights(plan))
+    optimized = set(map(id, _optimized(plan)))
+    return [
+        name
+        for name, tensor in live_weights(plan.model)
+        if local_share(tensor) is not None
+        if tensor.requires_grad or id(tensor) in optimized or _is_statistic(tensor)
+    ]
+
+
+def digest(weights: Mapping[str, Tensor]) -> Digest:
+    """The sum of each tensor's bits, which takes no memory and is the same on every device."""
+    kinds = ((tensor, _INTEGERS[tensor.element_size()]) for tensor in weights.values())
+    sums = [tensor.view(kind).sum(dtype=kind) for tensor, kind in kinds]
+    return dict(zip(weights, map(int, sums), strict=True))
+
+
+def first_difference(saved: Mapping[str, Any], loaded: Mapping[str, Any]) -> str | None:
+    """The name of a tensor in `saved` that `loaded` lacks, or has with other values."""
+    for name, tensor in saved.items():
+        if (theirs := local_share(tensor)) is None:
+            continue
+        if name not in loaded:
+            return name
+        ours = local_share(loaded[name])
+        if ours is not None and not torch.equal(ours, theirs.to(ours.device, ours.dtype)):
+            return name
+    return None
+
+
+def _optimized(plan: Plan) -> Iterator[Tensor]:
+    groups = (group for optimizer in plan.optimizers for group in optimizer.param_groups)
+    return (parameter for group in groups for parameter in group["params"])
+
+
+def _is_statistic(tensor: Tensor) -> bool:
+    """Buffers of integers can be a whole quantized model."""
+    return not isinstance(tensor, nn.Parameter) and (tensor.is_floating_point() or not tensor.ndim)

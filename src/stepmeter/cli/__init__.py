@@ -1,0 +1,203 @@
+"""The `stepmeter` command. Each command imports what it needs, so that `--help` stays quick."""
+
+import contextlib
+from collections.abc import Iterator
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+_RunDir = Annotated[str, typer.Argument(metavar="RUN", help="A run directory.")]
+_Json = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]
+_EXTRAS = {
+    **dict.fromkeys(("jinja2", "plotly"), "report"),
+    **dict.fromkeys(("google_crc32c", "pyarrow", "tensorboard"), "export"),
+}
+
+
+class Format(StrEnum):
+    TENSORBOARD = "tensorboard"
+    PARQUET = "parquet"
+
+
+@app.callback()
+def main() -> None:
+    """A true record of every training step."""
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    script: Annotated[list[str], typer.Argument(help="A script, then its own arguments.")],
+    config: Annotated[
+        Path | None, typer.Option("--config", "-c", help="A YAML file that sets up the Monitor.")
+    ] = None,
+    run_dir: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Where the run's files go.")
+    ] = None,
+    resume: Annotated[
+        bool | None,
+        typer.Option(
+            "--resume/--fresh",
+            help="Go on from the last checkpoint, or start over. By default the same command goes "
+            "on if its config has a Checkpoint.",
+        ),
+    ] = None,
+    module: Annotated[
+        bool, typer.Option("--module", "-m", help="The script is a module, as in python -m.")
+    ] = False,
+) -> None:
+    """Run an unchanged Lightning or Hugging Face script with a Monitor."""
+    from stepmeter.launch.launcher import launch
+
+    try:
+        launch(script, config=config, run_dir=run_dir, resume=resume, module=module)
+    except ValueError as error:
+        _fail(error)
+
+
+@app.command()
+def summary(run_dir: _RunDir, as_json: _Json = False) -> None:
+    """Print the figures and verdict of a finished, live or killed run."""
+    from stepmeter.analysis.stored import read_summary
+    from stepmeter.analysis.summary_text import render_summary
+
+    with _one_line_errors():
+        figures = read_summary(run_dir)
+    _print(_json(figures) if as_json else render_summary(figures))
+
+
+@app.command()
+def watch(
+    run_dir: _RunDir,
+    once: Annotated[bool, typer.Option("--once", help="Show the run once, and exit.")] = False,
+    silent_after: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            min=0,
+            help="When to call the run silent. By default 30 s, or more if its steps or pauses "
+            "are long.",
+        ),
+    ] = None,
+) -> None:
+    """Follow a run until it ends."""
+    from stepmeter.cli.watch.view import follow
+
+    with _one_line_errors():
+        follow(run_dir, once=once, silent_after_seconds=silent_after)
+
+
+@app.command()
+def report(
+    run_dirs: Annotated[
+        list[str], typer.Argument(metavar="RUN...", help="Run directories, or folders of them.")
+    ],
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            help="By default stepmeter-report.html, in RUN or, for several runs, here.",
+        ),
+    ] = None,
+) -> None:
+    """Write one HTML file that opens offline. Several runs overlay."""
+    with _one_line_errors():
+        from stepmeter.cli.report.page import write_report
+
+        written = write_report(run_dirs, output)
+        # In a stream, these words might become part of the page.
+        if written.is_file() and not written.is_symlink():
+            _print(f"Wrote {written}")
+
+
+@app.command()
+def compare(
+    run_dirs: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="A B", help="Two runs, two folders of runs, or groups: A1 A2 vs B1 B2."
+        ),
+    ],
+    fail_if_slower: Annotated[
+        float | None,
+        typer.Option(
+            metavar="PERCENT",
+            min=0,
+            max=100,
+            help="Exit with status 1 if B is clearly slower, and by more than this.",
+        ),
+    ] = None,
+    as_json: _Json = False,
+) -> None:
+    """Say whether B does more work in a second than A, and what else changed."""
+    from stepmeter.analysis import comparison
+    from stepmeter.analysis.comparison_text import render_comparison
+
+    with _one_line_errors():
+        figures = comparison.compare(*comparison.split_sides(run_dirs))
+        _print(_json(figures) if as_json else render_comparison(figures))
+        failed = fail_if_slower is not None and comparison.is_slower(figures, fail_if_slower)
+    if failed:
+        typer.echo(f"stepmeter: B is slower by more than {fail_if_slower:g}%", err=True)
+        raise typer.Exit(1)
+
+
+@app.command()
+def export(
+    run_dir: _RunDir,
+    formats: Annotated[list[Format] | None, typer.Option("--to", help="By default both.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A folder. By default RUN/export.")
+    ] = None,
+) -> None:
+    """Write a run as TensorBoard events and as Parquet tables."""
+    from stepmeter.analysis.reading import read_run
+    from stepmeter.store.files import own_folder
+
+    with _one_line_errors():
+        from stepmeter.cli.export import to_parquet, to_tensorboard
+
+        stored = read_run(run_dir)
+        folder = output or own_folder(stored.path / "export")
+        for each in formats or Format:
+            write = to_parquet if each is Format.PARQUET else to_tensorboard
+            _print(f"Wrote {each} to {write(stored, folder)}")
+
+
+def _json(figures: Any) -> str:
+    import json
+
+    from stepmeter.store.encoding import json_safe
+
+    return json.dumps(json_safe(figures), indent=2)
+
+
+def _print(text: str) -> None:
+    from stepmeter.engine.console import Console
+
+    Console("default").print(text)
+
+
+@contextlib.contextmanager
+def _one_line_errors() -> Iterator[None]:
+    from stepmeter.text import printable
+
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        _fail(printable(str(error)))
+    except MemoryError:
+        _fail("the run does not fit in memory. Read it on a machine with more.")
+    except ModuleNotFoundError as error:
+        if (package := str(error.name).partition(".")[0]) not in _EXTRAS:
+            raise
+        _fail(f"this needs {package}. Install it with: pip install 'stepmeter[{_EXTRAS[package]}]'")
+
+
+def _fail(error: Exception | str) -> NoReturn:
+    typer.echo(f"stepmeter: {error}", err=True)
+    raise typer.Exit(2)

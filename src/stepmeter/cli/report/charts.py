@@ -1,0 +1,245 @@
+"""The report's charts as plotly.js traces, a few thousand points each however long the run."""
+
+import html
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from stepmeter.analysis.curves import Floats, extremes, ratios
+from stepmeter.analysis.notes import note
+from stepmeter.analysis.reading import StoredRun
+from stepmeter.analysis.rows import TIME_COLUMNS, part_times, so_far, steady, work, work_column
+from stepmeter.records.totals import LEDGER
+from stepmeter.store import layout
+from stepmeter.store.events import TENSOR_KINDS
+from stepmeter.store.tables import floats
+from stepmeter.text import plural
+
+COLUMNS = ("sequence_unit", "loss", "lr", "grad_norm", "batch_size", "units", "mfu", *TIME_COLUMNS)
+COLORS = (
+    *("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777"),
+    *("#0891b2", "#ca8a04", "#7c2d12", "#94a3b8"),
+)
+
+_BUCKETS = 1000
+_MOST_MARKS = 100
+_MOST_METRICS = 16
+_MOST_RANKS = 8
+_SPIKE_FACTOR = 50
+_MARKS = {
+    "phase": {"symbol": "diamond", "color": "#7c3aed"},
+    "save": {"symbol": "triangle-down", "color": "#64748b"},
+    "restart": {"symbol": "triangle-right", "color": "#d97706"},
+    "NaN or inf": {"symbol": "x", "color": "#dc2626"},
+}
+_GPU = {
+    "gpu_utilization_percent": "GPU utilisation (%)",
+    "sm_clock_mhz": "GPU clock (MHz)",
+    "power_watts": "GPU power (W)",
+    "temperature_celsius": "GPU temperature (°C)",
+}
+_MEMORY = ("weights", "gradients", "optimizer", "activations", "reserve", "other", "free")
+
+
+class Charts:
+    def __init__(self, runs: dict[str, StoredRun]) -> None:
+        self._charts: dict[str, dict[str, Any]] = {}
+        self._several = len(runs) > 1
+        # The runs share one budget of points.
+        self._buckets = max(_BUCKETS // len(runs), 4)
+        self._measure = work_column([run.steps for run in runs.values()])
+        self._unit = _label(plural(self._measure[1] if self._measure else "step"))
+        self._names = [_label(name) for name in runs]
+        self._runs = list(runs.values())
+        self._steady = [steady(run.steps, run.events) for run in self._runs]
+        self._metric_names = _other_metrics(self._runs)[:_MOST_METRICS]
+        self._marks = [self._marks_of(run) for run in self._runs]
+        for add in (self._loss, self._optimizer, self._speed, self._step_time, self._ledger):
+            for index, run in enumerate(self._runs):
+                add(index, run)
+        for add in (self._memory, self._gpu, self._tensors, self._metrics):
+            for index, run in enumerate(self._runs):
+                add(index, run)
+
+    def data(self) -> dict[str, Any]:
+        """For page.js, where every label is plotly markup."""
+        runs = [
+            {"name": name, "marks": marks, "axes": self._axes(run)}
+            for name, marks, run in zip(self._names, self._marks, self._runs, strict=True)
+        ]
+        return {"charts": list(self._charts.values()), "runs": runs, "unit": self._unit}
+
+    def _add(self, title: str, **trace: Any) -> dict[str, Any]:
+        chart = self._charts.setdefault(title, {"title": title, "traces": []})
+        chart["traces"].append(trace)
+        return chart
+
+    def _line(
+        self, title: str, run: int, steps: Any, values: Floats, what: str = "", **style: Any
+    ) -> None:
+        if not len(kept := extremes(values, style.pop("buckets", self._buckets))):
+            return
+        if "text" in style:
+            style["text"] = [_label(style["text"][place]) for place in kept]
+        name = " · ".join(filter(None, [self._names[run] * self._several, what]))
+        style["line"] = {"color": COLORS[run % len(COLORS)], "width": 1.6} | style.get("line", {})
+        style.setdefault("mode", "lines+markers" if len(kept) < 20 else "lines")
+        x, y = np.asarray(steps)[kept].tolist(), values[kept]
+        chart = self._add(title, run=run, name=name, x=x, y=_rounded(y), **style)
+        if y.min() > 0 and y.max() > _SPIKE_FACTOR * np.median(y) and "stackgroup" not in style:
+            chart["log"] = True
+
+    def _bar(self, title: str, run: int, part: str, place: int, value: float) -> None:
+        style = {"type": "bar", "orientation": "h", "marker": {"color": COLORS[place]}}
+        self._add(title, name=part, x=[value], y=[self._names[run]], **style)["bars"] = True
+
+    def _smoothed(self, steps: Any, top: Floats, bottom: Floats) -> tuple[Any, Floats]:
+        reach = min(self._buckets, len(top)) // 60
+        places, values = ratios(top, bottom, self._buckets, reach)
+        return np.asarray(steps)[places], values
+
+    def _loss(self, index: int, run: StoredRun) -> None:
+        steps, loss = run.steps["step"], floats(run.steps["loss"])
+        raw = {"opacity": 0.3, "line": {"width": 1}, "showlegend": not self._several}
+        self._line("Loss", index, steps, loss, "raw", **raw)
+        smoothed = self._smoothed(steps, loss, np.ones(len(loss)))
+        self._line("Loss", index, *smoothed, "smoothed", line={"width": 2.2})
+        line = {"dash": "dot"} | ({} if self._several else {"color": COLORS[1]})
+        style = {"line": line, "mode": "lines+markers"}
+        steps_validated, losses = run.metric(run.validation_loss_name())
+        self._line("Loss", index, steps_validated, losses, "validation", **style)
+
+    def _optimizer(self, index: int, run: StoredRun) -> None:
+        for title, column in (("Learning rate", "lr"), ("Gradient norm", "grad_norm")):
+            self._line(title, index, run.steps["step"], floats(run.steps[column]))
+
+    def _speed(self, index: int, run: StoredRun) -> None:
+        rows, used = run.steps, self._steady[index]
+        ms = np.where(used & (rows["step_ms"] > 0), rows["step_ms"], np.nan)
+        title = f"Throughput ({html.unescape(self._unit)}/s, without warm-up)"
+        amounts = {
+            title: work(rows, self._measure) * 1e3,
+            "MFU (%)": floats(rows["mfu"]) * ms * 100,
+        }
+        for title, top in amounts.items():
+            raw = {"opacity": 0.25, "line": {"width": 1}, "showlegend": False}
+            self._line(title, index, rows["step"], top / ms, "raw", **raw)
+            self._line(title, index, *self._smoothed(rows["step"], top, ms))
+
+    def _step_time(self, index: int, run: StoredRun) -> None:
+        rows, title = run.steps, "Step time (ms, without warm-up)"
+        counted = self._steady[index].astype(np.float64)
+        parts = {"": floats(rows["step_ms"])} if self._several else part_times(rows)
+        for part, ms in parts.items():
+            places, means = ratios(ms * counted, counted, self._buckets // 4)
+            style: dict[str, Any] = {}
+            if part:
+                color = COLORS[(*LEDGER, "other").index(part)]
+                style = {
+                    "stackgroup": "parts",
+                    "mode": "lines",
+                    "line": {"color": color, "width": 0},
+                }
+            self._line(title, index, rows["step"].to_numpy()[places], means, part, **style)
+
+    def _ledger(self, index: int, run: StoredRun) -> None:
+        for place, part in enumerate((*LEDGER, "other")):
+            if seconds := run.summary["seconds"][part]:
+                self._bar("Where the time went (s)", index, part, place, seconds)
+
+    def _memory(self, index: int, run: StoredRun) -> None:
+        for place, part in enumerate(_MEMORY):
+            if count := (run.summary["memory"] or {}).get(f"{part}_bytes"):
+                color = -1 if part == "free" else place
+                self._bar("Memory (MiB)", index, part, color, count / 2**20)
+
+    def _gpu(self, index: int, run: StoredRun) -> None:
+        by_rank = defaultdict(list)
+        for event in run.events_of("gpu_state"):
+            by_rank[event["rank"]].append(event)
+        # The rank that was held back is the one to look at.
+        held_back = (run.summary["throttling"] or {}).get("rank")
+        ranks = sorted(by_rank, key=lambda rank: (rank != held_back, rank))
+        ranks = ranks[: 1 if self._several else _MOST_RANKS]
+        for place, rank in enumerate(ranks):
+            events = by_rank[rank]
+            steps = [event["step"] for event in events]
+            text = [f"throttle: {event.get('throttle')}" for event in events]
+            line = {"color": COLORS[(index + place) % len(COLORS)]}
+            style = {"line": line, "text": text, "buckets": self._buckets // len(ranks)}
+            for field, title in _GPU.items():
+                values = np.array([event.get(field) for event in events], np.float64)
+                self._line(title, index, steps, values, f"rank {rank}", **style)
+
+    def _tensors(self, index: int, run: StoredRun) -> None:
+        events = run.events_of("abs_max")
+        for kind in TENSOR_KINDS:
+            largest = [_largest(event["modules"], f"{kind}_max") for event in events]
+            title = f"Largest {kind.replace('_grad', ' gradient')} of any module"
+            steps, values = [e["step"] for e in events], np.array([v for v, _ in largest])
+            self._line(title, index, steps, values, text=[name for _, name in largest])
+
+    def _metrics(self, index: int, run: StoredRun) -> None:
+        for name in self._metric_names:
+            self._line(f"Metric: {name}", index, *run.metric(name))
+
+    def _marks_of(self, run: StoredRun) -> list[dict[str, Any]]:
+        loss = run.steps["loss"]
+        is_bad = ~np.isfinite(floats(loss)) & loss.notna().to_numpy()
+        kept = (layout.CHECKPOINT.fullmatch(entry.name) for entry in run.path.iterdir())
+        saves = {event["step"] for event in run.events_of("checkpoint", "trainer_checkpoint")}
+        found = {
+            "phase": [(e["first_step"], note(e)) for e in run.events_of("phase")],
+            "save": [(s, "saved") for s in sorted(saves | {int(m[1]) for m in kept if m})],
+            "restart": [(e["step"], "resumed") for e in run.events_of("resume")],
+            "NaN or inf": [
+                (s, "not finite") for s in self._few(run.steps["step"][is_bad].tolist())
+            ],
+        }
+        thinned = {name: self._few(each) for name, each in found.items() if each}
+        return [
+            {
+                "name": name,
+                "marker": _MARKS[name],
+                "x": [step for step, _ in marks],
+                "text": [_label(text) for _, text in marks],
+            }
+            for name, marks in thinned.items()
+        ]
+
+    def _few(self, marks: list[Any]) -> list[Any]:
+        return marks[:: len(marks) // (min(_MOST_MARKS, self._buckets) + 1) + 1]
+
+    def _axes(self, run: StoredRun) -> dict[str, list[float]]:
+        """The work and time so far, where known, at some steps for the page to interpolate."""
+        rows = run.steps
+        evenly = np.linspace(1, len(rows), min(len(rows), self._buckets)).astype(int)
+        steps = np.append(0, evenly)
+        totals = {"time": so_far(rows, floats(rows["step_ms"]) / 1e3)}
+        if self._measure:
+            totals["work"] = so_far(rows, work(rows, self._measure))
+        known = {name: _rounded(sums[steps]) for name, sums in totals.items() if sums is not None}
+        return known | {"step": steps.tolist()}
+
+
+def _other_metrics(runs: list[StoredRun]) -> list[str]:
+    names = dict.fromkeys(name for run in runs for name in run.metric_names)
+    losses = {run.validation_loss_name() for run in runs}
+    return [name for name in names if name not in losses]
+
+
+def _largest(modules: dict[str, Any], field: str) -> tuple[float, str]:
+    values = ((float(each[field]), name) for name, each in modules.items() if field in each)
+    return max((pair for pair in values if math.isfinite(pair[0])), default=(np.nan, ""))
+
+
+def _label(text: str) -> str:
+    """plotly reads tags in its labels."""
+    return html.escape(text, quote=False)
+
+
+def _rounded(values: Iterable[float]) -> list[float]:
+    return [float(f"{value:.6g}") for value in values]

@@ -1,0 +1,95 @@
+"""Puts the verdicts, charts and plotly.js in one HTML file."""
+
+import os
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from plotly.offline import get_plotlyjs
+
+from stepmeter.analysis.notes import NOTABLE, note
+from stepmeter.analysis.options import differences, options_of
+from stepmeter.analysis.reading import StoredRun
+from stepmeter.analysis.rows import TOTALS_COLUMNS
+from stepmeter.analysis.stored import written_state
+from stepmeter.analysis.summary_text import render_summary
+from stepmeter.cli.report.charts import COLORS, COLUMNS, Charts
+from stepmeter.store import layout
+from stepmeter.store.encoding import json_safe
+from stepmeter.store.files import open_output, replace_file
+from stepmeter.store.finding import find_runs
+from stepmeter.text import duration, milliseconds, number, printable, rate
+
+_MOST_NOTES = 200
+
+
+def write_report(run_dirs: Sequence[str | os.PathLike[str]], output: Path | None = None) -> Path:
+    paths = list(dict.fromkeys(run.resolve() for each in run_dirs for run in find_runs(each)))
+    opened = replace_file if output is None else open_output
+    if output is None:
+        output = (paths[0] if len(paths) == 1 else Path()) / "stepmeter-report.html"
+    page = _render({name: _read(path) for name, path in _named(paths).items()})
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with opened(output) as file:
+        file.write(page.encode(errors="backslashreplace"))
+    return output
+
+
+def _read(path: Path) -> StoredRun:
+    """Without a summary, one pass over `steps.csv` serves both the charts and the figures."""
+    return StoredRun(path, COLUMNS if written_state(path).time else (*COLUMNS, *TOTALS_COLUMNS))
+
+
+def _named(paths: list[Path]) -> dict[str, Path]:
+    """By the shortest ends of their paths that tell them apart."""
+    homes = [path.parent if path.name == layout.SUBDIRECTORY else path for path in paths]
+    for length in range(1, max(len(path.parts) for path in paths)):
+        names = [printable(str(Path(*home.parts[-length:]))) for home in homes]
+        if len(set(names)) == len(paths):
+            return dict(zip(names, paths, strict=True))
+    return {printable(str(path)): path for path in paths}
+
+
+def _render(runs: dict[str, StoredRun]) -> str:
+    assets = files("stepmeter.cli.report")
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.filters["duration"] = duration
+    sides = [[run] for run in runs.values()]
+    options = {name: [value] for name, value in options_of(sides[0][0]).items()}
+    notes = [
+        (name, event["step"], note(event)[:500])
+        for name, run in runs.items()
+        for event in run.events_of(*NOTABLE)[-(_MOST_NOTES // len(runs) + 1) :]
+    ]
+    return environment.from_string((assets / "page.html").read_text("utf-8")).render(
+        runs=[_card(name, run) for name, run in runs.items()],
+        colors=COLORS,
+        data=json_safe(Charts(runs).data()),
+        options=differences(sides) if len(runs) > 1 else options,
+        notes=notes,
+        plotly=get_plotlyjs(),
+        script=(assets / "page.js").read_text("utf-8"),
+    )
+
+
+def _card(name: str, run: StoredRun) -> dict[str, Any]:
+    summary = run.summary
+    text, rates, loss = render_summary(summary), summary["wall_rates"], summary["loss"]["last"]
+    step_ms, mfu = summary["steady"]["step_ms"], summary["mfu"]
+    figures = {
+        "last loss": None if loss is None else number(float(loss)),
+        "throughput": rate(rates["units"], summary["unit"]) or rate(rates["samples"], "sample"),
+        "steady step": step_ms and f"{milliseconds(step_ms)} ms",
+        "MFU": mfu and f"{mfu:.1%}",
+        "first non-finite step": summary["first_non_finite_step"],
+    }
+    return {
+        "name": name,
+        "title": text.partition("\n")[0],
+        "text": text,
+        "findings": [summary["verdict"], *summary["verdict"]["also"]],
+        "figures": {label: value for label, value in figures.items() if value},
+    }

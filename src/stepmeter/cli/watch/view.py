@@ -1,0 +1,114 @@
+"""Draws a followed run: in place on a terminal, and as plain lines elsewhere."""
+
+import contextlib
+import os
+import sys
+import time
+
+import numpy as np
+import rich.console
+from rich.live import Live
+from rich.text import Text
+
+from stepmeter.analysis.curves import Floats, ratios
+from stepmeter.analysis.notes import note
+from stepmeter.analysis.rows import work, work_column
+from stepmeter.analysis.summary_text import render_summary, row
+from stepmeter.cli.watch.follower import Follower
+from stepmeter.engine.console import Console, encodable
+from stepmeter.store.finding import find_run
+from stepmeter.store.tables import floats
+from stepmeter.text import duration, join, milliseconds, number, printable, rate
+
+_POLL_SECONDS = 1.0
+_PLAIN_LINE_SECONDS = 10.0
+_RATE_STEPS = 50
+_BARS = "▁▂▃▄▅▆▇█"
+_CURVE_WIDTH = 48
+
+
+def follow(run_dir: str | os.PathLike[str], once: bool, silent_after_seconds: float | None) -> None:
+    view = View(Follower(find_run(run_dir)), silent_after_seconds)
+    plain, terminal = Console("default"), rich.console.Console()
+    with contextlib.suppress(KeyboardInterrupt):
+        if not once and terminal.is_interactive:
+            with Live(console=terminal, auto_refresh=False, screen=True) as live:
+                while not view.run.has_ended:
+                    text = Text(encodable(view.screen(), sys.stdout), no_wrap=True)
+                    text.highlight_regex(r"\A.*", "bold red" if view.silence() else "bold")
+                    live.update(text, refresh=True)
+                    time.sleep(_POLL_SECONDS)
+                    view.run.poll()
+        elif not once:
+            _print_lines(view, plain)
+    plain.print(view.screen())
+
+
+class View:
+    def __init__(self, run: Follower, silent_after_seconds: float | None = None) -> None:
+        self.run = run
+        self._silent_after_seconds = silent_after_seconds
+
+    def silence(self) -> str | None:
+        limit, seconds = self._silent_after_seconds, self.run.silent_seconds
+        if self.run.has_ended:
+            return None
+        if seconds <= (self.run.usual_silence_seconds if limit is None else limit):
+            return None
+        return f"silent for {duration(seconds)}: killed, stuck or in a long pause"
+
+    def status(self) -> str:
+        step, latest = self.run.summary["steps"], self.run.latest
+        total = latest.get("resume", latest.get("start", {})).get("total_steps")
+        fields = [f"step {step}/{total}" if total else f"step {step}"]
+        rows = self.run.recent[-_RATE_STEPS:]
+        if silence := self.silence():
+            return join([silence, *fields])
+        if len(rows) and not self.run.has_ended and (step_ms := rows["step_ms"].mean()):
+            measure = work_column([rows])
+            if total and total > step:
+                fields.append(f"{duration((total - step) * step_ms / 1e3)} of steps left")
+            fields.append(f"{milliseconds(step_ms)} ms/step")
+            if measure:
+                fields.append(
+                    rate(np.nanmean(work(rows, measure)) / step_ms * 1e3, measure[1]) or ""
+                )
+            fields += [f"loss {number(loss)}" for loss in floats(rows["loss"].dropna())[-1:]]
+        return join(fields)
+
+    def screen(self) -> str:
+        run = self.run
+        lines = [self.status(), row("run", printable(str(run.path)))]
+        for name in ("loss", "grad_norm", "lr", "step_ms"):
+            if run.recent[name].count():
+                values = floats(run.recent[name].dropna())
+                lines.append(row(name, f"{_sparkline(values)} {number(values[-1])}"))
+        if gpu := run.latest.get("gpu_state"):
+            units = {"gpu_utilization_percent": "% busy", "sm_clock_mhz": " MHz"}
+            units |= {"power_watts": " W", "temperature_celsius": " °C"}
+            shown = (f"{gpu[k]:.0f}{unit}" for k, unit in units.items() if gpu.get(k) is not None)
+            lines.append(row(f"GPU {gpu.get('rank')}", join(shown)))
+        lines += [row(f"step {event['step']}", printable(note(event))) for event in run.notes]
+        lines += ["", render_summary(run.summary)]
+        return "\n".join(map(printable, "\n".join(lines).split("\n")))
+
+
+def _print_lines(view: View, console: Console) -> None:
+    printed, was_silent = -np.inf, False
+    while not view.run.has_ended:
+        is_silent = view.silence() is not None
+        is_due = not is_silent and time.monotonic() - printed >= _PLAIN_LINE_SECONDS
+        if is_due or is_silent != was_silent:
+            console.print(printable(view.status()))
+            printed, was_silent = time.monotonic(), is_silent
+        time.sleep(_POLL_SECONDS)
+        view.run.poll()
+
+
+def _sparkline(values: Floats) -> str:
+    _, means = ratios(values, np.ones(len(values)), _CURVE_WIDTH)
+    if not len(means) or encodable(_BARS, sys.stdout) != _BARS:
+        return ""
+    # Rounding error in the means of a constant is no trend.
+    span = max(np.ptp(means), 1e-6 * np.abs(means).max()) or 1
+    return "".join(_BARS[round(level)] for level in (means - means.min()) / span * (len(_BARS) - 1))

@@ -1,1 +1,0 @@
-"""Records, the Callback base and the engine that every adapter drives."""

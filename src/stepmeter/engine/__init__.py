@@ -1,0 +1,1 @@
+"""Records each step, and carries out what callbacks request between steps."""

@@ -1,0 +1,54 @@
+"""Clocks that chain one mark per boundary, so that the parts of a step add up to it."""
+
+from itertools import pairwise
+from time import perf_counter
+from typing import Any
+
+from stepmeter.engine.device import Event, Queue
+from stepmeter.records.types import Part
+
+Marks = list[tuple[Part, Any]]
+Spans = list[tuple[Part, float]]
+
+
+class HostClock:
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        self.marks: Marks = []
+        self.enter(Part.OTHER)
+
+    def enter(self, part: Part) -> None:
+        """Charge the time from now until the next mark to `part`."""
+        self.marks.append((part, perf_counter()))
+
+    def cut(self) -> Marks:
+        """End a step. Its last mark is also the next step's first."""
+        self.enter(Part.OTHER)
+        marks = self.marks
+        self.marks = [marks[-1]]
+        return marks
+
+    def spans(self, marks: Marks) -> Spans:
+        """Each stretch between `marks`, in milliseconds. The device must have passed them."""
+        return [(part, (end - start) * 1e3) for (part, start), (_, end) in pairwise(marks)]
+
+
+class EventClock(HostClock):
+    """Reads the time at which the device, not the host, passed each mark."""
+
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+        self._pool: list[Event] = []
+        super().__init__()
+
+    def enter(self, part: Part) -> None:
+        event = self._pool.pop() if self._pool else self._queue.new_event()
+        self._queue.record(event)
+        self.marks.append((part, event))
+
+    def spans(self, marks: Marks) -> Spans:
+        spans = [(part, start.elapsed_time(end)) for (part, start), (_, end) in pairwise(marks)]
+        self._pool += [event for _, event in marks[:-1]]
+        return spans

@@ -1,0 +1,210 @@
+"""Counts the samples and units of a batch without reading a value from the device."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stepmeter.checks import is_amount
+from stepmeter.engine.batches import (
+    leaves_of,
+    lists_samples,
+    main_input,
+    rows_of,
+    same_layout,
+    values_of,
+)
+from stepmeter.store.secrets import safe_name
+
+Count = Tensor | float
+Counts = tuple[Count, Count, float, int]
+"""Samples, real units, all positions (each NaN when unknown), and the batch's rows."""
+
+UNKNOWN = math.nan
+IGNORED_LABEL = -100
+# Up to here, counting in Python beats the cost of one torch operation.
+_FEW_POSITIONS = 256
+_TOKEN_DTYPES = (torch.int64, torch.int32)
+_MAIN_INPUTS = ("input_ids", "pixel_values", "input_features", "input_values", "inputs_embeds")
+_MASKS = ("attention_mask", "attn_mask")
+_BOUNDS = ("cu_seq_lens_q", "cu_seqlens", "cu_seq_lens")
+
+
+@dataclasses.dataclass(frozen=True)
+class Counting:
+    """How the user wants batches counted. What is `None` is worked out from the batch."""
+
+    samples: Callable[[Any], Count] | None = None
+    units: Callable[[Any], Count] | None = None
+    source_units: Callable[[Any], Count] | float | None = None
+    unit: str = "token"
+    source_unit: str = "byte"
+
+    def __post_init__(self) -> None:
+        for name in ("samples", "units"):
+            if (value := getattr(self, name)) is not None and not callable(value):
+                raise TypeError(
+                    f"{name} must be a function of the batch, such as "
+                    f"{name}=lambda batch: len(batch[0]); got {value!r}"
+                )
+        per_sample = self.source_units
+        if not (
+            per_sample is None or callable(per_sample) or (is_amount(per_sample) and per_sample)
+        ):
+            raise ValueError(
+                "source_units must be a function of the batch or a positive figure for each "
+                f"sample; got {per_sample!r}"
+            )
+        for name in ("unit", "source_unit"):
+            if not isinstance(value := getattr(self, name), str) or not value.strip():
+                raise ValueError(f'{name} must be a name such as "frame"; got {value!r}')
+            object.__setattr__(self, name, safe_name(value))
+
+
+def length_of(data: Any) -> int | None:
+    """A loader over a stream has `__len__` too, but it raises."""
+    try:
+        return len(data)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def padding_id(model: nn.Module) -> int | None:
+    """The id that the model's first embedding treats as padding."""
+    return next((m.padding_idx for m in model.modules() if isinstance(m, nn.Embedding)), None)
+
+
+def count_real(mask: Tensor) -> Count:
+    if not mask.is_cpu:
+        return torch.count_nonzero(mask)
+    positions = mask.numel()
+    if positions <= _FEW_POSITIONS and mask.ndim == 2:
+        return positions - sum([row.count(0) for row in mask.tolist()])
+    return int(torch.count_nonzero(mask))
+
+
+def count_batch(
+    batch: Any, pad_id: int | None = None, count_mask: Callable[[Tensor], Count] = count_real
+) -> Counts:
+    if type(batch) is dict or isinstance(batch, Mapping):
+        mask = batch.get("attention_mask")
+        # The usual batch, with as few calls into torch as can be.
+        if type(mask) is Tensor and "position_ids" not in batch and len(shape := mask.shape) == 2:
+            return shape[0], count_mask(mask), shape[0] * shape[1], shape[0]
+        ids = batch.get("input_ids")
+        if isinstance(ids, Tensor) and ids.ndim == 2 and not ids.is_nested:
+            return _count_named(batch, ids, count_mask)
+        parts: Any = batch.values()
+    else:
+        parts = batch if isinstance(batch, list | tuple) else ()
+    if type(next(iter(parts), None)) is not Tensor and (several := _count_several(batch, pad_id)):
+        return several
+    leaves = list(leaves_of(batch, None))
+    named = {name: leaf for name, leaf in reversed(leaves) if name and isinstance(leaf, Tensor)}
+    main = next((named[name] for name in _MAIN_INPUTS if name in named), None)
+    if main is None:
+        main = main_input([leaf for _, leaf in leaves])
+    if main is None:
+        return UNKNOWN, UNKNOWN, UNKNOWN, 0
+    rows = rows_of(main)
+    if not isinstance(main, Tensor):
+        return rows, UNKNOWN, UNKNOWN, rows
+    if main.is_nested:
+        return rows, main.numel(), main.numel(), rows
+    masks = [
+        leaf
+        for name, leaf in leaves
+        if name and name.endswith(_MASKS) and isinstance(leaf, Tensor) and leaf.ndim == 2
+    ]
+    plain = masks and [leaf for name, leaf in leaves if name == "attention_mask"]
+    if masks and len(plain) != 1:
+        masks = plain or masks
+        if any(len(mask) != rows for mask in plain):
+            return UNKNOWN, sum(map(count_real, masks)), sum(mask.numel() for mask in masks), 0
+        return rows, sum(map(count_real, masks)), sum(mask.numel() for mask in masks), rows
+    if masks or "input_ids" in named:
+        return _count_named(named, main, count_mask)
+    if main.ndim == 2 and main.dtype in _TOKEN_DTYPES:
+        alike = [leaf for _, leaf in leaves if isinstance(leaf, Tensor) and leaf is not main]
+        return rows, _real_tokens(main, alike, named.get("mask"), pad_id), main.numel(), rows
+    return rows, UNKNOWN, UNKNOWN, rows
+
+
+def _count_several(batch: Any, pad_id: int | None) -> Counts | None:
+    """Batches side by side. They may come from several loaders or be the sides of pairs, so their
+    units add up but their samples cannot be told."""
+    parts = list(batch.values()) if isinstance(batch, Mapping) else batch
+    if (
+        not isinstance(parts, list | tuple)
+        or len(parts) < 2
+        or not all(isinstance(part, Mapping | list | tuple) for part in parts)
+        or (parts is batch and lists_samples(parts, nested=False))
+    ):
+        return None
+    _, units, positions, rows = zip(*(count_batch(part, pad_id) for part in parts), strict=True)
+    tensors = all(isinstance(leaf, Tensor) for part in parts for leaf in values_of(part))
+    twins = same_layout(parts) and (tensors or isinstance(parts[0], Mapping))
+    if twins or len(set(rows) - {0}) > 1:
+        return UNKNOWN, sum(units), sum(positions), 0
+    return None
+
+
+def _count_named(
+    batch: Mapping[str, Any], main: Tensor, count_mask: Callable[[Tensor], Count]
+) -> Counts:
+    """A batch with the names that tokenizers and their collators use."""
+    mask = batch.get("attention_mask")
+    places = batch.get("position_ids")
+    rows = main.shape[0] if main.ndim > 1 else 1
+    if isinstance(mask, Tensor) and mask.ndim > 1 and (mask.ndim == 2 or mask.shape == main.shape):
+        if isinstance(places, Tensor) and places.shape == mask.shape:
+            starts = (places == 0).logical_and_(mask).sum(1).clamp_(min=1).sum()
+            return starts, count_mask(mask), mask.numel(), rows
+        return rows, count_mask(mask), mask.numel(), rows
+    positions = main.numel()
+    for name in _BOUNDS:
+        if isinstance(bounds := batch.get(name), Tensor):
+            return *_count_bounded(bounds.flatten(), main, batch.get("labels")), positions, rows
+    if isinstance(places, Tensor) and places.shape == main.shape and positions > rows:
+        return *_count_packed(places.reshape(rows, -1)), positions, rows
+    # A mask of any other shape hides padding that cannot be told cheaply.
+    return rows, positions if mask is None else UNKNOWN, positions, rows
+
+
+def _count_bounded(bounds: Tensor, ids: Tensor, labels: object) -> tuple[Tensor, Tensor]:
+    """Collators round the bounds up with empty sequences, and list a row's padding as one."""
+    lengths = bounds.diff()
+    if isinstance(labels, Tensor) and labels.shape == ids.shape and ids.device == bounds.device:
+        # Padding repeats one id up to the row's end, and nothing is learnt from it.
+        content = (ids != ids[..., -1:]).logical_or_(labels != IGNORED_LABEL)
+        before_end = content.flip(-1).cumsum(-1).flip(-1) > 0
+        so_far = nn.functional.pad(before_end.flatten().cumsum(0), (1, 0))
+        lengths = lengths * (so_far[bounds.clamp(max=ids.numel())].diff() > 0)
+    return torch.count_nonzero(lengths), lengths.sum()
+
+
+def _count_packed(places: Tensor) -> tuple[Tensor, Tensor]:
+    """Each sample's positions start again from 0. A row's trailing zeros are padding."""
+    continued = places != 0
+    reach = torch.arange(1, places.shape[1] + 1, device=places.device)
+    units = (continued * reach).amax(1).sum()
+    return units - continued[:, 1:].sum(), units
+
+
+def _real_tokens(
+    ids: Tensor, others: list[Tensor], named_mask: Tensor | None, pad_id: int | None
+) -> Count:
+    if named_mask is not None and named_mask.shape == ids.shape:
+        return count_real(named_mask)
+    unmasked = ids.numel() if pad_id is None else count_real(ids != pad_id)
+    if others and (second := others[0]).shape == ids.shape:
+        if second.dtype == torch.bool:
+            return count_real(second)
+        if len(others) > 1:
+            # In (ids, mask, labels) only its values show that the second tensor is a mask.
+            is_mask = (second * second == second).all()
+            return torch.where(is_mask, torch.count_nonzero(second), unmasked)
+    return unmasked

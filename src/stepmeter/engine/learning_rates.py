@@ -1,0 +1,124 @@
+"""Sets the optimizers' learning rates for a run's schedules."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from stepmeter.engine.adapter import Adapter, Plan
+from stepmeter.schedules import Schedule
+
+
+class _Scaled(NamedTuple):
+    base: Any
+    rate: Any
+    version: int | None
+
+
+class LearningRates:
+    def __init__(self, plan: Plan, adapter: Adapter) -> None:
+        self._plan = plan
+        self._adapter = adapter
+        self.active = False
+        self._owner: str | None = None
+        """What claimed the rates for a schedule."""
+        self.schedule: Schedule | None = None
+        self.phase_schedule: tuple[Schedule, int] | None = None
+        """A schedule that stands in for `schedule`, and the steps done before it began."""
+        self.factor = 1.0
+        self.floor = 0.0
+        """The factor takes the first group's rate no lower than this."""
+        self._scaled: dict[Optimizer, list[_Scaled]] = {}
+
+    def claim(self, owner: str) -> None:
+        """From now on schedules set the rates, in place of the trainer's default scheduler."""
+        if self._owner is None:
+            self._owner = owner
+            self.refuse_rival(self._plan.scheduler)
+            self.active = True
+            self._adapter.hand_over_rates(replace_scheduler=True)
+
+    def refuse_rival(self, scheduler: str | None) -> None:
+        if self._owner is not None and scheduler is not None:
+            raise ValueError(
+                f"Both {self._owner} and the trainer's {scheduler} would set the learning "
+                "rate. Remove one of them."
+            )
+
+    def claim_factor(self) -> None:
+        """From now on `factor` multiplies whatever sets the rates."""
+        self.active = True
+        self._adapter.hand_over_rates(replace_scheduler=False)
+
+    def prepare(self, completed_steps: int) -> None:
+        """Set the rates for the next step."""
+        if self._owner is None:
+            for optimizer in self._plan.optimizers:
+                self.scale(optimizer)
+            return
+        first, rate, under_way = None, 0.0, False
+        for optimizer in self._plan.optimizers:
+            for group in optimizer.param_groups:
+                # Kept where torch's schedulers keep it, so that it is saved with the optimizer.
+                if (initial := group.get("initial_lr")) is None:
+                    initial = float(group["lr"])
+                    if under_way and first and rate:
+                        # A group that joins later starts at the rate that it was given.
+                        initial *= float(first) / rate
+                    group["initial_lr"] = initial
+                elif first is None:
+                    under_way = True
+                if first is None:
+                    first = initial
+                    rate = self._reduced(self._scheduled_rate(completed_steps, initial))
+                if initial != first and not first:
+                    raise ValueError(
+                        "A schedule keeps each parameter group's ratio to the first one, whose "
+                        "rate is 0. Give the first group a positive rate."
+                    )
+                _set_rate(group, rate if initial == first else rate * float(initial / first))
+
+    def scale(self, optimizer: Optimizer) -> None:
+        """Apply the factor to another scheduler's rates, until `restore`."""
+        if self.factor == 1.0 or self._owner is not None:
+            return
+        self.restore(optimizer)
+        factor = self.factor
+        if self.floor and (first := float(optimizer.param_groups[0]["lr"])):
+            factor = self._reduced(first) / first
+        scaled = self._scaled[optimizer] = []
+        for group in optimizer.param_groups:
+            base = group["lr"].clone() if isinstance(group["lr"], Tensor) else group["lr"]
+            _set_rate(group, base * factor)
+            scaled.append(_Scaled(base, group["lr"], _version(group["lr"])))
+
+    def restore(self, optimizer: Optimizer | None = None) -> None:
+        """A scheduler that builds on the last rate would compound the factor if it saw it."""
+        for each in list(self._scaled):
+            if optimizer is None or optimizer.param_groups is each.param_groups:
+                for group, scaled in zip(each.param_groups, self._scaled.pop(each), strict=False):
+                    # Any rate but the very one that we left there is the user's new base.
+                    if group["lr"] is scaled.rate and _version(scaled.rate) == scaled.version:
+                        _set_rate(group, scaled.base)
+
+    def _scheduled_rate(self, completed_steps: int, initial: float) -> float:
+        if self.phase_schedule is not None:
+            schedule, start = self.phase_schedule
+            return schedule(completed_steps - start)
+        return float(initial) if self.schedule is None else self.schedule(completed_steps)
+
+    def _reduced(self, rate: float) -> float:
+        return rate if self.factor == 1.0 else max(rate * self.factor, min(rate, self.floor))
+
+
+def _version(rate: Any) -> int | None:
+    """Tells of a write to a tensor without reading the device."""
+    return rate._version if isinstance(rate, Tensor) else None
+
+
+def _set_rate(group: dict[str, Any], rate: Any) -> None:
+    # A compiled or captured optimizer reads its rate from one fixed tensor.
+    if type(group["lr"]) is not float and isinstance(group["lr"], Tensor):
+        group["lr"].fill_(rate)
+    else:
+        group["lr"] = rate

@@ -1,0 +1,132 @@
+"""Carries each step's numbers over the ranks and off the device, at a fixed lag.
+
+A step is read when `LAG` newer ones have been sent, never when it happens to be ready:
+otherwise ranks would act on the same step at different times.
+"""
+
+import time
+from collections import deque
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepmeter.engine.clock import EventClock, HostClock
+from stepmeter.engine.counting import count_real
+from stepmeter.engine.device import Queue
+from stepmeter.engine.ranks import Ranks
+from stepmeter.engine.ring import Ring
+from stepmeter.engine.step_sums import NORM_SQUARED, UNITS, Keep, StepSums, Value
+
+LAG = 2
+# Up to here a mask is cheaper to copy whole than to count on the device, which takes 3 kernels.
+_MOST_MASK_POSITIONS = 1 << 15
+
+
+class _Parcel(NamedTuple):
+    tally: StepSums
+    summed: Tensor | None
+    """Will hold the tally's sums over all ranks."""
+    is_ready: Any
+    wait: Any
+
+
+class ReadBack:
+    def __init__(self, queue: Queue | None, ranks: Ranks) -> None:
+        self.clock = HostClock() if queue is None else EventClock(queue)
+        self.on_device = queue is not None
+        self.lag = LAG if self.on_device or ranks.world_size > 1 else 0
+        self.in_flight: deque[_Parcel] = deque()
+        self.keep: Keep = Tensor.item
+        """Gives a float, or a host tensor that is valid when the step has arrived."""
+        self._queue = queue
+        self._ranks = ranks
+        self._shared = ranks.world_size > 1
+        if queue is not None:
+            self._ring = Ring(queue, LAG + 1)
+            self.keep = self._fetch
+
+    def add(self, tally: StepSums, place: int, value: Tensor) -> None:
+        """Add a loss, a count, a mask's real positions or a norm's square to its sum."""
+        if self._queue is None or (remote := self._queue.own(value)) is None:
+            tally.sums[place] += _amount(place, value)
+        elif self._shared:
+            amount = torch.count_nonzero(remote) if _is_mask(place, remote) else remote.reshape(())
+            amount = amount.to(torch.float64, copy=True)
+            tally.held.append((place, amount.square_() if place == NORM_SQUARED else amount))
+        else:
+            if _is_mask(place, remote) and remote.numel() > _MOST_MASK_POSITIONS:
+                remote = torch.count_nonzero(remote)
+            tally.held.append((place, self._ring.fetch(remote)))
+
+    def send(self, tally: StepSums) -> None:
+        """End the step on the clock, and start its numbers on their way."""
+        if self._queue is None:
+            tally.marks = self.clock.cut()
+            vector = self._ranks.tensor(tally.sums)
+            work = self._ranks.start_sum(vector)
+            self.in_flight.append(_Parcel(tally, vector, work.is_completed, work.wait))
+            return
+        summed = (
+            self._ring.fetch(self._sum_over_ranks(self._queue, tally)) if self._shared else None
+        )
+        tally.marks = self.clock.cut()
+        last_event = tally.marks[-1][1]
+        self.in_flight.append(_Parcel(tally, summed, last_event.query, last_event.synchronize))
+        self._ring.turn()
+
+    def receive(self) -> StepSums:
+        tally, summed, _, wait = self.in_flight[0]
+        wait()
+        if summed is not None:
+            tally.sums = summed.tolist()
+        held, tally.held = tally.held, []
+        for place, cell in held:
+            tally.sums[place] += _amount(place, cell)
+        if tally.lr is not None:
+            tally.lr = float(tally.lr)
+        for means in tally.scalars.values() if tally.scalars else ():
+            means.settle()
+        self.in_flight.popleft()
+        return tally
+
+    def wait_for_device(self) -> None:
+        """Make what was kept since the last step readable."""
+        if self._queue is not None and self._ring.used:
+            event = self._queue.new_event()
+            self._queue.record(event)
+            event.synchronize()
+
+    def next_arrives_within(self, seconds: float) -> bool:
+        """After an error another rank may be gone, and an open-ended wait would never return."""
+        deadline = time.monotonic() + seconds
+        while not self.in_flight[0].is_ready():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.001)
+        return True
+
+    def _fetch(self, value: Tensor) -> Value:
+        assert self._queue is not None
+        remote = self._queue.own(value)
+        return value.item() if remote is None else self._ring.fetch(remote)
+
+    def _sum_over_ranks(self, queue: Queue, tally: StepSums) -> Tensor:
+        vector = queue.upload(tally.sums)
+        held, tally.held = tally.held, []
+        for place, amount in held:
+            vector[place].add_(amount)
+        # With NCCL this makes the stream wait, not the host.
+        self._ranks.start_sum(vector).wait()
+        return vector
+
+
+def _is_mask(place: int, value: Tensor) -> bool:
+    return place == UNITS and value.ndim > 1
+
+
+def _amount(place: int, value: Tensor) -> float:
+    if _is_mask(place, value):
+        return float(count_real(value))
+    amount = value.item()
+    return amount * amount if place == NORM_SQUARED else amount

@@ -1,0 +1,31 @@
+"""Tells whether a signal handler or a hook has cut into stepmeter's own work."""
+
+from types import FrameType
+
+# The adapters are left out: their wrappers are on the stack for the whole of training.
+_PACKAGES = tuple(
+    f"stepmeter.{name}."
+    for name in ("engine", "records", "callbacks", "checkpoint", "store", "tensors", "mfu")
+)
+_STEP_WRAPPERS = tuple(f"stepmeter.{name}.steps" for name in ("lightning", "transformers"))
+
+
+def is_inside_engine(frame: FrameType | None) -> bool:
+    """Whether `frame` or a caller of it is halfway through changing a run's state.
+
+    It looks at the stack, because a flag would have to be set and cleared in every step.
+    """
+    return _is_called_from(frame, _PACKAGES)
+
+
+def is_inside_step(frame: FrameType | None) -> bool:
+    """Whether it is in a forward pass, a backward pass or an update."""
+    return _is_called_from(frame, _STEP_WRAPPERS)
+
+
+def _is_called_from(frame: FrameType | None, modules: tuple[str, ...]) -> bool:
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").startswith(modules):
+            return True
+        frame = frame.f_back
+    return False

@@ -1,1 +1,0 @@
-"""The training FLOPs of a micro-batch: by formula for transformers, else by counting operators."""

@@ -1,0 +1,1 @@
+"""Gives an unchanged script a `Monitor`, and resumes it by itself."""

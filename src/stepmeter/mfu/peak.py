@@ -1,0 +1,104 @@
+"""Finds the peak that MFU is held to, and says what the figure rests on or why there is none."""
+
+from collections import Counter
+from typing import Literal
+
+import torch
+
+from stepmeter.analysis.summary_text import row, speed_of_light_text
+from stepmeter.engine.run import Run
+from stepmeter.hardware import peaks
+from stepmeter.mfu.description import FlopDescription
+from stepmeter.mfu.observer import OperatorObserver
+
+
+class PeakThroughput:
+    """Sets `run.peak_flops`."""
+
+    def __init__(self, run: Run, peak: float | Literal["measure"] | None) -> None:
+        self._run = run
+        self._given = peak
+        self._device_name = peaks.device_name(run.plan.device)
+        # Every listed device has this rate.
+        self.has_peak = bool(peak or peaks.peak_flops(self._device_name, "fp32"))
+        is_mixed = len(set(run.ranks.gather(self._device_name))) > 1
+        self._dtype = run.plan.autocast_dtype
+        self._measured: dict[peaks.MatmulDtype, float] = {}
+        self._hinted = False
+        if is_mixed and not isinstance(peak, float):
+            self.has_peak = False
+            self._device_name, self._given = "several kinds of device", None
+        if self.has_peak:
+            self._peak(self._matmul_dtype(None))  # A measurement is best made before any step.
+        else:
+            self.hint(f"the peak of {self._device_name!r} is unknown", "peak")
+
+    @property
+    def doubts_dtype(self) -> bool:
+        """The user's code may open an autocast region that the trainer knows nothing of."""
+        looks_wide = self._matmul_dtype(None) in ("fp32", "tf32")
+        return looks_wide and self.has_peak and not isinstance(self._given, float)
+
+    def announce(
+        self, description: FlopDescription | None, seen: OperatorObserver | None = None
+    ) -> None:
+        run = self._run
+        if seen and (by_dtype := seen.flops_by_dtype):
+            usual = max(by_dtype, key=by_dtype.__getitem__)
+            # The products that a formula's model shows may be few, and not its usual ones.
+            counted = description is not None and description.method != "formula"
+            if counted or self.doubts_dtype or usual.itemsize == 1:
+                self._dtype = usual
+        dtype = self._matmul_dtype(description)
+        peak, source = self._peak(dtype)
+        run.peak_flops = peak and peak * run.plan.world_size
+        if peak is None and self.has_peak:
+            self.hint(f"the peak of {self._device_name!r} in this dtype is unknown", "peak")
+        if description is None:
+            return
+        flops = sum(description.parts.values()) or None
+        run.totals.speed_of_light = light = {
+            "method": description.method,
+            "per": description.per,
+            "flops": flops,
+            "parts": description.parts,
+            "device": self._device_name,
+            "dtype": dtype,
+            "peak_flops": peak,
+            "peak_source": source if peak else None,
+            "ideal_per_second": run.peak_flops / flops if run.peak_flops and flops else None,
+        }
+        run.event("speed_of_light", **light)
+        run.console.print(row("light speed", speed_of_light_text(light)), "verbose")
+
+    def hint(self, reason: str, missing: Literal["flops", "peak"] = "flops") -> None:
+        if self._hinted:
+            return
+        self._hinted = True
+        fix = 'peak=FLOPS_PER_SECOND or "measure"' if missing == "peak" else "flops=..."
+        text = f"MFU is blank: {reason}. Pass sm.Mfu({fix})."
+        if self.has_peak or self._run.plan.device.type != "cpu":
+            self._run.warn(text)
+        else:
+            self._run.console.print(text, "verbose")
+
+    def _matmul_dtype(self, description: FlopDescription | None) -> peaks.MatmulDtype | None:
+        elements: Counter[torch.dtype] = Counter()
+        for parameter in self._run.model.parameters():
+            if parameter.is_floating_point() and not torch.nn.parameter.is_lazy(parameter):
+                elements[parameter.dtype] += parameter.numel()
+        weights = max(elements, key=elements.__getitem__, default=torch.float32)
+        parts = description.parts if description else {}
+        convolutions = parts.get("convolution", 0) > sum(parts.values()) / 2
+        device = self._run.plan.device
+        return peaks.matmul_dtype(self._dtype, weights, device, convolutions=convolutions)
+
+    def _peak(self, dtype: peaks.MatmulDtype | None) -> tuple[float | None, str]:
+        given = self._given
+        if isinstance(given, float):
+            return given, "user"
+        if dtype is None or given is None:
+            return dtype and peaks.peak_flops(self._device_name, dtype), "datasheet"
+        if dtype not in self._measured:
+            self._measured[dtype] = peaks.measure_peak_flops(self._run.plan.device, dtype)
+        return self._measured[dtype], "measured"

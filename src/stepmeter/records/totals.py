@@ -1,0 +1,210 @@
+"""Running figures of a whole run, over all its attempts, in memory that does not grow."""
+
+import math
+from typing import Any
+
+import msgspec
+from msgspec import Struct, field
+
+from stepmeter.records.distribution import Distribution
+from stepmeter.records.improvement import improves, plain_mode
+from stepmeter.records.pace import Pace
+from stepmeter.records.types import Evaluation, Step
+
+LEDGER = (
+    "startup",
+    "data",
+    "forward",
+    "backward",
+    "optimizer",
+    "validation",
+    "checkpoint",
+    "lost",
+)
+
+
+class Mean(Struct):
+    total: float = 0.0
+    count: int = 0
+
+    @property
+    def value(self) -> float | None:
+        return self.total / self.count if self.count else None
+
+
+class Work(Struct):
+    """An amount of work, with the time of just those steps in which it was counted."""
+
+    amount: float = 0.0
+    wall_ms: float = 0.0
+    gpu_amount: float = 0.0
+    gpu_ms: float = 0.0
+
+    def add(self, amount: float, step: Step) -> None:
+        self.amount += amount
+        self.wall_ms += step.step_ms
+        if step.gpu_ms is not None:
+            self.gpu_amount += amount
+            self.gpu_ms += step.gpu_ms
+
+    @property
+    def total(self) -> float | None:
+        return self.amount if self.wall_ms else None
+
+    @property
+    def wall_rate(self) -> float | None:
+        return self.amount / self.wall_ms * 1e3 if self.wall_ms else None
+
+    @property
+    def gpu_rate(self) -> float | None:
+        return self.gpu_amount / self.gpu_ms * 1e3 if self.gpu_ms else None
+
+
+class Reading(Struct):
+    value: float
+    step: int
+
+
+class PauseTimes(Struct):
+    """The validations or the saves of a run."""
+
+    count: int = 0
+    seconds: float = 0.0
+    longest_seconds: float = 0.0
+    by_stepmeter: bool = False
+    """Whether one of our callbacks, rather than the trainer, made the last one."""
+
+    def add(self, seconds: float) -> None:
+        self.count += 1
+        self.seconds += seconds
+        self.longest_seconds = max(self.longest_seconds, seconds)
+
+
+class SlowRank(Struct):
+    """The rank that the others wait for, by `late_ms` in each step."""
+
+    rank: int
+    phase: str
+    late_ms: float
+
+
+class Throttling(Struct):
+    """The GPU that its driver held back most. `slowdown` is the share of its clock lost."""
+
+    rank: int
+    reason: str
+    slowdown: float
+
+
+class Totals(Struct):
+    last_step: int = 0
+    steps: Work = field(default_factory=Work)
+    samples: Work = field(default_factory=Work)
+    units: Work = field(default_factory=Work)
+    source_units: Work = field(default_factory=Work)
+    padded_units: int = 0
+    sequences: int = 0
+    """Samples of the steps whose positions were counted."""
+    step_ms: Distribution = field(default_factory=Distribution)
+    gpu_ms: Distribution = field(default_factory=Distribution)
+
+    first_loss: float | None = None
+    last_loss: float | None = None
+    finite_loss: Mean = field(default_factory=Mean)
+    epoch_loss: Mean = field(default_factory=Mean)
+    loss_since_validation: Mean = field(default_factory=Mean)
+    first_non_finite_step: int | None = None
+    non_finite_steps: int = 0
+    first_spike_step: int | None = None
+    spikes: int = 0
+
+    validations: PauseTimes = field(default_factory=PauseTimes)
+    saves: PauseTimes = field(default_factory=PauseTimes)
+    last_validation: dict[str, Reading] = {}
+    best_validation: dict[str, Reading] = {}
+
+    wall_seconds: float = 0.0
+    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(LEDGER, 0.0))
+    attempts: int = 1
+    pace: Pace = field(default_factory=Pace)
+
+    loader_workers: int | None = None
+    speed_of_light: dict[str, Any] | None = None
+    memory: dict[str, Any] | None = None
+    slow_rank: SlowRank | None = None
+    throttling: Throttling | None = None
+    energy_joules: float | None = None
+    energy_units: float = 0.0
+    """The units that were trained on while the energy was measured."""
+
+    @property
+    def paused_seconds(self) -> float:
+        return self.seconds["validation"] + self.seconds["checkpoint"]
+
+    def add_step(self, step: Step) -> None:
+        """`analysis/bulk.py` does the same for stored rows, a column at a time."""
+        self.last_step = step.step
+        self.steps.add(1, step)
+        if step.samples is not None:
+            self.samples.add(step.samples, step)
+        if step.units is not None:
+            self.units.add(step.units, step)
+        if step.source_units is not None:
+            self.source_units.add(step.source_units, step)
+        if step.padded_units is not None:
+            self.padded_units += step.padded_units
+            self.sequences += step.samples or 0
+        self.step_ms.add(step.step_ms)
+        if step.gpu_ms is not None:
+            self.gpu_ms.add(step.gpu_ms)
+        seconds = self.seconds
+        seconds["data"] += (step.data_ms or 0.0) / 1e3
+        seconds["forward"] += (step.forward_ms or 0.0) / 1e3
+        seconds["backward"] += (step.backward_ms or 0.0) / 1e3
+        seconds["optimizer"] += (step.optimizer_ms or 0.0) / 1e3
+        self.pace.add(step)
+        if seconds["checkpoint"] != self.saves.seconds:
+            self.count_save()
+        if step.loss is not None:
+            self._add_loss(step.loss, step.step)
+
+    def count_save(self) -> None:
+        """Whatever was spent on saving since the last step was one save, whoever made it."""
+        if (seconds := self.seconds["checkpoint"] - self.saves.seconds) > 0:
+            self.saves.add(seconds)
+        self.saves.seconds = self.seconds["checkpoint"]
+
+    def add_evaluation(self, evaluation: Evaluation) -> None:
+        self.validations.add(evaluation.seconds)
+        self.validations.by_stepmeter = evaluation.source != "trainer"
+        self.loss_since_validation = Mean()
+        for name, value in evaluation.metrics.items():
+            reading = self.last_validation[name] = Reading(value, evaluation.step)
+            best = self.best_validation.get(name)
+            if (mode := plain_mode(name)) and improves(value, best.value if best else None, mode):
+                self.best_validation[name] = reading
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = msgspec.to_builtins(self, enc_hook=Distribution.state_dict)
+        return state
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Totals":
+        """Also takes non-finite numbers spelt as text, which is how our JSON files hold them."""
+        return msgspec.convert(
+            state, cls, strict=False, dec_hook=lambda _, value: Distribution.from_state(value)
+        )
+
+    def _add_loss(self, loss: float, step: int) -> None:
+        if self.first_loss is None:
+            self.first_loss = loss
+        self.last_loss = loss
+        means = [self.epoch_loss, self.loss_since_validation]
+        if math.isfinite(loss):
+            means.append(self.finite_loss)
+        else:
+            self.non_finite_steps += 1
+            self.first_non_finite_step = self.first_non_finite_step or step
+        for mean in means:
+            mean.total += loss
+            mean.count += 1

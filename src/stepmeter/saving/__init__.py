@@ -1,1 +1,0 @@
-"""What `Checkpoint` does alike in every trainer."""

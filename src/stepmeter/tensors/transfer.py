@@ -1,0 +1,136 @@
+"""Carries whole tensors to the host without a wait, in reused pinned memory under a budget."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepmeter.engine import device as devices
+from stepmeter.engine.device import Event
+
+# A queue's slots hold float64, and at this alignment their bytes can be viewed as any type.
+_WORD_BYTES = 8
+
+
+class _Slot(NamedTuple):
+    memory: Tensor
+    filled: Event
+
+
+class _Parcel(NamedTuple):
+    step: int
+    note: Any
+    tensors: dict[str, Tensor]
+    size_bytes: int
+    slot: _Slot | None
+
+
+class HostTransfer:
+    """Calls `unload(step, note, tensors)` in the order of sending. The tensors are only lent to it.
+
+    Call `receive` from `on_step_end`: the device is past that step by then, so nothing waits.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        budget_bytes: int,
+        unload: Callable[[int, Any, dict[str, Tensor]], None],
+    ) -> None:
+        self._device = device
+        self._queue = devices.queue_of(device)
+        self._budget_bytes = budget_bytes
+        self._unload = unload
+        self._parcels: deque[_Parcel] = deque()
+        self._free: list[_Slot] = []
+        self._held_bytes = 0
+
+    def send(self, step: int, note: Any, tensors: Mapping[str, Tensor]) -> bool:
+        """Copy `tensors` as they are now. Returns whether a full budget made that wait."""
+        remote = {name: t for name, t in tensors.items() if self._is_remote(t)}
+        packed_bytes = sum(map(_padded_bytes, remote.values()))
+        # Pinned memory comes in powers of two, which also lets a smaller batch reuse a slot.
+        slot_bytes = 1 << max(packed_bytes - 1, _WORD_BYTES).bit_length() if remote else 0
+        size_bytes = slot_bytes + sum(t.nbytes for n, t in tensors.items() if n not in remote)
+        if size_bytes > self._budget_bytes:
+            raise ValueError(
+                f"{list(tensors)} need {size_bytes:,} bytes on their way to the host, and the "
+                f"budget is {self._budget_bytes:,}. Take smaller tensors, or raise budget_bytes."
+            )
+        waited = False
+        while self._held_bytes + size_bytes > self._budget_bytes:
+            oldest = self._parcels[0].slot
+            waited |= oldest is not None and not oldest.filled.query()
+            self._unload_oldest()
+
+        slot, arriving = None, {}
+        if remote:
+            slot = self._take_slot(slot_bytes, self._budget_bytes - self._held_bytes - size_bytes)
+            arriving = self._download(remote, packed_bytes, slot)
+        copies = {
+            name: arriving[name] if name in remote else tensor.detach().to("cpu", copy=True)
+            for name, tensor in tensors.items()
+        }
+        self._parcels.append(_Parcel(step, note, copies, size_bytes, slot))
+        self._held_bytes += size_bytes
+        return waited
+
+    def receive(self, last_step: int, lag: int = 0) -> None:
+        """Unload what was sent for the steps up to `last_step`, except the newest `lag`."""
+        while len(self._parcels) > lag and self._parcels[0].step <= last_step:
+            self._unload_oldest()
+
+    def discard(self, step: int) -> None:
+        """Forget what was sent for `step`, which the trainer gave up and begins again."""
+        while self._parcels and self._parcels[-1].step >= step:
+            # Its slot is not reused, since the device may still be writing to it.
+            self._held_bytes -= self._parcels.pop().size_bytes
+
+    def _is_remote(self, tensor: Tensor) -> bool:
+        return self._queue is not None and tensor.device.type == self._device.type
+
+    def _take_slot(self, size_bytes: int, spare_bytes: int) -> _Slot:
+        assert self._queue is not None
+        for place, slot in enumerate(self._free):
+            if slot.memory.nbytes == size_bytes:
+                return self._free.pop(place)
+        while sum(slot.memory.nbytes for slot in self._free) > spare_bytes:
+            del self._free[0]
+        # A slot made in the inference mode of a validation would refuse writes in training.
+        with torch.inference_mode(False):
+            return _Slot(self._queue.new_slot(size_bytes // _WORD_BYTES), self._queue.new_event())
+
+    def _download(
+        self, tensors: dict[str, Tensor], size_bytes: int, slot: _Slot
+    ) -> dict[str, Tensor]:
+        """One transfer for all of them. The views that it returns are filled later."""
+        assert self._queue is not None
+        packed = torch.empty(size_bytes // _WORD_BYTES, dtype=torch.float64, device=self._device)
+        views, offset = {}, 0
+        for name, tensor in tensors.items():
+            _view(packed, offset, tensor).copy_(tensor.detach(), non_blocking=True)
+            views[name] = _view(slot.memory, offset, tensor)
+            offset += _padded_bytes(tensor) // _WORD_BYTES
+        self._queue.download(packed, slot.memory[: len(packed)])
+        self._queue.record(slot.filled)
+        return views
+
+    def _unload_oldest(self) -> None:
+        parcel = self._parcels.popleft()
+        self._held_bytes -= parcel.size_bytes
+        if parcel.slot is not None:
+            parcel.slot.filled.synchronize()
+            self._free.append(parcel.slot)
+        self._unload(parcel.step, parcel.note, parcel.tensors)
+
+
+def _padded_bytes(tensor: Tensor) -> int:
+    return tensor.nbytes + -tensor.nbytes % _WORD_BYTES
+
+
+def _view(words: Tensor, offset: int, like: Tensor) -> Tensor:
+    if not like.numel():
+        return words.new_empty(like.shape, dtype=like.dtype)
+    return words[offset:].view(like.dtype)[: like.numel()].view(like.shape)

@@ -1,0 +1,164 @@
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import stepmeter as sm
+from stepmeter.cli.report.charts import Charts
+from support.stored_runs import command, write_run
+from support.toy import sentences
+from support.trainers import train
+
+BROWSER = next(
+    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+)
+needs_browser = pytest.mark.skipif(BROWSER is None, reason="needs Chromium on PATH")
+MARKUP = '<b>x<img src=x onerror="document.title=1">'
+
+HIDE_A_CURVE_AND_CHOOSE_EACH_AXIS = """<script type="module">
+const select = document.querySelector("select"), loss = document.querySelector(".js-plotly-plot");
+const pause = () => new Promise((resume) => setTimeout(resume, 1000));
+await pause();
+for (const type of ["mousedown", "mouseup"])
+  loss.querySelector(".legendtoggle").dispatchEvent(new MouseEvent(type));
+await pause();
+const seen = {};
+for (const { value } of [...select.options].filter((option) => !option.disabled).reverse()) {
+  select.value = value;
+  select.dispatchEvent(new Event("change"));
+  await pause();
+  seen[value] = {
+    title: loss.querySelector(".xtitle").textContent,
+    x: Object.fromEntries(loss.data.map((trace) => [trace.name, trace.x]).reverse()),
+    hidden: loss.data.filter((trace) => trace.visible === "legendonly").length,
+    note: document.querySelector("nav span").textContent,
+  };
+}
+document.body.dataset.seen = JSON.stringify(seen);
+</script></body>"""
+
+
+def drawn(page, tmp_path):
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
+    flags += " disable-component-update disable-sync dump-dom enable-logging=stderr"
+    # A page's timers then take no real time.
+    flags += " virtual-time-budget=10000"
+    flags += " no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    words = [BROWSER, *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path}/user"]
+    done = subprocess.run([*words, page.as_uri()], capture_output=True, text=True, timeout=120)
+    # The page's policy forbids every request, and a refused one is logged here too.
+    assert "CONSOLE" not in done.stderr
+    return re.sub(r"(?s)<script.*?</script>", "", done.stdout)
+
+
+@needs_browser
+def test_overlaid_runs_are_drawn_offline_and_names_stay_text(tmp_path):
+    real = train("lightning", tmp_path, sm.TensorStats(every_steps=2), val_data=sentences(4))
+    events = [
+        {"kind": "resume", "step": 3},
+        {"kind": "checkpoint", "step": 3},
+        {"kind": "phase", "name": MARKUP, "first_step": 1},
+        {"kind": "message", "text": f"</script>{MARKUP}"},
+        {"kind": "gpu_state", "rank": 0, "power_watts": 400.0},
+    ]
+    other = write_run(tmp_path / MARKUP, [10.0] * 4, 4, events, mfu=0.4, loss=[4, 3, "nan", 2, 1])
+    assert command("report", real.run_dir, other, "-o", tmp_path / "r.html").exit_code == 0
+    page = drawn(tmp_path / "r.html", tmp_path)
+    titles = re.findall(r"<h2>(.*?)</h2>", page)
+    assert f'data-drawn="{len(titles)}"' in page
+    for title in (
+        "Loss",
+        "Learning",
+        "Gradient",
+        "Through",
+        "MFU",
+        "Where",
+        "Memory",
+        "GPU",
+        "Larg",
+    ):
+        assert any(each.startswith(title) for each in titles)
+    assert page.index("Verdict") < page.index("<h2>Loss")
+    labels = set(map(html.unescape, re.findall(r">([^<>]+)</text>", page)))
+    assert {f"{MARKUP} · smoothed", "run · validation", "restart", "save", "phase"} <= labels
+    assert "NaN or inf" in labels
+
+
+def charts_of(runs):
+    return Charts({run.name: sm.read_run(run) for run in runs}).data()["charts"]
+
+
+def on_each_axis(tmp_path, *runs):
+    page = tmp_path / "r.html"
+    assert command("report", *runs, "-o", page).exit_code == 0
+    start = page.read_bytes().rpartition(b"</body>")[0]
+    page.write_bytes(start + HIDE_A_CURVE_AND_CHOOSE_EACH_AXIS.encode())
+    return json.loads(html.unescape(re.search(r'data-seen="(.*?)"', drawn(page, tmp_path))[1]))
+
+
+@needs_browser
+def test_each_run_is_plotted_against_its_own_work_and_time(tmp_path):
+    small = write_run(tmp_path / "small", [100.0] * 3, 4, [{"kind": "resume", "step": 2}])
+    large = write_run(tmp_path / "large", [500.0] * 2, np.array([16, 16, 2]))
+    (large / "metrics.csv").write_text("step,name,value\n2,val_loss,0.5\n")
+    late = write_run(tmp_path / MARKUP, [100.0], step=[8, 9])
+    seen = on_each_axis(tmp_path, small, large, late)
+    names = "small · raw", "large · raw", "large · validation", "restart", f"{MARKUP} · raw"
+    for axis, title, places in [
+        ("step", "step", [[1, 2, 3, 4], [1, 2, 3], [2], [2], [8, 9]]),
+        ("work", "tokens", [[32, 64, 96, 128], [128, 256, 272], [256], [64], []]),
+        ("time", "seconds", [[0.9, 1, 1.1, 1.2], [0.9, 1.4, 1.9], [1.4], [1], []]),
+    ]:
+        found = [seen[axis]["x"][html.escape(name, quote=False)] for name in names]
+        assert found == list(map(pytest.approx, places))
+        assert (seen[axis]["title"], seen[axis]["hidden"]) == (title, 1)
+        assert seen[axis]["note"].endswith(MARKUP) == (axis != "step")
+
+
+@needs_browser
+def test_a_long_run_without_counts_is_plotted_against_hours_and_not_work(tmp_path):
+    seen = on_each_axis(tmp_path, write_run(tmp_path / "run", [3600.0] * 4999, np.nan))
+    assert (seen.keys(), seen["time"]["title"]) == ({"step", "time"}, "hours")
+    expected = [(0.9 + 3.6 * (step - 1)) / 3600 for step in seen["step"]["x"]["raw"]]
+    assert seen["time"]["x"]["raw"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_many_gpus_and_runs_share_a_budget_of_points_and_charts(tmp_path):
+    states = [
+        {"kind": "gpu_state", "step": n // 8, "rank": n % 8, "power_watts": n % 13}
+        for n in range(8000)
+    ]
+    runs = [write_run(tmp_path / name, [10.0], 4, states) for name in "ab"]
+    for run in runs:
+        rows = (f"1,{run.name}{number},1\n" for number in range(12))
+        (run / "metrics.csv").write_text("".join(["step,name,value\n", *rows]))
+    [power] = (chart for chart in charts_of(runs[:1]) if chart["title"] == "GPU power (W)")
+    assert len(power["traces"]) == 8
+    assert sum(len(trace["x"]) for trace in power["traces"]) <= 2016
+    assert sum(chart["title"].startswith("Metric") for chart in charts_of(runs)) == 16
+
+
+def test_thinning_keeps_the_spikes(tmp_path):
+    loss = np.ones(30_000)
+    loss[[12_344, 12_345, 12_346, 29_998]] = np.nan, 99, np.inf, 0.01
+    run = write_run(tmp_path / "run", np.full(29_999, 10.0), loss=loss)
+    (run / "report.html").write_text("the user's own")
+    command("report", run)
+    assert (run / "report.html").read_text() == "the user's own"
+    page = (run / "stepmeter-report.html").read_text("utf-8")
+    data = re.search(r'json">(.*?)</script>', page)[1]
+    raw = json.loads(data)["charts"][0]["traces"][0]
+    assert len(raw["x"]) <= 2002
+    assert {(12_346, 99), (29_999, 0.01)} <= set(zip(raw["x"], raw["y"], strict=True))
+
+
+def test_without_the_extra_one_line_says_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.delitem(sys.modules, "stepmeter.cli.report.page", raising=False)
+    monkeypatch.setitem(sys.modules, "jinja2", None)
+    assert "pip install 'stepmeter[report]'" in command("report", tmp_path).stderr
