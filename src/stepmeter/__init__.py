@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from stepmeter.callbacks.lr_scheduler import LearningRateScheduler as LearningRateScheduler
     from stepmeter.callbacks.nan_guard.callback import NanGuard as NanGuard
     from stepmeter.callbacks.nan_guard.callback import NonFiniteError as NonFiniteError
+    from stepmeter.callbacks.memory_report import MemoryReport as MemoryReport
+    from stepmeter.callbacks.slow_rank_detector import SlowRankDetector as SlowRankDetector
     from stepmeter.callbacks.phases import Phase as Phase
     from stepmeter.callbacks.phases import Phases as Phases
     from stepmeter.callbacks.progress_bar.callback import ProgressBar as ProgressBar
@@ -54,6 +56,7 @@ _HOMES = {
     "GpuMonitor": "callbacks.gpu_monitor",
     "LanguageModelStats": "tensors.language_model_stats",
     "LearningRateScheduler": "callbacks.lr_scheduler",
+    "MemoryReport": "callbacks.memory_report",
     "Mfu": "mfu.callback",
     "NanGuard": "callbacks.nan_guard.callback",
     "NonFiniteError": "callbacks.nan_guard.callback",
@@ -62,6 +65,7 @@ _HOMES = {
     "ProgressBar": "callbacks.progress_bar.callback",
     "Run": "engine.run",
     "RunLog": "callbacks.run_log.callback",
+    "SlowRankDetector": "callbacks.slow_rank_detector",
     "Step": "records.types",
     "Summary": "callbacks.summary",
     "TensorLogger": "tensors.logger",

@@ -4,32 +4,47 @@ import contextlib
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from stepmeter.analysis.attempts import with_logged_steps
-from stepmeter.callbacks.defaults import with_defaults
+from stepmeter.callbacks.csv_logger import CsvLogger
+from stepmeter.callbacks.dashboard import Dashboard
+from stepmeter.callbacks.gpu_monitor import GpuMonitor
+from stepmeter.callbacks.memory_report import MemoryReport
 from stepmeter.callbacks.progress_bar.callback import ProgressBar
-from stepmeter.checkpoint.callback import Checkpoint
-from stepmeter.checkpoint.finding import latest_checkpoint
+from stepmeter.callbacks.run_log.callback import RunLog
+from stepmeter.callbacks.slow_rank_detector import SlowRankDetector
+from stepmeter.callbacks.summary import Summary
+from stepmeter.checkpoint.finding import latest_checkpoint, newer
+from stepmeter.checkpoint.resume import resume
 from stepmeter.checks import check_switch
 from stepmeter.config import read_arguments
 from stepmeter.engine import device
-from stepmeter.engine.adapter import Adapter, Plan
+from stepmeter.engine.adapter import Adapter
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.console import VERBOSITIES, Console, Verbosity
 from stepmeter.engine.counting import Counting
 from stepmeter.engine.engine import Engine
-from stepmeter.engine.ranks import Ranks
+from stepmeter.engine.plan import Plan
 from stepmeter.logging import current_rank
+from stepmeter.mfu.callback import Mfu
 from stepmeter.store.directory import local_path
 from stepmeter.text import duration
 
+DEFAULTS: tuple[type[Callback], ...] = (
+    RunLog,
+    MemoryReport,
+    CsvLogger,
+    ProgressBar,
+    Mfu,
+    GpuMonitor,
+    SlowRankDetector,
+    Summary,
+    Dashboard,
+)
 _MOST_EARLY_EVENTS = 1000
 
 
@@ -48,6 +63,13 @@ class BaseMonitor:
         source_unit: The name of a source unit. The default is `"byte"`.
         config: A YAML file with more callbacks and options. A callback given here replaces the
             file's of the same class, and an option given here wins.
+
+    Example:
+        ```python
+        from stepmeter.lightning import Monitor
+
+        monitor = Monitor(sm.EarlyStopping("val_loss"), sm.Checkpoint(), run_dir="runs/gpt")
+        ```
     """
 
     def __init__(
@@ -79,7 +101,7 @@ class BaseMonitor:
             if not any(isinstance(callback, type(named)) for callback in callbacks)
         ]
         adds_defaults = check_switch("defaults", choose("defaults", defaults, True))
-        self.callbacks = with_defaults([*kept, *callbacks], adds_defaults)
+        self.callbacks = _with_defaults([*kept, *callbacks], adds_defaults)
         run_dir = choose("run_dir", run_dir)
         self.run_dir = None if run_dir is None else local_path(run_dir)
         self.verbosity: Verbosity = choose("verbosity", verbosity, "default")
@@ -105,7 +127,7 @@ class BaseMonitor:
         this does nothing.
         """
         if self.engine is not None:
-            self.engine.scalars.record(name, value)
+            self.engine.run.record(name, value)
 
     def message(self, text: str) -> None:
         """Write a note to the console and the event log."""
@@ -140,24 +162,23 @@ class BaseMonitor:
     def last_checkpoint(self, trainers_directory: str | None) -> str | None:
         """What a trainer's own "resume from the last" means: ours, or else the trainer's."""
         folders = dict.fromkeys(Path(each) for each in (self.run_dir, trainers_directory) if each)
-        return next(filter(None, map(latest_checkpoint, folders)), None)
+        ours, trainers, *_ = (*map(latest_checkpoint, folders), None, None)
+        return newer(ours, trainers)
 
-    def begin_run(self, plan: Plan, adapter: Adapter) -> Engine:
-        if plan.state and plan.state.get("is_early"):
-            ranks = Ranks(plan.rank, plan.world_size, plan.device)
-            plan = replace(plan, state=ranks.on_first(partial(with_logged_steps, plan.state)))
+    def make_engine(self, plan: Plan, adapter: Adapter) -> Engine:
         queue = device.queue_of(plan.device)
-        engine = Engine(plan, adapter, self.callbacks, self.counting, self.verbosity, queue)
+        return Engine(plan, adapter, self.callbacks, self.counting, self.verbosity, queue)
+
+    def begin_run(self, engine: Engine) -> None:
         self.engine = engine
         try:
-            engine.start()
+            resume(engine)
         except BaseException as error:
             self.end_run(error)
             raise
         while self._early_events:
             kind, fields = self._early_events.popleft()
             engine.run.event(kind, **fields)
-        return engine
 
     def end_run(self, error: BaseException | None = None) -> None:
         if (engine := self.engine) is not None:
@@ -166,12 +187,6 @@ class BaseMonitor:
             finally:
                 self.engine = None
                 engine.run.ranks.part()
-
-    def after_training(self) -> None:
-        """The trainer has run its last hook, and is about to return."""
-        for callback in self.callbacks:
-            if isinstance(callback, Checkpoint):
-                callback.after_training()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"engine": None}
@@ -184,6 +199,17 @@ class BaseMonitor:
         if current_rank() == 0:
             Console(self.verbosity).print(line)
         self._early_events.append((kind, {"time": time.time(), **fields}))
+
+
+def _with_defaults(given: Sequence[Callback], add_missing: bool) -> list[Callback]:
+    """The default kinds go first, so that a failure in another callback is still recorded."""
+    ordered = []
+    for kind in DEFAULTS:
+        of_kind = [callback for callback in given if isinstance(callback, kind)]
+        if len(of_kind) > 1:
+            raise ValueError(f"Monitor takes one {kind.__name__}; got {len(of_kind)}")
+        ordered += of_kind or ([kind()] if add_missing else [])
+    return ordered + [callback for callback in given if not isinstance(callback, DEFAULTS)]
 
 
 def _check_callback(callback: object) -> None:

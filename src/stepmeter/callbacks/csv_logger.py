@@ -25,9 +25,20 @@ _ROUNDED = [
 
 
 class CsvLogger(Callback):
-    """One row for each step in `steps.csv`, and one for each other value in `metrics.csv`."""
+    """One row for each step in `steps.csv`, and one for each other value in `metrics.csv`.
+
+    It is a default, so it needs to be passed only beside `defaults=False`.
+
+    Example:
+        ```python
+        from stepmeter.lightning import Monitor
+
+        monitor = Monitor(sm.CsvLogger(), defaults=False)
+        ```
+    """
 
     passive = True
+    run_attributes = ("_steps", "_metrics", "_unit_cells")
 
     _steps: AppendLog | None = None
     _metrics: Sequence[AppendLog] = ()

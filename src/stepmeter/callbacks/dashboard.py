@@ -1,13 +1,9 @@
 """Throughput, MFU and phase times for the loggers that the trainer already has."""
 
-from typing import Any
-
-from stepmeter.engine.board import Board
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.counting import Counting
-from stepmeter.engine.guard import attach
 from stepmeter.engine.run import Run
-from stepmeter.records.types import Ending, Step
+from stepmeter.records.types import Step
 from stepmeter.text import plural
 
 _PREFIX = "stepmeter/"
@@ -16,29 +12,30 @@ _MOST_WAITING_STEPS = 256
 
 
 class Dashboard(Callback):
-    """Send figures to the trainer's loggers at its logging interval, each over that interval."""
+    """Send throughput, MFU and step times to the trainer's loggers, whenever it logs.
+
+    It is a default. Each metric covers the steps since the trainer last logged.
+
+    Example:
+        ```python
+        from stepmeter.lightning import Monitor
+
+        monitor = Monitor(sm.Dashboard(), defaults=False)
+        ```
+    """
 
     optional = True
 
-    _board: Board | None = None
-
     def on_train_begin(self, run: Run) -> None:
-        self._board = run.adapter.dashboard()
         interval = _Interval(run.counting)
-        if self._board is not None and self._board.connect(run, interval.take_figures):
-            attach(run, "passive_step_end", interval.add)
-
-    def on_train_end(self, ending: Ending) -> None:
-        board, self._board = self._board, None
-        if board is not None:
-            board.close()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_board": None}
+        if run.trainer.connect_loggers(interval.take_metrics):
+            run.add_callback(interval)
 
 
-class _Interval:
-    """Each figure is a sum over a sum, both of just the steps that measured it."""
+class _Interval(Callback):
+    """Each metric is a sum over a sum, both of just the steps that measured it."""
+
+    passive = True
 
     def __init__(self, counting: Counting) -> None:
         self._rates = {
@@ -49,12 +46,12 @@ class _Interval:
         self._waiting: list[Step] = []
         self._sums: dict[str, tuple[float, float]] = {}
 
-    def add(self, step: Step) -> None:
+    def on_step_end(self, step: Step) -> None:
         self._waiting.append(step)
         if len(self._waiting) >= _MOST_WAITING_STEPS:
             self._add_up()
 
-    def take_figures(self) -> dict[str, float]:
+    def take_metrics(self) -> dict[str, float]:
         self._add_up()
         sums, self._sums = self._sums, {}
         return {_PREFIX + name: top / bottom for name, (top, bottom) in sums.items() if bottom}

@@ -16,7 +16,14 @@ class EarlyStopping(Callback):
 
     Args:
         monitor: A validation metric, `"loss"` for the epoch's mean, or a function of the run.
+        patience: How many checks in a row may fail to improve.
+        min_delta: By how much a value must beat the best to count as an improvement.
         mode: `"min"` or `"max"`, where the name does not make it plain.
+
+    Example:
+        ```python
+        stopping = sm.EarlyStopping("val_loss", patience=3)
+        ```
     """
 
     def __init__(
@@ -27,44 +34,44 @@ class EarlyStopping(Callback):
         mode: Mode | None = None,
     ) -> None:
         self.patience = check_count("patience", patience, least=0)
-        self.watch = MetricTracker(monitor, mode, min_delta)
+        self.tracker = MetricTracker(monitor, mode, min_delta)
 
     def on_train_begin(self, run: Run) -> None:
-        self.watch.begin(run)
+        self.tracker.begin(run)
         self._reason = ""
         self._stop_if_spent()
 
     def on_validation(self, evaluation: Evaluation) -> None:
-        self.watch.at_validation(self.run, evaluation)
+        self.tracker.at_validation(self.run, evaluation)
         self._stop_if_spent()
 
-    def after_validations(self) -> None:
-        if self.watch.after_validations(self.run) is not None:
+    def on_validations_end(self, run: Run) -> None:
+        if self.tracker.after_validations(run) is not None:
             self._stop_if_spent()
 
     def on_epoch_end(self, epoch: Epoch) -> None:
-        self.watch.at_epoch_end(self.run, epoch)
+        self.tracker.at_epoch_end(self.run, epoch)
         self._stop_if_spent()
 
     def state_dict(self) -> dict[str, Any]:
-        return self.watch.state_dict()
+        return self.tracker.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.watch.load_state_dict(state)
+        self.tracker.load_state_dict(state)
 
     def _stop_if_spent(self) -> None:
-        watch = self.watch
+        tracker = self.tracker
         # A stop that waits for the trainer's minimum lapses if the value has recovered.
         self.run.withdraw_stop(self._reason)
-        if (checks := watch.checks_since_best) < max(self.patience, 1):
+        if (checks := tracker.checks_since_best) < max(self.patience, 1):
             return
         best = "it was never finite"
-        if watch.best is not None:
-            best = f"its best was {number(watch.best)} at step {watch.best_step}"
+        if tracker.best is not None:
+            best = f"its best was {number(tracker.best)} at step {tracker.best_step}"
         plural = "" if checks == 1 else "s"
-        if watch.min_delta and watch.best is not None:
+        if tracker.min_delta and tracker.best is not None:
             # Smaller gains may have followed, so this is not the best that the summary shows.
-            best = f"it was {number(watch.best)} at step {watch.best_step}"
-        by = f" by more than {watch.min_delta:g}" if watch.min_delta else ""
-        self._reason = f"{watch.name} did not improve{by} in {checks} check{plural}; {best}"
+            best = f"it was {number(tracker.best)} at step {tracker.best_step}"
+        by = f" by more than {tracker.min_delta:g}" if tracker.min_delta else ""
+        self._reason = f"{tracker.name} did not improve{by} in {checks} check{plural}; {best}"
         self.run.request_stop(self._reason)

@@ -10,8 +10,8 @@ from msgspec.structs import asdict
 from stepmeter.analysis.summary_text import row
 from stepmeter.checks import check_number
 from stepmeter.engine.callback import Callback
-from stepmeter.engine.gathering import PeriodicGather
-from stepmeter.engine.guard import WarnOnError, attach
+from stepmeter.callbacks.periodic_gather import PeriodicGather
+from stepmeter.engine.guard import WarnOnError
 from stepmeter.engine.run import Run
 from stepmeter.hardware.nvml import Gpu, GpuModel, GpuPoller, GpuState, open_gpu
 from stepmeter.records.totals import Throttling
@@ -33,6 +33,11 @@ class GpuMonitor(Callback):
 
     Args:
         every_seconds: The time between a GPU's records. Beyond 8 ranks it grows in proportion.
+
+    Example:
+        ```python
+        gpu_monitor = sm.GpuMonitor(every_seconds=60)
+        ```
     """
 
     optional = True
@@ -46,20 +51,24 @@ class GpuMonitor(Callback):
             if (gpu := open_gpu(run.plan.device)) is not None:
                 scale = max(run.plan.world_size / _RANKS_AT_FULL_RATE, 1)
                 sampler = _Sampler(gpu, self.every_seconds * scale)
-                attach(run, "train_end", sampler.close)
+                run.add_callback(sampler)
         models = run.ranks.gather(sampler.gpu.model if sampler else None)
         if any(models):
-            _Telemetry(run, sampler, models).announce()
+            telemetry = _Telemetry(run, sampler, models)
+            run.add_callback(telemetry)
+            telemetry.announce()
 
 
 class _Report(NamedTuple):
+    """What a rank sends of its GPU."""
+
     states: list[GpuState]
     energy_joules: float | None
     slowdown: float
     reason: str
 
 
-class _Sampler:
+class _Sampler(Callback):
     """One rank's GPU: every sample counts towards its slowdown, and some are kept for the log."""
 
     def __init__(self, gpu: Gpu, log_seconds: float) -> None:
@@ -99,19 +108,18 @@ class _Sampler:
             reason = max(self._lost_clock, key=self._lost_clock.__getitem__)
         return _Report(states, self.gpu.energy_joules(), slowdown, reason)
 
-    def stop(self, ending: Ending) -> None:
+    def stop(self) -> None:
         self._poller.stop()
 
-    def close(self, ending: Ending) -> None:
-        self.stop(ending)
+    def on_train_end(self, ending: Ending) -> None:
+        self.stop()
         self.gpu.close()
 
 
-class _Telemetry:
+class _Telemetry(Callback):
     """Brings the samples of all ranks to rank 0's event log and totals."""
 
     def __init__(self, run: Run, sampler: _Sampler | None, models: list[GpuModel | None]) -> None:
-        self._run = run
         self._sampler = sampler
         self._models = models
         self._guard = WarnOnError(run, "GPU telemetry")
@@ -119,36 +127,38 @@ class _Telemetry:
         totals = run.totals
         self._earlier_joules = totals.energy_joules or 0.0
         self._unmetered_units = totals.units.amount - totals.energy_units
-        self._exchange = PeriodicGather(run, "GPU telemetry", self._report, self._receive)
-        if sampler is not None:
-            attach(run, "refresh", self._refresh)
+        self._gather = PeriodicGather(run, "GPU telemetry", self._report, self._receive)
+        run.add_callback(self._gather)
+
+    def on_train_end(self, ending: Ending) -> None:
+        if self._sampler is not None:
             # Before the last gather, which then has the sample that is under way.
-            attach(run, "train_end", sampler.stop)
+            self._sampler.stop()
 
     def announce(self) -> None:
         for rank, model in enumerate(self._models):
             if model is not None:
-                self._run.event("gpu_model", rank=rank, **asdict(model))
+                self.run.event("gpu_model", rank=rank, **asdict(model))
                 fields = [model.name, size(model.memory_bytes), f"{model.sm_count} SMs"]
                 fields += [f"driver {model.driver_version}", f"CUDA {model.runtime_version}"]
-                self._run.console.print(row(f"GPU {rank}", join(fields)), "verbose")
+                self.run.console.print(row(f"GPU {rank}", join(fields)), "verbose")
 
-    def _refresh(self) -> None:
-        assert self._sampler is not None
+    def on_refresh(self) -> None:
+        if self._sampler is None:
+            return
         with self._guard:
-            if self._run.rank:
+            if self.run.rank:
                 self._sampler.read()
             else:
                 self._log(0, self._sampler.take_states())
-        if self._run.plan.world_size == 1 and time.monotonic() - self._gathered > _TOTALS_SECONDS:
+        if self.run.plan.world_size == 1 and time.monotonic() - self._gathered > _TOTALS_SECONDS:
             self._gathered = time.monotonic()
-            self._exchange.gather()
+            self._gather.gather()
 
     def _report(self) -> _Report | None:
         return self._sampler.report() if self._sampler else None
 
     def _receive(self, reports: list[_Report | None]) -> None:
-        totals = self._run.totals
         found = [(rank, report) for rank, report in enumerate(reports) if report is not None]
         for rank, report in found:
             self._log(rank, report.states)
@@ -158,12 +168,15 @@ class _Telemetry:
             for model, report in zip(self._models, reports, strict=True)
         }
         if None not in by_gpu.values():
-            totals.energy_joules = self._earlier_joules + sum(filter(None, by_gpu.values()))
-            totals.energy_units = totals.units.amount - self._unmetered_units
+            self.run.record_summary(
+                energy_joules=self._earlier_joules + sum(filter(None, by_gpu.values())),
+                energy_units=self.run.totals.units.amount - self._unmetered_units,
+            )
         held_back = [Throttling(rank, report.reason, report.slowdown) for rank, report in found]
         worst = max(held_back, key=lambda each: each.slowdown, default=None)
-        totals.throttling = worst if worst and worst.slowdown >= _LEAST_SLOWDOWN else None
+        is_throttled = worst is not None and worst.slowdown >= _LEAST_SLOWDOWN
+        self.run.record_summary(throttling=worst if is_throttled else None)
 
     def _log(self, rank: int, states: list[GpuState]) -> None:
         for state in states:
-            self._run.event("gpu_state", rank=rank, **asdict(state))
+            self.run.event("gpu_state", rank=rank, **asdict(state))

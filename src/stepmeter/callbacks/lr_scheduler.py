@@ -4,17 +4,25 @@ from typing import Any
 
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.run import Run
-from stepmeter.engine.run_length import check_length_holds
+from stepmeter.callbacks.schedule_length import check_length_holds
 from stepmeter.engine.tracking import MetricTracker
 from stepmeter.records.types import Epoch, Evaluation
 from stepmeter.schedules import ReduceOnPlateau, Schedule
 
 
 class LearningRateScheduler(Callback):
-    """Give the first parameter group the schedule's rate; the others keep their ratio to it.
+    """Give the first parameter group the schedule's learning rate.
 
-    `ReduceOnPlateau` instead multiplies whatever sets the rate: another
-    `LearningRateScheduler`, a phase's schedule, or the trainer's own scheduler.
+    The other groups keep their ratio to it. `ReduceOnPlateau` instead multiplies whatever sets the
+    learning rate: another `LearningRateScheduler`, a phase's schedule, or the trainer's scheduler.
+
+    Args:
+        schedule: One of `sm.schedules`.
+
+    Example:
+        ```python
+        scheduler = sm.LearningRateScheduler(sm.schedules.WarmupCosine(3e-4, warmup_steps=100))
+        ```
     """
 
     def __init__(self, schedule: Schedule | ReduceOnPlateau) -> None:
@@ -37,42 +45,43 @@ class LearningRateScheduler(Callback):
                     "Keep one, or join schedules with sm.schedules.Sequential."
                 )
         if isinstance(self.schedule, Schedule):
-            run.rates.claim(f"LearningRateScheduler({self.schedule})")
-            run.rates.schedule = self.schedule.resolve(run.total_steps)
+            owner = f"LearningRateScheduler({self.schedule})"
+            run.request_schedule(self.schedule.resolve(run.total_steps), owner)
             check_length_holds(run, self.schedule)
         elif self._plateau is not None:
-            self._plateau.watch.begin(run)
-            run.rates.claim_factor()
-            run.rates.factor, run.rates.floor = self._plateau.factor, self.schedule.min_lr
+            self._plateau.tracker.begin(run)
+            run.request_lr_factor(self._plateau.factor, self.schedule.min_lr)
 
     def on_validation(self, evaluation: Evaluation) -> None:
         if self._plateau is not None:
-            self._plateau.react(self.run, self._plateau.watch.at_validation(self.run, evaluation))
+            self._plateau.react(self.run, self._plateau.tracker.at_validation(self.run, evaluation))
 
-    def after_validations(self) -> None:
+    def on_validations_end(self, run: Run) -> None:
         if self._plateau is not None:
-            self._plateau.react(self.run, self._plateau.watch.after_validations(self.run))
+            self._plateau.react(self.run, self._plateau.tracker.after_validations(self.run))
 
     def on_epoch_end(self, epoch: Epoch) -> None:
         if self._plateau is not None:
-            self._plateau.react(self.run, self._plateau.watch.at_epoch_end(self.run, epoch))
+            self._plateau.react(self.run, self._plateau.tracker.at_epoch_end(self.run, epoch))
 
     def state_dict(self) -> dict[str, Any]:
         if (plateau := self._plateau) is None:
             return {}
-        watch = plateau.watch.state_dict()
-        return {"factor": plateau.factor, "cooling": plateau.cooling, "watch": watch}
+        tracker = plateau.tracker.state_dict()
+        return {"factor": plateau.factor, "cooling": plateau.cooling, "watch": tracker}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if (plateau := self._plateau) is not None:
             plateau.factor, plateau.cooling = state["factor"], state["cooling"]
-            plateau.watch.load_state_dict(state["watch"])
+            plateau.tracker.load_state_dict(state["watch"])
 
 
 class _Plateau:
+    """The progress of a `ReduceOnPlateau`."""
+
     def __init__(self, rule: ReduceOnPlateau) -> None:
         self._rule = rule
-        self.watch = MetricTracker(rule.monitor, rule.mode, rule.min_delta)
+        self.tracker = MetricTracker(rule.monitor, rule.mode, rule.min_delta)
         self.factor = 1.0
         self.cooling = 0
 
@@ -81,12 +90,13 @@ class _Plateau:
             return
         if self.cooling:
             self.cooling -= 1
-            self.watch.checks_since_best = 0
-        if self.watch.checks_since_best > self._rule.patience:
-            self.watch.checks_since_best = 0
+            self.tracker.checks_since_best = 0
+        if self.tracker.checks_since_best > self._rule.patience:
+            self.tracker.checks_since_best = 0
             self.cooling = self._rule.cooldown
-            run.rates.factor = self.factor = self.factor * self._rule.factor
+            self.factor *= self._rule.factor
+            run.request_lr_factor(self.factor, self._rule.min_lr)
             run.message(
-                f"{self.watch.name} is on a plateau at step {run.step}: the learning rate is now "
+                f"{self.tracker.name} is on a plateau at step {run.step}: the learning rate is now "
                 f"multiplied by {self.factor:.3g}"
             )

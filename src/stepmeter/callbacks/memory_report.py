@@ -1,61 +1,66 @@
 """Reports the memory breakdown after the first step, at the peak, and when memory runs out."""
 
 import time
+from collections.abc import Callable
 
 import msgspec
 import torch
 
 from stepmeter.analysis.summary_text import memory_text, row
-from stepmeter.engine.guard import WarnOnError, attach, detach
+from stepmeter.engine.callback import Callback
 from stepmeter.engine.run import Run
 from stepmeter.hardware.memory import MemoryBreakdown, memory_breakdown
-from stepmeter.records.types import Ending
+from stepmeter.records.types import Ending, Step
 from stepmeter.store.encoding import to_json
 
 _LOOK_SECONDS = 60.0
 _NOTABLE_GROWTH = 1.05
 
 
-class MemoryReport:
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._guard = WarnOnError(run, "the memory breakdown")
+class MemoryReport(Callback):
+    """Record what the memory holds: weights, gradients, optimizer state and activations.
+
+    It is a default. It writes a `memory` event after the first step, when the peak has grown, and
+    when memory runs out.
+
+    Example:
+        ```python
+        from stepmeter.lightning import Monitor
+
+        monitor = Monitor(sm.RunLog(), sm.MemoryReport(), defaults=False)
+        ```
+    """
+
+    optional = True
+
+    def on_train_begin(self, run: Run) -> None:
         self._looked = time.monotonic()
         self._peak: MemoryBreakdown | None = None
         self._reported_bytes = 0
         if run.rank == 0:
-            attach(run, "after_update", self._after_first_update)
-            attach(run, "passive_step_end", self._after_first_step)
+            run.add_callback(_FirstStep(self._measure_peak, self._report_first_step))
 
-    def look(self) -> None:
+    def on_refresh(self) -> None:
         """Report a peak that has grown, so that a run that is killed has told of it."""
-        if self._peak is not None and time.monotonic() - self._looked > _LOOK_SECONDS:
-            with self._guard:
-                if _height(peak := self._highest()) > _NOTABLE_GROWTH * self._reported_bytes:
-                    self._report("peak", peak)
+        is_due = self._peak is not None and time.monotonic() - self._looked > _LOOK_SECONDS
+        if is_due and _height(peak := self._highest()) > _NOTABLE_GROWTH * self._reported_bytes:
+            self._report("peak", peak)
 
-    def finish(self, ending: Ending) -> None:
-        with self._guard:
-            if _is_out_of_memory(ending.error):
-                self._report_failure()
-            elif self._peak is not None:
-                self._report("peak", self._highest())
+    def on_train_end(self, ending: Ending) -> None:
+        if _is_out_of_memory(ending.error):
+            self._report_failure()
+        elif self._peak is not None:
+            self._report("peak", self._highest())
 
-    def _after_first_update(self, run: Run) -> None:
-        """The one moment at which gradients and optimizer state both exist."""
-        with self._guard:
-            self._peak = self._measure()
-        if run.step > run.totals.last_step or len(run.plan.optimizers) == 1:
-            detach(run, "after_update", self._after_first_update)
+    def _measure_peak(self) -> None:
+        self._peak = self._measure()
 
-    def _after_first_step(self, step: object) -> None:
-        detach(self._run, "after_update", self._after_first_update)
-        detach(self._run, "passive_step_end", self._after_first_step)
+    def _report_first_step(self) -> None:
         if self._peak is not None:
             self._report("first_step", self._peak)
 
     def _measure(self) -> MemoryBreakdown:
-        plan = self._run.plan
+        plan = self.run.plan
         self._looked = time.monotonic()
         gradients_bytes = self._peak.gradients_bytes if self._peak else 0
         return memory_breakdown(plan.model, plan.optimizers, plan.device, gradients_bytes)
@@ -65,15 +70,15 @@ class MemoryReport:
         return self._peak
 
     def _report(self, when: str, breakdown: MemoryBreakdown) -> None:
-        run, figures = self._run, msgspec.structs.asdict(breakdown)
+        run, figures = self.run, msgspec.structs.asdict(breakdown)
         self._reported_bytes = _height(breakdown)
-        run.totals.memory = figures
+        run.record_summary(memory=figures)
         run.event("memory", when=when, rank=run.rank, **figures)
         text = f"{when.replace('_', ' ')}: {memory_text(figures, spare=True)}"
         run.console.print(row("memory", text), "quiet" if when == "out_of_memory" else "verbose")
 
     def _report_failure(self) -> None:
-        run, breakdown = self._run, self._measure()
+        run, breakdown = self.run, self._measure()
         if run.rank == 0:
             self._report("out_of_memory", breakdown)
             return
@@ -83,6 +88,25 @@ class MemoryReport:
         run.dir.mkdir(parents=True, exist_ok=True)
         with (run.dir / f"out-of-memory-rank-{run.rank}.jsonl").open("ab") as file:
             file.write(to_json(record) + b"\n")
+
+
+class _FirstStep(Callback):
+    """An update is the one moment at which gradients and optimizer state both exist."""
+
+    optional = True
+    passive = True
+
+    def __init__(self, measure: Callable[[], None], report: Callable[[], None]) -> None:
+        self._measure = measure
+        self._report = report
+
+    def on_after_update(self, run: Run) -> None:
+        if run.step == run.first_step:
+            self._measure()
+
+    def on_step_end(self, step: Step) -> None:
+        self.run.remove_callback(self)
+        self._report()
 
 
 def _height(breakdown: MemoryBreakdown) -> int:

@@ -6,17 +6,29 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepmeter.checks import check_count
-from stepmeter.engine.adapter import Plan
+from stepmeter.engine.plan import Plan
 from stepmeter.engine.callback import Callback
-from stepmeter.engine.run import PhaseSpan, Run
-from stepmeter.engine.run_length import check_length_holds
+from stepmeter.engine.run import Run
+from stepmeter.callbacks.schedule_length import check_length_holds
 from stepmeter.schedules import Schedule
 from stepmeter.text import join
 
 
 @dataclass(frozen=True)
 class Phase:
-    """A stage that lasts so many `steps` or so many `epochs`, with or without its own schedule."""
+    """A stage of a run, for `Phases`.
+
+    Args:
+        name: What the banner, the progress bar and the event log call it.
+        steps: Its length in steps.
+        epochs: Its length in epochs, in place of `steps`.
+        schedule: Sets the learning rate, counting from the phase's start.
+
+    Example:
+        ```python
+        warm_up = sm.Phase("head only", steps=200, schedule=sm.schedules.Constant(1e-3))
+        ```
+    """
 
     name: str
     steps: int | None = None
@@ -41,8 +53,17 @@ class Phases(Callback):
     """Run `phases` in order. Together they must be as long as the run.
 
     Args:
+        phases: The stages, in order.
         on_enter: Called as `on_enter(phase, model, optimizer)` before a phase's first step, and
             again when a run resumes inside it.
+
+    Example:
+        ```python
+        def unfreeze(phase, model, optimizer):
+            model.encoder.requires_grad_(phase.name == "all")
+
+        phases = sm.Phases(sm.Phase("head", epochs=1), sm.Phase("all", epochs=3), on_enter=unfreeze)
+        ```
     """
 
     def __init__(self, *phases: Phase, on_enter: Callable[[Phase, Any, Any], object] | None = None):
@@ -74,7 +95,7 @@ class Phases(Callback):
         ]
         for phase in self.phases:
             if phase.schedule is not None:
-                run.rates.claim(f"the schedule of phase {phase.name!r}")
+                run.request_schedule(None, f"the schedule of phase {phase.name!r}", after_steps=0)
                 check_length_holds(run, phase.schedule)
         self._leave_at: float = 0
 
@@ -101,12 +122,13 @@ class Phases(Callback):
         self._index = index
         self._leave_at = self._ends[index] if index + 1 < len(self._ends) else float("inf")
         phase, schedule = self.phases[index], self._schedules[index]
-        run.phase = PhaseSpan(phase.name, self._steps_before, self._lengths[index])
-        run.rates.phase_schedule = None if schedule is None else (schedule, self._steps_before)
+        if any(self._schedules):
+            run.request_schedule(schedule, "Phases", self._steps_before)
         length = f"{phase.steps} steps" if phase.steps else f"{phase.epochs} epochs"
         title = f"Phase {index + 1}/{len(self.phases)}: {phase.name}"
         run.console.print(f"=== {join([title, length, f'from step {run.step + 1}'])} ===")
-        run.event("phase", name=phase.name, index=index + 1, first_step=self._steps_before + 1)
+        place = {"index": index + 1, "first_step": self._steps_before + 1}
+        run.event("phase", name=phase.name, **place, steps=self._lengths[index])
         if self.on_enter is not None:
             optimizers = run.plan.optimizers
             self.on_enter(phase, run.model, optimizers[0] if len(optimizers) == 1 else optimizers)

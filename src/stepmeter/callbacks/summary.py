@@ -4,11 +4,9 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from stepmeter.analysis.attempts import add_earlier_attempts
 from stepmeter.analysis.stored import summary_file
 from stepmeter.analysis.summary import RunState, summarize
 from stepmeter.analysis.summary_text import render_summary
-from stepmeter.callbacks.slow_rank_detector import SlowRankDetector
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.guard import WarnOnError
 from stepmeter.engine.run import Run
@@ -23,24 +21,26 @@ _MOST_UNWRITTEN_PAUSE_SECONDS = 0.1
 
 
 class Summary(Callback):
-    """A line for each validation, and the figures, ledger and verdict of the run at its end."""
+    """A line for each validation, and the figures, ledger and verdict of the run at its end.
+
+    It is a default, and also keeps `summary.json` up to date.
+
+    Example:
+        ```python
+        from stepmeter.lightning import Monitor
+
+        monitor = Monitor(sm.CsvLogger(), sm.Summary(), defaults=False)
+        ```
+    """
 
     optional = True
+    run_attributes = ("_writing", "_printing")
 
     def on_train_begin(self, run: Run) -> None:
         self._written = self._written_pauses = 0.0
         self._validation_began: float | None = None
         self._writing = WarnOnError(run, f"writing {layout.SUMMARY}")
         self._printing = WarnOnError(run, "printing the summary")
-        if run.plan.world_size > 1:
-            SlowRankDetector(run)
-        if run.plan.state:
-            if run.directory is not None and run.directory.history.continued:
-                add_earlier_attempts(run.totals, run.dir)
-                run.earlier_seconds = run.totals.wall_seconds
-            run.totals.attempts += 1
-            run.totals.pace.begin_attempt()
-            run.totals.saves.seconds = run.totals.seconds["checkpoint"]
         self._write(self._state(startup=time.perf_counter() - run.plan.began))
 
     def on_refresh(self) -> None:
@@ -63,10 +63,8 @@ class Summary(Callback):
         self.on_refresh()
 
     def on_event(self, event: Mapping[str, Any]) -> None:
-        if event["kind"] == "checkpoint":
-            self.run.totals.saves.by_stepmeter = True
-        elif event["kind"] == "dataset" and event["split"].startswith("train"):
-            self.run.totals.loader_workers = event["workers"]
+        if event["kind"] == "dataset" and event["split"].startswith("train"):
+            self.run.record_summary(loader_workers=event["workers"])
 
     def on_train_end(self, ending: Ending) -> None:
         run = self.run
@@ -104,5 +102,5 @@ class Summary(Callback):
             return text
         redactor = Redactor()
         with WarnOnError(self.run, "reading the trainer's options"):
-            redactor.options(self.run.adapter.describe())
+            redactor.options(self.run.trainer.describe())
         return redactor.text(text)

@@ -25,6 +25,13 @@ class Validation(Callback):
         function: `function(model)`, which may also return `"batches"` and `"samples"`. With
             `data`, `function(model, batch)`, whose results are weighted by each batch's samples.
         data: Batches that can be gone through many times, such as a `DataLoader`.
+        every_steps: Evaluate at the multiples of this step, instead of at each epoch's end.
+
+    Example:
+        ```python
+        def validation(loader):
+            return sm.Validation(lambda model, batch: model(**batch).loss, loader, every_steps=500)
+        ```
     """
 
     def __init__(
@@ -89,8 +96,7 @@ class Validation(Callback):
             count = run.counting.samples(batch) if run.counting.samples else count_batch(batch)[0]
             batch = tree_map(self._to_device, batch)
             outputs = self.function(run.model, batch)
-            for hook in run.hooks.batch_outputs:
-                hook(batch, outputs)
+            run.record_validation_batch(total, batch, outputs)
             metrics = _named(outputs)
             metrics.pop("batches", None)
             if (count := float(metrics.pop("samples", count))) != count:
@@ -103,7 +109,6 @@ class Validation(Callback):
                 sums[name] = sums.get(name, 0.0) + exact * count
                 weights[name] = weights.get(name, 0) + count
             samples += count
-            run.validation_batch(total)
         return {name: sums[name] / weights[name] for name in sums} | {"samples": round(samples)}
 
     def _to_device(self, leaf: Any) -> Any:

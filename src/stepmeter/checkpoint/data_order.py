@@ -22,6 +22,8 @@ _LONG_REPLAY_BATCHES = 1000
 
 
 class DataOrder:
+    """Notes the loaders' state at the moments that a resume will have to go through again."""
+
     def __init__(self, loaders: Callable[[], tuple[Sequence[Any], Sequence[Any]]]) -> None:
         """`loaders` gives the training and the validation loaders."""
         self._get_loaders = loaders
@@ -40,13 +42,13 @@ class DataOrder:
         """Whether the training loaders keep their own place."""
         return Loaders(*self._get_loaders()).stateful
 
-    def moment(self, device: torch.device = _CPU) -> DataState:
+    def state(self, device: torch.device = _CPU) -> DataState:
         self._loaders = Loaders(*self._get_loaders())
         return rng_state(device) | self._loaders.state()
 
-    def begin_epoch(self, moment: DataState) -> None:
-        """`moment` is from just before the epoch's iterator was made."""
-        self._at_start, self._at_first_fetch, self._at_last_fetch = moment, None, None
+    def begin_epoch(self, state: DataState) -> None:
+        """`state` is from just before the epoch's iterator was made."""
+        self._at_start, self._at_first_fetch, self._at_last_fetch = state, None, None
         self.fetched = 0
 
     def rewind_to_start(self) -> None:
@@ -59,7 +61,7 @@ class DataOrder:
         self.fetched += 1
         if self._at_first_fetch is None or self.fetched == 2:
             # A collator may make its generator at its first call, so look again after that.
-            self._at_last_fetch = self.moment()
+            self._at_last_fetch = self.state()
             self._at_first_fetch = self._at_first_fetch or self._at_last_fetch
         elif (
             looks_ahead
@@ -80,7 +82,7 @@ class DataOrder:
 
     def gather(self, run: Run) -> list[dict[str, Any]]:
         """Every rank's state, in a form that `weights_only` loading accepts."""
-        state = {"now": self.moment(run.plan.device), "fetched": self.fetched * run.epoch_open}
+        state = {"now": self.state(run.plan.device), "fetched": self.fetched * run.epoch_open}
         state["length"] = self._length()
         if run.epoch_open:
             state["start"], state["first_fetch"] = self._at_start, self._at_first_fetch
@@ -129,8 +131,8 @@ class DataOrder:
         assert self.resumed is not None
         state, self.resumed = self.resumed, None
         if self.is_stateful:
-            self._return_to(moment := state["last_fetch" if buffered else "now"])
-            self._loaders.load_positions(moment, between_epochs=False)
+            self._return_to(position := state["last_fetch" if buffered else "now"])
+            self._loaders.load_positions(position, between_epochs=False)
             iterator = start()
         else:
             if (count := state["fetched"] - skipped) >= _LONG_REPLAY_BATCHES:
@@ -152,10 +154,10 @@ class DataOrder:
         self._return_to(state["now"], run.plan.device)
         return iterator
 
-    def _return_to(self, moment: DataState, device: torch.device = _CPU) -> None:
+    def _return_to(self, state: DataState, device: torch.device = _CPU) -> None:
         self._loaders = Loaders(*self._get_loaders())
-        self._loaders.load(moment)
-        set_rng_state(moment, device)
+        self._loaders.load(state)
+        set_rng_state(state, device)
 
     def _length(self) -> int | None:
         lengths = [length_of(loader) for loader in self._loaders.training]

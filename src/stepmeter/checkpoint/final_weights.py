@@ -16,9 +16,9 @@ from stepmeter.store.files import replace_file
 class BestWeights:
     """Loads a checkpoint's weights, and keeps them in the model."""
 
-    def __init__(self, run: Run, saver: TrainerState, path: Path, description: str) -> None:
+    def __init__(self, run: Run, state: TrainerState, path: Path, description: str) -> None:
         self._run = run
-        self._saver = saver
+        self._state = state
         self._path = path
         self._description = description
         self._digest: Digest | None = None
@@ -29,7 +29,7 @@ class BestWeights:
             # Entering this mode later would move the weights away from the restored ones.
             if callable(to_evaluation_mode := getattr(optimizer, "eval", None)):
                 to_evaluation_mode()
-        check = self._saver.load_weights(self._path)
+        check = self._state.load_weights(run, self._path)
         if check.differing is not None:
             run.warn(
                 f"could not restore {self._description}: after loading {self._path}, the model's "
@@ -61,22 +61,24 @@ class FinalWeights:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._first_step = run.step
         rank = f"-rank{run.rank}" * run.plan.sharded
         self._name = f"stepmeter-final-weights{rank}.pt"
         self._saved: Digest | None = None
+        self._saved_step = -1
         if run.plan.checkpoint is not None and (run.dir / self._name).exists():
-            self.note_last_save()
+            self.note_last_save(replace=True)
 
-    def note_last_save(self) -> None:
-        self._saved = digest(local_weights(self._run.plan))
+    def note_last_save(self, replace: bool) -> None:
+        """Without `replace`, an earlier note of this step stands, since nothing was saved since."""
+        if replace or self._saved_step != self._run.step:
+            self._saved, self._saved_step = digest(local_weights(self._run.plan)), self._run.step
 
     def settle(self, folder: Path) -> None:
         run, path = self._run, folder / self._name
         if self._saved is None:
             return
         weights = local_weights(run.plan)
-        if run.step == self._first_step:
+        if run.step == run.first_step:
             stored = torch.load(path, weights_only=True, mmap=True) if path.exists() else {}
             if stored.get("after") == self._saved and stored["weights"].keys() <= weights.keys():
                 for name, tensor in stored["weights"].items():

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import warnings
+from operator import itemgetter
 from pathlib import Path
 
 from stepmeter.store import commit, layout
@@ -25,6 +26,14 @@ def latest_checkpoint(run_dir: str | os.PathLike[str]) -> str | None:
 
     A damaged checkpoint is passed over with a warning. If all are damaged, it raises
     `CheckpointError`, so that a resume never turns into a restart.
+
+    Args:
+        run_dir: The run directory.
+
+    Example:
+        ```python
+        resume = sm.latest_checkpoint("runs/gpt")  # None at the first launch
+        ```
     """
     return find_latest(run_dir, or_earlier_run=True)
 
@@ -34,16 +43,16 @@ def find_latest(run_dir: str | os.PathLike[str], or_earlier_run: bool = False) -
     path = local_path(run_dir)
     if layout.CHECKPOINT.fullmatch(path.name) or path.is_file():
         raise ValueError(f"latest_checkpoint takes the run's directory; got {os.fspath(path)!r}")
-    own: list[Path] = []
-    earlier: list[Path] = []
+    own: list[tuple[int, Path]] = []
+    earlier: list[tuple[int, Path]] = []
     for home in map(newest_fit, (path / layout.SUBDIRECTORY, path)):
         _finish_replacing(home)
         index = Index.read(home)
         if index.resumed is not None and (home / index.resumed).exists():
-            own.append(home / index.resumed)
+            own.append((index.resumed_step, home / index.resumed))
         for entry in checkpoints_in(home):
             if layout.CHECKPOINT.fullmatch(entry.name) and is_checkpoint(entry):
-                (earlier if index.is_earlier(entry) else own).append(entry)
+                (earlier if index.is_earlier(entry) else own).append((step_of(entry), entry))
     latest = _newest_whole(own)
     if latest is None and or_earlier_run and (latest := _newest_whole(earlier)):
         warnings.warn(
@@ -56,6 +65,15 @@ def find_latest(run_dir: str | os.PathLike[str], or_earlier_run: bool = False) -
     return str(latest)
 
 
+def newer(ours: str | None, trainers: str | None) -> str | None:
+    """Where a trainer has saved on by itself, "the last" is the one that was written last."""
+    if ours is None or trainers is None or not Path(trainers).exists():
+        return ours or trainers
+    ours_path, theirs = Path(ours), Path(trainers)
+    is_copy = ours_path.name == theirs.name
+    return ours if is_copy or ours_path.stat().st_mtime >= theirs.stat().st_mtime else trainers
+
+
 def was_looked_up(checkpoint: Path) -> bool:
     """Whether this launch found `checkpoint` as the latest, or else was given its name."""
     found = checkpoint.resolve() in _found
@@ -63,9 +81,9 @@ def was_looked_up(checkpoint: Path) -> bool:
     return found
 
 
-def _newest_whole(checkpoints: list[Path]) -> Path | None:
+def _newest_whole(checkpoints: list[tuple[int, Path]]) -> Path | None:
     damages: list[str] = []
-    for entry in sorted(checkpoints, key=step_of)[::-1]:
+    for _, entry in sorted(checkpoints, key=itemgetter(0))[::-1]:
         if (damage := find_damage(entry)) is None:
             for text in damages:
                 warnings.warn(f"Passing over the damaged checkpoint {text}", stacklevel=4)

@@ -30,6 +30,8 @@ _MOST_DEPTH = 6
 
 
 class Loaders:
+    """Finds the generators, workers and stateful loaders inside a run's loaders."""
+
     def __init__(self, training: Sequence[Any], validation: Sequence[Any]) -> None:
         self.training = training
         self.stateful = bool(self.training) and all(map(_is_stateful, self.training))

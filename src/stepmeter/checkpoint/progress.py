@@ -1,9 +1,8 @@
-"""Tells a stuck run from a slow one. It only reads the engine, so any thread may use it."""
+"""Tells a stuck run from a slow one. It only reads the run, so any thread may use it."""
 
 from collections.abc import Callable
 
-from stepmeter.engine.engine import Engine
-from stepmeter.records.types import Part
+from stepmeter.engine.run import Run
 
 # Well inside the 30 seconds that SLURM and Kubernetes leave between SIGTERM and SIGKILL.
 _LEAST_SECONDS = 10.0
@@ -15,13 +14,14 @@ _SAVE_SECONDS = 1800.0
 
 
 class Progress:
+    """Learns how long this run can stand still and be well."""
+
     def __init__(
-        self, engine: Engine, is_writing: Callable[[], bool], clock: Callable[[], float]
+        self, run: Run, is_writing: Callable[[], bool], clock: Callable[[], float]
     ) -> None:
-        self._engine = engine
+        self._run = run
         self._is_writing = is_writing
         self._clock = clock
-        self._first_step = engine.run.step
         self._place: tuple[object, ...] = ()
         self._moved_at = clock()
         self._longest_seconds = 0.0
@@ -30,27 +30,24 @@ class Progress:
     @property
     def has_begun(self) -> bool:
         """Whether this launch has begun a step, and so can have something new to save."""
-        return self._engine.step_open or self._engine.run.step > self._first_step
+        return self._run.step_open or self._run.step > self._run.first_step
 
     @property
     def is_saving(self) -> bool:
-        paused = self._engine.read_back.clock.marks[-1][0] is Part.PAUSE
-        return (paused and not self._engine.run.validating) or self._is_writing()
+        return self._run.activity.part == "checkpoint" or self._is_writing()
 
     @property
     def timeout_seconds(self) -> float:
         """How long the run may stand still before it counts as stuck."""
-        run = self._engine.run
+        run = self._run
         is_unknown = run.validating and not self._has_validated
         least_seconds = _FIRST_VALIDATION_SECONDS if is_unknown else _LEAST_SECONDS
         return max(least_seconds, _TIMES_LONGEST * self._longest_seconds)
 
     def poll(self) -> None:
         """Call it often, from the run's start, so that it learns how long a batch can take."""
-        run, now, saving = self._engine.run, self._clock(), self.is_saving
-        # Each micro-batch adds marks to the step's clock.
-        marks = len(self._engine.read_back.clock.marks)
-        place = (run.step, marks, run.validation_batches, saving, self._engine.finished)
+        run, now, saving = self._run, self._clock(), self.is_saving
+        place = (run.activity, saving, run.has_ended)
         self._has_validated |= bool(run.validation_batches[0])
         if place != self._place:
             if self._is_training:

@@ -12,11 +12,13 @@ from torch import Tensor
 
 from stepmeter.checkpoint.snapshot import Snapshot
 from stepmeter.checkpoint.weights import Digest, digest, local_weights, trained_names
-from stepmeter.engine.adapter import Plan
+from stepmeter.engine.plan import Plan
 from stepmeter.engine.layer_hooks import LayerHooks
 
 
 class ScoredWeights:
+    """A host copy of the trained weights, taken as a validation runs the model."""
+
     def __init__(self, plan: Plan, writes: bool) -> None:
         self._plan = plan
         self._is_needed = writes or plan.sharded
@@ -32,17 +34,17 @@ class ScoredWeights:
             if any(parameter.requires_grad for parameter in module.parameters(recurse=False))
         )
         first = [] if plan.sharded else [next(trained, None)]
-        self._taps = LayerHooks(dict(filter(None, first)), lambda *_: self._take())
+        self._layer_hook = LayerHooks(dict(filter(None, first)), lambda *_: self._take())
 
     def begin_validation(self) -> None:
         self._digest = self._copy = None
         if self._is_needed:
             self._names, self._is_awaited = trained_names(self._plan), True
-            self._taps.place()
+            self._layer_hook.place()
 
     def end_forward(self) -> None:
         """The validation has run the model, with or without the layer that is watched."""
-        self._taps.remove()
+        self._layer_hook.remove()
         self._take()
 
     def have_changed(self) -> bool:
@@ -62,7 +64,7 @@ class ScoredWeights:
             self._swap()
 
     def release(self) -> None:
-        self._taps.remove()
+        self._layer_hook.remove()
         self._copy = None
         self._snapshot.release()
 

@@ -1,6 +1,6 @@
 """Holds a signal back until the run has been saved, but only while a save can still come.
 
-A helper thread hears the signal too, and ends a run that is stuck. It changes the engine only
+A helper thread hears the signal too, and ends a run that is stuck. It changes the run only
 while it holds `_lock` and the handler is still due: a training thread that comes back from its
 library call runs the handler first, and waits there.
 """
@@ -13,7 +13,6 @@ import threading
 from collections.abc import Callable, Collection
 from functools import partial
 from time import monotonic
-from traceback import walk_stack
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -21,8 +20,9 @@ from stepmeter.checkpoint.progress import Progress
 from stepmeter.checkpoint.wakeup import Wakeup
 from stepmeter.checkpoint.workers import Workers
 from stepmeter.engine.console import warn_unbuffered
-from stepmeter.engine.engine import Engine
 from stepmeter.engine.patches import Patches
+from stepmeter.engine.reentry import is_writing_rows
+from stepmeter.engine.run import Run
 
 NOTHING_TO_SAVE = "exiting, since no step has begun and there is nothing new to save"
 # A launcher forwards a signal that the process has just been sent too, which is no insistence.
@@ -31,13 +31,6 @@ _POLL_SECONDS = 0.25
 # For the training thread to run the handler, and then for the summary to be written.
 _ANSWER_SECONDS = 2.0
 _ENDING_SECONDS = 15.0
-# Not all of stepmeter: a run is often stuck in a loader or a collective that the engine called.
-_WRITERS_OF_ROWS = (
-    "stepmeter.engine.delivery",
-    "stepmeter.callbacks.",
-    "stepmeter.tensors.",
-    "stepmeter.store.",
-)
 
 
 class Signals:
@@ -46,12 +39,12 @@ class Signals:
     def __init__(
         self,
         numbers: Collection[int],
-        engine: Engine,
+        run: Run,
         shield_workers: Callable[[bool], None] | None,
         is_writing: Callable[[], bool] = lambda: False,
     ) -> None:
         self.received: int | None = None
-        self._engine = engine
+        self._run = run
         self._process = os.getpid()
         self._previous: dict[int, Any] = {}
         self._first_at: dict[int, float] = {}
@@ -59,9 +52,9 @@ class Signals:
         self._lock = threading.RLock()
         self._released = threading.Event()
         self._answered = self._must_exit = self._exiting = False
-        self._progress = Progress(engine, is_writing, monotonic)
+        self._progress = Progress(run, is_writing, monotonic)
         # Only rank 0 knows the verbosity, and the signal may go to another rank alone.
-        self._speaks = bool(engine.run.ranks.sum([engine.run.console.shows("quiet")])[0])
+        self._speaks = bool(run.ranks.sum([run.console.shows("quiet")])[0])
         self._patches = Patches()
         self._shield_workers = shield_workers or Workers(numbers, self._patches).shield
         self._helper: threading.Thread | None = None
@@ -117,12 +110,12 @@ class Signals:
             if hasattr(signal, "SIGCHLD"):
                 # If the signal ended older workers, torch would raise in the middle of the step.
                 self._replace(signal.SIGCHLD, lambda number, frame: None)
-            self._engine.run.request_save()
+            self._run.request_save()
             self._wakeup.interrupt()
             if is_first:
                 self._announce(number)
                 self._write_rows(frame)
-        is_over = self._exiting or self._engine.finished
+        is_over = self._exiting or self._run.has_ended
         if (self._must_exit or not self._progress.has_begun) and not is_over:
             self.exit(number)
 
@@ -137,22 +130,16 @@ class Signals:
         self._say_once("received", f"received {signal.Signals(number).name}: {plan}")
 
     def _say_once(self, topic: str, text: str) -> None:
-        run = self._engine.run
+        run = self._run
         # Two threads may come here at once, and `setdefault` is atomic.
         if self._said.setdefault(topic, token := object()) is token and self._speaks:
             warn_unbuffered(f"rank {run.rank} " * (run.plan.world_size > 1) + text)
 
     def _write_rows(self, frame: FrameType | None) -> None:
-        """Steps still in flight stay there, or this rank would count their votes too early."""
-        engine = self._engine
-        if engine.finished or _is_writing_rows(frame):
-            return
-        # An error here would surface in the user's code. The next delivery meets it again.
-        with contextlib.suppress(Exception):
-            # With such hooks, each step is delivered as it arrives.
-            if not engine.run.hooks.step_end:
-                engine.delivery.deliver()
-            engine.flush(wait=True)
+        if not self._run.has_ended and not is_writing_rows(frame):
+            # An error here would surface in the user's code. The next delivery meets it again.
+            with contextlib.suppress(Exception):
+                self._run.flush()
 
     def _watch(self) -> None:
         heard_at: dict[int, float] = {}
@@ -181,7 +168,7 @@ class Signals:
                     self._end_unless_released(number)
 
     def _ask_to_exit(self, number: int) -> None:
-        step, seconds = self._engine.run.step, self._progress.timeout_seconds
+        step, seconds = self._run.step, self._progress.timeout_seconds
         text = f"made no progress for {seconds:.0f} s after step {step}: exiting without a save"
         _within(_ANSWER_SECONDS, partial(self._say_once, "stuck", text))
         self._answered, self._must_exit = False, True
@@ -204,10 +191,10 @@ class Signals:
         self._lock.acquire()
         if self._answered:
             self._lock.release()
-        elif not _is_writing_rows(frame := _training_frame()):
+        elif not is_writing_rows(frame := _training_frame()):
             # The lock is kept, so that the training thread cannot go on with a finished run.
             self._write_rows(frame)
-            self._engine.finish(SystemExit(128 + number))
+            self._run.abort(SystemExit(128 + number))
             for stream in (sys.stdout, sys.stderr):
                 stream.flush()
 
@@ -226,11 +213,6 @@ def _within(seconds: float, action: Callable[[], object]) -> None:
 
 def _training_frame() -> FrameType | None:
     return sys._current_frames().get(threading.main_thread().ident or 0)
-
-
-def _is_writing_rows(frame: FrameType | None) -> bool:
-    frames = walk_stack(frame) if frame else ()
-    return any(f.f_globals.get("__name__", "").startswith(_WRITERS_OF_ROWS) for f, _ in frames)
 
 
 def _take_default_action(number: int) -> None:

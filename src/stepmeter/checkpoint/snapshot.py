@@ -21,6 +21,8 @@ _Layout = tuple[torch.device, torch.dtype, torch.Size, tuple[int, ...]]
 
 
 class Snapshot:
+    """One block of host memory, pinned for a GPU, with a buffer for each tensor."""
+
     def __init__(self) -> None:
         self._memory: mmap.mmap | None = None
         self._pinned_address: int | None = None

@@ -1,6 +1,8 @@
 """Puts a run's checkpoints on disk and deletes them, and touches no file that it did not make."""
 
 import contextlib
+import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
@@ -9,15 +11,24 @@ from stepmeter.checkpoint.retention import Saved
 from stepmeter.store import commit
 from stepmeter.store.damage import is_checkpoint
 from stepmeter.store.directory import RunDirectory
-from stepmeter.store.index import Index
+from stepmeter.store.index import Index, signature
 
 
 class Storage:
-    def __init__(self, folder: Path, directory: RunDirectory | None, suffix: str) -> None:
-        """Only rank 0 has the `directory`."""
+    """The run directory, as a place for checkpoints."""
+
+    def __init__(
+        self, folder: Path, directory: RunDirectory | None, suffix: str, trainers: Path | None
+    ) -> None:
+        """Only rank 0 has the `directory`. `trainers` is where the trainer would save its own."""
         self.folder = folder
         self._directory = directory
         self._suffix = suffix
+        is_apart = trainers is not None and trainers.resolve() != folder.resolve()
+        self._trainers = trainers.resolve() if trainers and is_apart else None
+
+    def staging_path(self, record: Saved) -> Path:
+        return commit.staging_path(self.path(record))
 
     def path(self, record: Saved) -> Path:
         return Path(record.elsewhere or self.folder, record.name(self._suffix))
@@ -35,7 +46,8 @@ class Storage:
             ) from error
         self._directory.history.take_checkpoints()
         places: list[str | None] = [None] if self._directory.history.continued else []
-        if resumed is not None and not (places and resumed.parent.samefile(self.folder)):
+        homes = (self.folder.resolve(), self._trainers)
+        if resumed is not None and not (places and resumed.parent.resolve() in homes):
             places.insert(0, str(resumed.absolute().parent))
         index, found = Index.read(self.folder), []
         for record in saved:
@@ -79,13 +91,31 @@ class Storage:
             if not can_repeat or self._check_folder() == moves:
                 raise
             return self.commit(record, write, can_repeat)
+        if record.for_trainer and self._trainers is not None:
+            # A script looks for these where the trainer would have put them.
+            commit.duplicate(target, self._trainers / Saved(record.step).name(self._suffix))
         return size_bytes
 
-    def adopt_additions(self, record: Saved) -> None:
-        """What the trainer's callbacks added on hearing of a checkpoint is part of it."""
+    def rescue(self, record: Saved, write: Callable[[Path], None]) -> str | None:
+        """Write to the system's temporary folder. Returns the folder, if that works."""
+        folder = ""
+        try:
+            folder = tempfile.mkdtemp(prefix="stepmeter-")
+            with commit.staging(target := Path(folder, record.name(self._suffix))) as staged:
+                write(staged)
+                commit.seal(staged)
+                commit.publish(staged, target)
+        except Exception:
+            shutil.rmtree(folder, ignore_errors=True)
+            return None
+        return folder
+
+    def adopt_changes(self, record: Saved) -> None:
+        """What the trainer's callbacks did to a checkpoint on hearing of it is part of it."""
         with contextlib.suppress(OSError):
             index, path = Index.read(self.folder), self.path(record)
             if record.elsewhere is None and path.exists():
+                commit.list_files(path)
                 index.add(path.name, path, record.for_trainer)
                 index.write(self.folder)
 
@@ -94,6 +124,10 @@ class Storage:
             self._check_folder()
             index, path = Index.read(self.folder), self.path(record)
             made = index.maker_of(path)
+            if made is not None and made.for_trainer and self._trainers is not None:
+                copy = self._trainers / path.name
+                if copy.exists() and signature(copy) in made.signatures:
+                    commit.discard(copy)
             if made is not None or path.name not in index.made:
                 # The Trainer deletes its own folders with whatever they hold.
                 commit.discard(path, None if made is None or made.for_trainer else made.files)

@@ -1,15 +1,14 @@
-"""What `Checkpoint` needs from a trainer."""
+"""An adapter's part in checkpoints: the trainer's state, in the trainer's own format."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from stepmeter.checkpoint.retention import Saved
+from stepmeter.engine.run import Run
 from stepmeter.records.improvement import Mode
-
-if TYPE_CHECKING:
-    from stepmeter.engine.engine import Engine
 
 
 class Kept(NamedTuple):
@@ -31,57 +30,55 @@ class WeightCheck(NamedTuple):
     differing: str | None = None
 
 
-class TrainerState(ABC):
-    """All ranks call its methods, except for `write`."""
+@dataclass(frozen=True, kw_only=True)
+class SaveSettings:
+    """What the trainer's own settings say about saving."""
 
-    suffix = ".ckpt"
-
-    uses_own_writer = False
+    writes: bool
+    """Whether this rank puts checkpoints in place."""
+    suffix: str = ".ckpt"
+    uses_own_writer: bool = False
     """Whether only `write_with_trainer` can save this run."""
-    must_wait = False
+    must_wait: bool = False
     """Whether training has to wait until each checkpoint is in place."""
     monitored: tuple[str, Mode] | None = None
-    """The metric by which the trainer itself was told to pick its best model."""
+    """The metric by which the trainer itself picks its best model."""
+    loads_best: bool = False
+    """Whether the trainer itself loads that model at the end."""
     earlier_best: tuple[Saved, tuple[str, Mode]] | None = None
     """The best that the trainer had recorded in the resumed checkpoint, and by which metric."""
-    loads_best = False
-    """Whether the trainer itself loads that model at the end."""
-    keep_last = 2
+    keep_last: int = 2
     """How many of the newest checkpoints to keep, unless the user says."""
-    trainers_limit: int | None = None
+    limit: int | None = None
     """How many the trainer would keep of the checkpoints that it asks for. `None` is all."""
-    asked: Saved | None = None
-    """The last save that the trainer's own settings called for."""
+    folder: Path | None = None
+    """Where the trainer would put those."""
+    callbacks: Sequence[object] = ()
     shield_workers: Callable[[bool], None] | None = None
     """Given by a trainer that forks its loaders' workers before training begins."""
 
-    @property
-    @abstractmethod
-    def engine(self) -> "Engine": ...
 
-    @property
-    def writes(self) -> bool:
-        """Whether this rank puts checkpoints in place."""
-        return self.engine.run.rank == 0
+class TrainerState(ABC):
+    """Captures and restores a trainer. All ranks call its methods, except for `write`."""
 
-    @property
-    def trainer_callbacks(self) -> Sequence[object]:
-        return ()
-
-    @property
-    def trainer_stopped(self) -> bool:
-        """Whether the trainer has been told to end early."""
-        return False
+    settings: SaveSettings
 
     @abstractmethod
-    def capture(self) -> Mapping[str, Any]:
+    def capture(self, run: Run) -> Mapping[str, Any]:
         """Everything that a checkpoint holds. Its tensors are the live ones."""
 
     @abstractmethod
-    def write(self, state: Mapping[str, Any], path: Path) -> None:
-        """Write what `capture` gave, or a copy of it. Training may be going on meanwhile."""
+    def restore(self, run: Run) -> None:
+        """Take back what the trainer's own loading leaves out, such as the place in the data.
 
-    def write_with_trainer(self, path: Path) -> None:
+        It is called as a launch's first epoch begins, also in a fresh run.
+        """
+
+    @abstractmethod
+    def write(self, state: Mapping[str, Any], path: Path) -> None:
+        """Write a copy of what `capture` gave. It reads nothing else, since training goes on."""
+
+    def write_with_trainer(self, run: Run, path: Path) -> None:
         raise NotImplementedError
 
     @abstractmethod
@@ -89,9 +86,10 @@ class TrainerState(ABC):
         """The model's tensors in what `capture` gave."""
 
     @abstractmethod
-    def load_weights(self, path: Path) -> WeightCheck: ...
+    def load_weights(self, run: Run, path: Path) -> WeightCheck:
+        """Load a checkpoint's weights into the model, and compare the two."""
 
-    def point_to(self, kept: Kept) -> None:  # noqa: B027
+    def point_to(self, run: Run, kept: Kept) -> None:  # noqa: B027
         """Called before a save, as if it will succeed, and again when that is known."""
 
     def announce(self, path: Path) -> None:  # noqa: B027

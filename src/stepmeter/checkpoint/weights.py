@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stepmeter.engine.adapter import Plan
+from stepmeter.engine.plan import Plan
 
 Digest = dict[str, int]
 

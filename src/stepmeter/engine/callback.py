@@ -1,21 +1,34 @@
 """The base class of every callback."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn
 
-from stepmeter.records.types import Boundary, Ending, Epoch, Evaluation, Step, Update
-
-if TYPE_CHECKING:
-    from stepmeter.engine.run import Run
+from stepmeter.engine.run import Run
+from stepmeter.records.types import (
+    Boundary,
+    Ending,
+    Epoch,
+    Evaluation,
+    SaveDecision,
+    Step,
+    Update,
+)
 
 
 class Callback:
     """Override the hooks that you need, and pass an instance to `Monitor`.
 
     Hooks run on every rank, in the training thread. `self.run` is set before the first one.
+
+    Example:
+        ```python
+        class PrintLoss(sm.Callback):
+            def on_step_end(self, step):
+                print(step.step, step.loss)
+        ```
     """
 
-    run: "Run"
+    run: Run
 
     optional: ClassVar[bool] = False
     """If true, an exception in a hook warns once and switches the callback off."""
@@ -23,44 +36,17 @@ class Callback:
     passive: ClassVar[bool] = False
     """If true, `on_step_end` decides nothing, so steps may reach it in cheaper bursts."""
 
-    _of_one_run: frozenset[str] = frozenset({"run"})
-    """The attributes that a copy or a pickle leaves out."""
+    run_attributes: ClassVar[tuple[str, ...]] = ()
+    """The attributes that belong to one run, such as an open file. A copy or pickle omits them."""
 
-    def on_train_begin(self, run: "Run") -> None:
+    def on_train_begin(self, run: Run) -> None:
         """Training starts or resumes. Saved state has been loaded."""
 
-    def on_epoch_begin(self, run: "Run") -> None:
+    def on_epoch_begin(self, run: Run) -> None:
         """Epoch `run.epoch` starts or resumes."""
 
-    def on_step_begin(self, run: "Run") -> None:
+    def on_step_begin(self, run: Run) -> None:
         """Step `run.step + 1` starts."""
-
-    def on_step_end(self, step: Step) -> None:
-        """A step's numbers have arrived: two steps late on a GPU or with several ranks."""
-
-    def on_validation(self, evaluation: Evaluation) -> None:
-        """A validation ended. Every step before it has been delivered."""
-
-    def on_epoch_end(self, epoch: Epoch) -> None:
-        """An epoch ended, after any validation due at its last step."""
-
-    def on_train_end(self, ending: Ending) -> None:
-        """Training ended, for whatever reason. After an error, run no collective here."""
-
-    def on_scalars(self, step: int, values: Mapping[str, float]) -> None:
-        """Scalars recorded during `step`, or right after it, have arrived."""
-
-    def on_event(self, event: Mapping[str, Any]) -> None:
-        """Something sparse happened; `event["kind"]` says what."""
-
-    def on_refresh(self) -> None:
-        """A moment to redraw or poll: often, but not each step, and not alike on all ranks."""
-
-    def on_validation_begin(self, run: "Run") -> None:
-        """A validation starts."""
-
-    def on_validation_batches_end(self, run: "Run") -> None:
-        """A validation's batches are done. What is recorded now still joins its metrics."""
 
     def on_batch_begin(self, batch: Any) -> None:
         """A training micro-batch is about to go forward."""
@@ -71,15 +57,55 @@ class Callback:
     def on_before_update(self, update: Update) -> None:
         """The gradients are complete and the optimizer is about to use them."""
 
-    def on_after_update(self, run: "Run") -> None:
+    def on_after_update(self, run: Run) -> None:
         """An optimizer has stepped, and the trainer's scheduler has not yet."""
+
+    def on_step_close(self, run: Run) -> None:
+        """The step has run, or was thrown away. What is recorded now still belongs to it."""
+
+    def on_step_end(self, step: Step) -> None:
+        """A step's numbers have arrived: two steps late on a GPU or with several ranks."""
+
+    def on_scalars(self, step: int, values: Mapping[str, float]) -> None:
+        """Scalars recorded during `step`, or right after it, have arrived."""
+
+    def on_event(self, event: Mapping[str, Any]) -> None:
+        """Something sparse happened; `event["kind"]` says what."""
+
+    def on_refresh(self) -> None:
+        """A moment to redraw or poll: often, but not each step, and not alike on all ranks."""
 
     def validation_due(self, boundary: Boundary) -> Callable[[], Mapping[str, Any]] | None:
         """Return a function that computes metrics to have it run, on all ranks, as a validation."""
         return None
 
-    def save_if_due(self, boundary: Boundary) -> None:
-        """The place to save: after validation and before a stop."""
+    def on_validation_begin(self, run: Run) -> None:
+        """A validation starts."""
+
+    def on_validation_batches_end(self, run: Run) -> None:
+        """A validation's batches are done. What is recorded now still joins its metrics."""
+
+    def on_validation(self, evaluation: Evaluation) -> None:
+        """A validation ended. Every step before it has been delivered."""
+
+    def on_validations_end(self, run: Run) -> None:
+        """Between two steps, once any validations have run and the epoch's values are in."""
+
+    def on_epoch_end(self, epoch: Epoch) -> None:
+        """An epoch ended, after any validation due at its last step."""
+
+    def checkpoint_due(self, boundary: Boundary) -> bool:
+        """Return true, on all ranks alike, to have training pause for `on_checkpoint`."""
+        return False
+
+    def on_checkpoint(self, decision: SaveDecision) -> None:
+        """The place to save: after validation and before a stop. Every step has been delivered."""
+
+    def on_train_end(self, ending: Ending) -> None:
+        """Training ended, for whatever reason. After an error, run no collective here."""
+
+    def on_trainer_return(self, run: Run) -> None:
+        """The trainer has run the last of its own hooks without an error. The logs are closed."""
 
     def state_dict(self) -> dict[str, Any]:
         """Progress to keep in checkpoints, in JSON-safe values. Settings do not belong here."""
@@ -89,7 +115,8 @@ class Callback:
         """Take back what `state_dict` gave. A fresh run is given the callback's first state."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in self._of_one_run}
+        omitted = ("run", *self.run_attributes)
+        return {name: value for name, value in vars(self).items() if name not in omitted}
 
     # These are the first things that Lightning and Hugging Face ask of a callback of their own.
     @property

@@ -7,11 +7,14 @@ from typing import Any
 from stepmeter.engine.device import Event, Queue
 from stepmeter.records.types import Part
 
-Marks = list[tuple[Part, Any]]
+Marks = list[tuple[Any, ...]]
+"""For each boundary the part that begins there, the host's time and, on a GPU, an event."""
 Spans = list[tuple[Part, float]]
 
 
 class HostClock:
+    """Reads the time at which the host passed each mark."""
+
     def __init__(self) -> None:
         self.restart()
 
@@ -46,9 +49,9 @@ class EventClock(HostClock):
     def enter(self, part: Part) -> None:
         event = self._pool.pop() if self._pool else self._queue.new_event()
         self._queue.record(event)
-        self.marks.append((part, event))
+        self.marks.append((part, perf_counter(), event))
 
     def spans(self, marks: Marks) -> Spans:
-        spans = [(part, start.elapsed_time(end)) for (part, start), (_, end) in pairwise(marks)]
-        self._pool += [event for _, event in marks[:-1]]
+        spans = [(start[0], start[2].elapsed_time(end[2])) for start, end in pairwise(marks)]
+        self._pool += [mark[2] for mark in marks[:-1]]
         return spans

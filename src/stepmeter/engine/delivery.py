@@ -1,14 +1,14 @@
-"""Turns tallies that have arrived into records, and hands them to the callbacks."""
+"""Turns the steps that have reached the host into records, and hands them to the callbacks."""
 
 import math
 from collections import deque
-from typing import Any
 
+from stepmeter.engine.hooks import Hooks
 from stepmeter.engine.read_back import ReadBack
 from stepmeter.engine.run import Run
 from stepmeter.engine.scalars import Scalars
+from stepmeter.engine.status import Status
 from stepmeter.engine.step_sums import Means, StepSums
-from stepmeter.records.spikes import SpikeDetector
 from stepmeter.records.types import Step
 from stepmeter.text import number
 
@@ -16,26 +16,30 @@ _MOST_SPIKE_WARNINGS = 3
 
 
 class Delivery:
-    def __init__(self, run: Run, scalars: Scalars, read_back: ReadBack) -> None:
+    """Adds each step to the totals, reports a NaN or a spike, and calls `on_step_end`."""
+
+    def __init__(
+        self, run: Run, status: Status, hooks: Hooks, scalars: Scalars, read_back: ReadBack
+    ) -> None:
         self._run = run
+        self._status = status
+        self._hooks = hooks
         self._scalars = scalars
         self._clock = read_back.clock
         self._on_gpu = read_back.on_device
         self.arrived: deque[StepSums] = deque()
-        self._loss_spikes = SpikeDetector()
-        self._norm_spikes = SpikeDetector()
         # Under a scaler a non-finite norm is an ordinary overflow.
         self._reports_bad_norm = run.plan.scaler is None or not run.plan.scaler.is_enabled()
 
     def deliver(self) -> None:
-        run, arrived = self._run, self.arrived
-        hooks, totals = run.hooks, run.totals
+        status, hooks, arrived = self._status, self._hooks, self.arrived
+        totals, ranks_per_batch = status.totals, status.plan.ranks_per_batch
         while arrived:
-            tally = arrived[0]
-            spans = self._clock.spans(tally.marks)
-            step = tally.to_step(spans, run.plan.ranks_per_batch, run.peak_flops, self._on_gpu)
-            if tally.scalars:
-                step.scalars = self.deliver_scalars(tally.scalars).get(step.step, {})
+            sums = arrived[0]
+            spans = self._clock.spans(sums.marks)
+            step = sums.to_step(spans, ranks_per_batch, status.peak_flops, self._on_gpu)
+            if sums.scalars:
+                step.scalars = self.deliver_scalars(sums.scalars).get(step.step, {})
             # Ctrl-C can land anywhere here, after which the step comes round a second time.
             if step.step > totals.last_step:
                 totals.add_step(step)
@@ -53,17 +57,10 @@ class Delivery:
         delivered = {}
         for step in list(by_step):
             values = delivered[step] = by_step.pop(step).read()
-            self._run.metrics.update(values)
-            for hook in self._run.hooks.scalars:
+            self._status.metrics.update(values)
+            for hook in self._hooks.scalars:
                 hook(step, values)
         return delivered
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"loss": [*self._loss_spikes.history], "grad_norm": [*self._norm_spikes.history]}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._loss_spikes = SpikeDetector(state["loss"])
-        self._norm_spikes = SpikeDetector(state["grad_norm"])
 
     def _report_anomalies(self, step: Step) -> None:
         loss, norm = step.loss, step.grad_norm
@@ -72,10 +69,10 @@ class Delivery:
                 if self._run.totals.first_non_finite_step == step.step:
                     self._run.console.warn(f"the loss is {loss} at step {step.step}")
                     self._run.event("non_finite", step=step.step, loss=loss)
-            elif (usual := self._loss_spikes.check(loss)) is not None:
+            elif (usual := self._status.loss_spikes.check(loss)) is not None:
                 self._report_spike(step.step, "loss", loss, usual)
         if norm is not None and norm < math.inf:
-            usual = self._norm_spikes.check(norm)
+            usual = self._status.norm_spikes.check(norm)
             if usual is not None:
                 self._report_spike(step.step, "grad_norm", norm, usual)
         elif norm is not None and loss is None and self._reports_bad_norm:

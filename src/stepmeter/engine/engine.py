@@ -1,36 +1,45 @@
-"""A run's life between its steps: start, epochs, validations, requests and end."""
+"""Owns a run between its steps. Adapters report facts here, and the engine decides.
+
+At each boundary it validates, counts the ranks' requests, and then calls down: to the callbacks to
+save, and to the adapter to stop.
+"""
 
 import contextlib
+import dataclasses
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import FrameType
 from typing import Any
 
-from stepmeter.engine.adapter import Adapter, Plan
+from msgspec.structs import replace
+
+from stepmeter.engine.adapter import Adapter
 from stepmeter.engine.callback import Callback
-from stepmeter.engine.console import Verbosity
+from stepmeter.engine.console import Console, Verbosity
 from stepmeter.engine.counting import Counting
 from stepmeter.engine.device import Queue
-from stepmeter.engine.pauses import Pauses
+from stepmeter.engine.hooks import Hooks
+from stepmeter.engine.learning_rates import LearningRates
+from stepmeter.engine.plan import Plan
 from stepmeter.engine.ranks import Ranks
 from stepmeter.engine.read_back import ReadBack
 from stepmeter.engine.recorder import Recorder
 from stepmeter.engine.reentry import is_inside_engine, is_inside_step
-from stepmeter.engine.run import Run
+from stepmeter.engine.requests import Requests
+from stepmeter.engine.run import Run, RunParts
 from stepmeter.engine.scalars import Scalars, as_number, is_number
-from stepmeter.engine.state import capture_state, origin_of, restore_state
+from stepmeter.engine.status import TRAINER, Status
 from stepmeter.engine.step_sums import Means
-from stepmeter.engine.tracking import Watcher
 from stepmeter.records.totals import Mean
-from stepmeter.records.types import Boundary, Ending, Epoch, Evaluation
-from stepmeter.store.directory import RunDirectory
-from stepmeter.store.secrets import safe_name
+from stepmeter.records.types import Boundary, Ending, Epoch, Evaluation, SaveDecision
+from stepmeter.store.secrets import describe_error, safe_name
 
-TRAINER = "trainer"
 _WAIT_AFTER_ERROR_SECONDS = 10.0
 
 
-class Engine(Recorder):
+class Engine:
+    """One launch of a run. What happens inside a step goes to its `recorder`."""
+
     def __init__(
         self,
         plan: Plan,
@@ -40,112 +49,133 @@ class Engine(Recorder):
         verbosity: Verbosity,
         queue: Queue | None,
     ) -> None:
-        ranks = Ranks(plan.rank, plan.world_size, plan.device)
-        read_back = ReadBack(queue, ranks)
-        scalars = Scalars(read_back.keep)
-        run = Run(plan, adapter, callbacks, counting, verbosity, ranks, scalars)
-        super().__init__(run, read_back, scalars)
-        self.stopping = False
-        self.stop_reason = ""
-        """What the ranks agreed on, once they are `stopping`."""
-        self.finished = False
+        self._adapter = adapter
+        self._ranks = Ranks(plan.rank, plan.world_size, plan.device)
+        read_back = ReadBack(queue, self._ranks)
+        self.status = Status(plan)
+        self._requests = Requests()
+        self.hooks = Hooks(callbacks, Callback, lambda text: self.run.warn(text))
+        parts = RunParts(
+            status=self.status,
+            requests=self._requests,
+            hooks=self.hooks,
+            scalars=Scalars(read_back.keep),
+            clock=read_back.clock,
+            ranks=self._ranks,
+            console=Console(verbosity if plan.rank == 0 else "silent"),
+            counting=counting,
+            trainer=adapter,
+            callbacks=callbacks,
+            flush=self._flush_arrived,
+            abort=self.finish,
+        )
+        self.run: Run = Run(parts)
+        self.learning_rates = LearningRates(plan, adapter, self._requests.rate)
+        self.recorder = Recorder(self.run, parts, read_back, self.learning_rates)
+        self.stop_reason: str | None = None
+        """What the ranks have agreed to stop for."""
         self.is_interrupted = False
         """Whether the trainer is saving at a moment when no step can be closed."""
-        self._epoch_cut = False
-        self.pauses = Pauses(self)
+        self._has_begun_epoch = self._epoch_cut = False
+        self._validated = self._validated_inside_step = False
         self._validation_began = 0.0
-        self._acts_at_boundaries = bool(run.hooks.validators or run.hooks.save)
-        self._watchers = [each for each in callbacks if isinstance(each, Watcher)]
+        self._trainers_save: tuple[int, bool] = (-1, False)
+        for callback in callbacks:
+            callback.run = self.run
 
     @property
     def is_over(self) -> bool:
         """Whether no further step is to be taken."""
-        plan = self.run.plan
+        plan = self.status.plan
         total = None if plan.total_is_estimate else plan.total_steps
-        return self.stopping or (total is not None and self.run.step >= total)
+        return self.stop_reason is not None or (total is not None and self.status.step >= total)
 
-    @property
-    def has_business(self) -> bool:
-        """Whether `settle` can have anything to do when no validation has just run."""
-        return self._acts_at_boundaries or self.stop_agreed or bool(self.run.stop_reasons)
-
-    def start(self) -> None:
-        run, plan = self.run, self.run.plan
-        restore_state(run, self.delivery)
-        self.first_step = self.scalars.step = run.totals.last_step = run.step
-        run.unheard_validators = {type(callback).__name__ for callback in run.hooks.validators}
+    def begin(self) -> None:
+        """Start the callbacks. Any saved state has been loaded, and the directory is open."""
+        status, plan, hooks = self.status, self.status.plan, self.hooks
+        self.recorder.scalars.step = status.totals.last_step = status.step
+        status.unheard_validators = {type(c).__name__ for c in hooks.overriding("validation_due")}
         if plan.validates:
-            run.unheard_validators.add(TRAINER)
-        for callback in run.callbacks:
-            callback.run = run
-        if len(set(steps := run.ranks.gather(run.step))) > 1:
-            raise RuntimeError(
-                f"The ranks start from different steps: {steps}. Every node must find the same "
-                "checkpoint, so put the run directory on a shared disk or copy it to each."
-            )
-        run.ranks.on_first(self._open_directory)
-        run.hooks.begin(run)
-        if run.directory is not None:
-            run.directory.flush()
-        run.totals.seconds["validation"] += plan.preview_seconds
-        run.totals.seconds["startup"] += time.perf_counter() - plan.began - plan.preview_seconds
-        self.read_back.clock.restart()
-        if run.step:
+            status.unheard_validators.add(TRAINER)
+        status.totals.saves.by_stepmeter |= bool(hooks.checkpoint)
+        hooks.begin(self.run)
+        if self._requests.rate.active:
+            self.learning_rates.take_over()
+        self.recorder.flush(wait=True)
+        status.totals.seconds["validation"] += plan.preview_seconds
+        status.totals.seconds["startup"] += time.perf_counter() - plan.began - plan.preview_seconds
+        self.recorder.read_back.clock.restart()
+        if status.step:
             # The checkpoint may have been made before what was due at its step.
-            self.settle(drained=True)
+            self._pass_boundary(drained=True)
 
     def begin_epoch(self, epoch: int) -> None:
-        run = self.run
-        if run.epoch_open and epoch != run.epoch:
-            self.end_epoch()
-        if self.stopping:
+        status = self.status
+        if status.epoch_open and epoch != status.epoch:
+            self.end_epoch(data_ended=True)
+        if self.stop_reason is not None:
             return
-        run.epoch, run.completed_epochs = epoch, epoch - 1
-        run.epoch_open = True
-        for hook in run.hooks.epoch_begin:
-            hook(run)
-        if run.rates.active:
-            run.rates.prepare(run.step)
+        status.epoch, status.completed_epochs = epoch, epoch - 1
+        status.epoch_open = self._has_begun_epoch = True
+        self._epoch_cut = False
+        for hook in self.hooks.epoch_begin:
+            hook(self.run)
+        if self._requests.rate.active:
+            self.learning_rates.prepare(status.step)
             # The epoch's hooks may build on the rate, and must not compound a plateau's factor.
-            run.rates.restore()
+            self.learning_rates.restore()
 
-    def end_epoch(self, save: bool = True) -> None:
-        """The epoch's data ran out. An adapter calls this in place of the last step's `settle`."""
-        run = self.run
-        if not run.epoch_open:
+    def expect_epoch(self, epoch: int) -> None:
+        """Batches that make no update stretch a run of so many steps beyond its planned epochs."""
+        plan = self.status.plan
+        if epoch > (plan.total_epochs or epoch):
+            self.status.plan = dataclasses.replace(plan, total_epochs=epoch)
+
+    def after_batch(self, epoch_ends_next: bool) -> None:
+        """The trainer is done with a batch, and with any validation of its own after it."""
+        hooks, requests = self.hooks, self._requests
+        if self.status.step_open:
+            if self._validated_inside_step:
+                self._validated_inside_step = False
+                self._save_if_due(Boundary(inside_step=True))
+        elif not epoch_ends_next and (
+            self._validated
+            or hooks.validation_due
+            or hooks.checkpoint
+            or requests.stop_reasons
+            or requests.agreed_stop
+        ):
+            self._pass_boundary(drained=False)
+
+    def close_epoch(self, data_ended: bool) -> None:
+        """The first half of `end_epoch`, for a trainer that saves by itself before the second."""
+        status = self.status
+        if not status.epoch_open:
             return
-        self.drain()
-        run.completed_epochs = run.epoch
-        boundary = Boundary(True, self.is_over or run.epoch == run.plan.total_epochs)
-        self._validate(boundary)
-        self._close_epoch(complete=True)
-        if save:
-            self._conclude(boundary, drained=True)
+        if data_ended:
+            self.recorder.drain()
+            status.completed_epochs = status.epoch
+            self._validate(Boundary(epoch_ended=True, final=self._is_final(epoch_ended=True)))
+            self._report_epoch(complete=True)
+        elif self.is_over:
+            self._cut_epoch()
 
-    def cut_epoch(self) -> None:
-        """The run ends inside the epoch, which stays open in case the run is extended."""
-        if not self._epoch_cut:
-            self._epoch_cut = True
-            self.drain()
-            self._close_epoch(complete=False)
-
-    def settle(self, ending: bool = False, drained: bool = False) -> None:
-        """Carry out what is due between two steps: validation, then a save, then a stop.
-
-        `ending` says that the trainer will take no more steps, and `drained` that it has just
-        validated, so that votes cast since the last step can be counted at no further cost.
-        """
-        if drained or self.has_business:
-            boundary = Boundary(False, ending or self.is_over)
-            self._conclude(boundary, self._validate(boundary) or drained)
+    def end_epoch(self, data_ended: bool) -> None:
+        """The trainer has left an epoch, because its data ended or because training does."""
+        if data_ended:
+            self.close_epoch(data_ended)
+            self._validated = False
+            self._decide(Boundary(True, self._is_final(epoch_ended=True)), drained=True)
+        else:
+            self._pass_boundary(drained=True)
+            self.close_epoch(data_ended)
 
     def begin_validation(self) -> None:
-        self.pauses.begin("validation")
+        self.recorder.begin_pause("validation")
         self._validation_began = time.perf_counter()
-        self.run.validating = True
-        self.run.validation_batches = (0, None)
-        self.scalars.validation = Means()
-        for hook in self.run.hooks.validation_begin:
+        self.status.validating, self.status.validation_batches = True, (0, None)
+        self.recorder.scalars.validation = Means()
+        for hook in self.hooks.validation_begin:
             hook(self.run)
 
     def end_validation(
@@ -156,89 +186,93 @@ class Engine(Recorder):
         samples: int | None = None,
     ) -> None:
         """`samples` is this rank's, and weighs its metrics against those of the others."""
-        run = self.run
-        for hook in run.hooks.validation_batches_end:
-            hook(run)
-        self.read_back.wait_for_device()
-        values = self.scalars.validation.read() if self.scalars.validation else {}
+        status, recorded = self.status, self.recorder.scalars.validation
+        for hook in self.hooks.validation_batches_end:
+            hook(self.run)
+        self.recorder.read_back.wait_for_device()
+        values = recorded.read() if recorded else {}
         values |= {name: as_number(name, v) for name, v in metrics.items() if is_number(v)}
-        values = run.ranks.mean_by_name(values, samples or 1)
+        values = self._ranks.mean_by_name(values, samples or 1)
         values = {safe_name(name): value for name, value in values.items()}
         if samples is not None:
-            samples = round(run.ranks.sum([samples])[0])
+            samples = round(self._ranks.sum([samples])[0])
         evaluation = Evaluation(
-            run.step,
-            run.epoch,
+            status.step,
+            status.epoch,
             values,
             source,
             time.perf_counter() - self._validation_began,
-            run.totals.loss_since_validation.value,
-            batches or run.validation_batches[0] or None,
+            status.totals.loss_since_validation.value,
+            batches or status.validation_batches[0] or None,
             samples,
         )
         self.leave_validation()
-        run.metrics.update(values)
-        run.totals.add_evaluation(evaluation)
-        run.unheard_validators.discard(source)
-        for hook in run.hooks.validation:
+        status.metrics.update(values)
+        status.totals.add_evaluation(evaluation)
+        status.unheard_validators.discard(source)
+        self._validated, self._validated_inside_step = True, status.step_open
+        for hook in self.hooks.validation:
             hook(evaluation)
 
     def leave_validation(self) -> None:
         """Go back to training. On its own, this is for a validation that did not happen."""
-        self.scalars.validation = None
-        self.run.validating = False
-        self.pauses.end()
+        self.recorder.scalars.validation = None
+        self.status.validating = False
+        self.recorder.end_pause()
 
-    def state_dict(self) -> dict[str, Any]:
-        """Drain and flush, and give what a resume at this step needs. It runs no collective."""
-        run = self.run
-        if self.is_interrupted:
-            run.totals.wall_seconds = run.wall_seconds
-            return capture_state(
-                run, self.delivery, self.scalars.step if self.updated else run.step
-            )
-        if not self.finished:
-            self.drain()
-            self.pauses.charge()
-            run.totals.wall_seconds = run.wall_seconds
-        return capture_state(run, self.delivery)
+    def trainer_wants_save(self, is_best: bool) -> None:
+        """The trainer's settings call for a checkpoint of this step, alike on every rank."""
+        self._trainers_save = (self.status.step, is_best)
+        self._requests.agreed_save = True
 
     @contextlib.contextmanager
-    def trainer_saving(self, caller: FrameType, before: Callable[[], None]) -> Iterator[None]:
+    def trainer_saving(self, before: Callable[[], None]) -> Iterator[None]:
         """Around a save of the trainer's own, which a signal handler can start on any line.
 
         `before` runs first if the save comes between two steps.
         """
+        recorder, caller = self.recorder, sys._getframe(1)
         is_busy = is_inside_engine(caller)
         if not is_busy and not is_inside_step(caller):
             before()
-            with self.pauses.during("checkpoint"):
+            with recorder.paused("checkpoint"):
                 yield
             self.run.event("trainer_checkpoint")
             return
         if not is_busy:
             # Another rank may be in its own handler, and not have sent its part of a step.
-            while self.read_back.in_flight and self.run.plan.world_size == 1:
-                self.receive()
-            self.delivery.deliver()
+            while recorder.read_back.in_flight and self._ranks.world_size == 1:
+                recorder.receive()
+            recorder.delivery.deliver()
             self.run.event("trainer_checkpoint")
-            self.flush(wait=True)
+            recorder.flush(wait=True)
         was_interrupted, self.is_interrupted = self.is_interrupted, True
         try:
             yield
         finally:
             self.is_interrupted = was_interrupted
 
+    def state_dict(self) -> dict[str, Any]:
+        """`Run.state_dict` for a checkpoint of the trainer's own. It runs no collective."""
+        status, recorder = self.status, self.recorder
+        if self.is_interrupted:
+            step = recorder.scalars.step if recorder.updated else status.step
+            return status.state_dict(step) | {"callbacks": self.hooks.state_dict()}
+        if not status.has_ended:
+            recorder.drain()
+            recorder.charge_pause()
+        return self.run.state_dict()
+
     def wrap_up(self) -> None:
         """Carry out what is due at the end of a run that raised no error."""
-        self.drain()
-        self.settle(ending=True, drained=True)
+        self.recorder.drain()
+        self._pass_boundary(drained=True, final=True)
 
     def finish(self, error: BaseException | None = None) -> None:
         """End the run. After `error` nothing is raised here, so that the user's own is."""
-        if self.finished:
+        status = self.status
+        if status.has_ended:
             return
-        run = self.run
         failures: list[BaseException] = []
 
         def attempt(action: Callable[..., object], *args: Any) -> None:
@@ -250,108 +284,151 @@ class Engine(Recorder):
         if error is None:
             attempt(self.wrap_up)
         cause = error or next(iter(failures), None)
-        if cause is not None:
-            self._salvage(attempt)
-            ending = Ending.after(cause)
+        if cause is None:
+            attempt(self._cut_epoch)
         else:
-            attempt(self.cut_epoch)
-            ending = self._ending()
-        self.finished = True
-        run.rates.restore()
-        self.pauses.charge()
-        run.totals.wall_seconds = run.wall_seconds
+            self._deliver_after_error(attempt)
+        ending = self._ending(cause)
+        status.has_ended = True
+        self.learning_rates.restore()
+        self.recorder.charge_pause()
+        status.totals.wall_seconds = status.wall_seconds
         # So that its warnings reach the event log.
-        attempt(self.flush, True)
-        for hook in run.hooks.train_end:
+        attempt(self.recorder.flush, True)
+        for hook in self.hooks.train_end:
             attempt(hook, ending)
-        if run.directory:
-            if cause is None and not run.directory.history.moves_steps:
-                run.directory.take_over()
-            attempt(run.directory.close)
+        fields = {"cause": ending.cause, "detail": ending.detail}
+        attempt(lambda: self.run.event("end", **fields, wall_seconds=status.wall_seconds))
+        if status.directory is not None:
+            if cause is None and not status.directory.history.moves_steps:
+                status.directory.take_over()
+            attempt(status.directory.close)
         raised = failures.pop(0) if failures and error is None else None
         for failure in failures:
-            run.console.warn(f"while ending the run: {failure!r}")
+            self.run.console.warn(f"while ending the run: {failure!r}")
         if raised is not None:
             raise raised
 
-    def _ending(self) -> Ending:
-        if self.stopping:
-            return Ending("stopped", self.stop_reason)
-        if self.run.adapter.stopped_early:
-            return Ending("stopped", "the trainer or the script ended it early")
-        return Ending("finished")
+    def trainer_returns(self) -> None:
+        """The trainer has run the last of its own hooks, after a run without an error."""
+        for hook in self.hooks.trainer_return:
+            hook(self.run)
 
-    def _salvage(self, attempt: Callable[[Callable[[], object]], None]) -> None:
-        """Deliver every completed step that can still be had, without hanging on a lost rank."""
-        # Every rank that applied the last update sends it too, here or in the usual way.
-        attempt(self.end_step)
+    def _is_final(self, epoch_ended: bool = False) -> bool:
+        is_last_epoch = epoch_ended and self.status.epoch == self.status.plan.total_epochs
+        return self.is_over or is_last_epoch or (self._adapter.wants_to_stop and self.run.may_stop)
 
-        def receive() -> None:
-            read_back = self.read_back
-            while read_back.in_flight and read_back.next_arrives_within(_WAIT_AFTER_ERROR_SECONDS):
-                self.receive()
+    def _pass_boundary(self, drained: bool, final: bool = False) -> None:
+        """`drained` says that no step is in flight, so that requests can be counted at no cost."""
+        boundary = Boundary(final=final or self._is_final())
+        self._validate(boundary)
+        validated, self._validated = self._validated, False
+        self._decide(boundary, drained or validated)
 
-        attempt(receive)
-        for _ in range(len(self.delivery.arrived)):
-            attempt(self.delivery.deliver)
-        if not self.read_back.in_flight:
-            attempt(self.deliver_loose_scalars)
-
-    def _open_directory(self) -> None:
-        plan = self.run.plan
-        origin = origin_of(plan.state, plan.step, plan.checkpoint)
-        self.run.directory = RunDirectory(plan.run_dir, origin, self.run.warn)
-
-    def _validate(self, boundary: Boundary) -> bool:
-        validated = False
-        for callback in self.run.hooks.validators:
-            if (evaluate := callback.validation_due(boundary)) is not None:
+    def _validate(self, boundary: Boundary) -> None:
+        for hook in self.hooks.validation_due:
+            if (evaluate := hook(boundary)) is not None:
                 self.begin_validation()
                 metrics = dict(evaluate())
                 batches, samples = metrics.pop("batches", None), metrics.pop("samples", None)
-                self.end_validation(metrics, type(callback).__name__, batches, samples)
-                validated = True
-        if self.run.totals.validations.count:
-            for watcher in self._watchers:
-                watcher.after_validations()
-        return validated
+                self.end_validation(metrics, self.hooks.owner_of(hook), batches, samples)
+        if self.status.totals.validations.count:
+            for hook in self.hooks.validations_end:
+                hook(self.run)
 
-    def _conclude(self, boundary: Boundary, drained: bool) -> None:
-        self.agree(boundary, drained)
-        for hook in self.run.hooks.save:
-            hook(boundary)
+    def _decide(self, boundary: Boundary, drained: bool) -> None:
+        self._save_if_due(self._stop_if_agreed(boundary, drained))
 
-    def agree(self, boundary: Boundary, drained: bool = True) -> None:
-        """Act on the votes so far, and note in `boundary` what they decided."""
-        run = self.run
-        # A vote may have been withdrawn since it was sent.
-        if drained or run.plan.world_size == 1 or (self.stop_agreed and run.may_stop):
-            self._count_votes()
-        if self.stop_agreed and run.may_stop and not self.stopping:
-            self.stopping = True
-            self.stop_reason = next(filter(None, run.ranks.gather(run.stop_reasons)))[0]
-            run.event("stop", reason=self.stop_reason)
-            run.adapter.stop()
-            boundary.final = True
-            self._validate(boundary)
-        if self.save_agreed:
-            boundary.save_requested, self.save_agreed = True, False
+    def _stop_if_agreed(self, boundary: Boundary, drained: bool) -> Boundary:
+        requests = self._requests
+        # A vote to stop may have been withdrawn since it was sent.
+        if drained or self._ranks.world_size == 1 or (requests.agreed_stop and self.run.may_stop):
+            requests.count_votes(*self._ranks.sum(requests.take_votes()))
+        if self.stop_reason is not None or not (requests.agreed_stop and self.run.may_stop):
+            return boundary
+        self.stop_reason = self._gather_stop_reasons()[0]
+        self.run.event("stop", reason=self.stop_reason)
+        self._adapter.stop()
+        self._validate(boundary := replace(boundary, final=True))
+        return boundary
 
-    def _count_votes(self) -> None:
-        run = self.run
-        if save := run.save_wanted:
-            run.save_wanted = False
-        stops, saves = run.ranks.sum([bool(run.stop_reasons), save])
-        self.stop_agreed = bool(stops)
-        self.save_agreed |= bool(saves)
-
-    def _close_epoch(self, complete: bool) -> None:
-        run = self.run
-        if not run.epoch_open:
+    def _save_if_due(self, boundary: Boundary) -> None:
+        hooks, requests = self.hooks, self._requests
+        # Before an epoch begins, the state is still that of the checkpoint which was resumed.
+        if not (hooks.checkpoint and self._has_begun_epoch):
             return
-        epoch = Epoch(run.epoch, run.step, run.totals.epoch_loss.value, complete)
+        if not (self.status.step or boundary.inside_step):
+            return
+        # Each is asked, since it may have something to poll.
+        answers = [hook(boundary) for hook in hooks.checkpoint_due]
+        if not any(answers) and (boundary.inside_step or not requests.agreed_save):
+            return
+        with self.recorder.paused("checkpoint"):
+            decision = SaveDecision(boundary) if boundary.inside_step else self._agree_on(boundary)
+            for hook in hooks.checkpoint:
+                hook(decision)
+
+    def _agree_on(self, boundary: Boundary) -> SaveDecision:
+        """Requests that were on their way belong in this checkpoint."""
+        requests, (step, is_best) = self._requests, self._trainers_save
+        boundary = self._stop_if_agreed(boundary, drained=True)
+        requested, requests.agreed_save = requests.agreed_save, False
+        reasons = self._gather_stop_reasons() if requests.agreed_stop or self.stop_reason else ()
+        for_trainer = step == self.status.step
+        return SaveDecision(boundary, requested, reasons, for_trainer, for_trainer and is_best)
+
+    def _gather_stop_reasons(self) -> tuple[str, ...]:
+        reasons = [] if self.stop_reason is None else [self.stop_reason]
+        for of_rank in self._ranks.gather(self._requests.stop_reasons):
+            reasons += of_rank
+        return tuple(dict.fromkeys(reasons))
+
+    def _cut_epoch(self) -> None:
+        """The run ends inside the epoch, which stays open in case the run is extended."""
+        if self.status.epoch_open and not self._epoch_cut:
+            self._epoch_cut = True
+            self.recorder.drain()
+            self._report_epoch(complete=False)
+
+    def _report_epoch(self, complete: bool) -> None:
+        status = self.status
+        epoch = Epoch(status.epoch, status.step, status.totals.epoch_loss.value, complete)
         if complete:
-            run.epoch_open = False
-            run.totals.epoch_loss = Mean()
-        for hook in run.hooks.epoch_end:
+            status.epoch_open = False
+            status.totals.epoch_loss = Mean()
+        for hook in self.hooks.epoch_end:
             hook(epoch)
+
+    def _ending(self, error: BaseException | None) -> Ending:
+        if isinstance(error, Exception):
+            return Ending("failed", describe_error(error), error)
+        if error is not None:
+            return Ending("interrupted", describe_error(error), error)
+        if self.stop_reason is not None:
+            return Ending("stopped", self.stop_reason)
+        if self._adapter.stopped_early:
+            return Ending("stopped", "the trainer or the script ended it early")
+        return Ending("finished")
+
+    def _deliver_after_error(self, attempt: Callable[[Callable[[], object]], None]) -> None:
+        """Deliver every completed step that can still be had, without hanging on a lost rank."""
+        recorder, read_back = self.recorder, self.recorder.read_back
+        # Every rank that applied the last update sends it too, here or in the usual way.
+        attempt(recorder.end_step)
+
+        def receive() -> None:
+            while read_back.in_flight and read_back.next_arrives_within(_WAIT_AFTER_ERROR_SECONDS):
+                recorder.receive()
+
+        attempt(receive)
+        for _ in range(len(recorder.delivery.arrived)):
+            attempt(recorder.delivery.deliver)
+        if not read_back.in_flight:
+            attempt(recorder.deliver_loose_scalars)
+
+    def _flush_arrived(self) -> None:
+        """Steps still in flight stay there, or this rank would count their votes too early."""
+        # With such hooks, each step is delivered as it arrives.
+        if not self.hooks.step_end:
+            self.recorder.delivery.deliver()
+        self.recorder.flush(wait=True)

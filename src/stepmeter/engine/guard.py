@@ -1,20 +1,6 @@
-"""Hooks that a callback needs only for a while or on some hardware, and that cost nothing else.
+"""Lets a callback lose one of its features, and not the run."""
 
-They are not switched off with an `optional` callback, so they guard their own work.
-"""
-
-from stepmeter.engine.hooks import Hook
 from stepmeter.engine.run import Run
-
-
-def attach(run: Run, name: str, hook: Hook) -> None:
-    """Call `hook` first among the `run.hooks` of that name."""
-    # A new list, since the old one may be in the middle of being called.
-    setattr(run.hooks, name, [hook, *getattr(run.hooks, name)])
-
-
-def detach(run: Run, name: str, hook: Hook) -> None:
-    setattr(run.hooks, name, [each for each in getattr(run.hooks, name) if each != hook])
 
 
 class WarnOnError:

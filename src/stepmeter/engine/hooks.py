@@ -2,50 +2,79 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
-
-from stepmeter.engine.callback import Callback
 
 Hook = Callable[..., Any]
 
 
 class Hooks:
-    def __init__(self, callbacks: Sequence[Callback], warn: Callable[[str], None]) -> None:
+    """For each hook of `Callback`, a list of the methods that override it.
+
+    A list is replaced and never changed, since it may be in the middle of being called.
+    """
+
+    epoch_begin: list[Hook]
+    step_begin: list[Hook]
+    batch_begin: list[Hook]
+    batch_outputs: list[Hook]
+    before_update: list[Hook]
+    after_update: list[Hook]
+    step_close: list[Hook]
+    passive_step_end: list[Hook]
+    step_end: list[Hook]
+    scalars: list[Hook]
+    event: list[Hook]
+    refresh: list[Hook]
+    validation_due: list[Hook]
+    validation_begin: list[Hook]
+    validation_batches_end: list[Hook]
+    validation: list[Hook]
+    validations_end: list[Hook]
+    epoch_end: list[Hook]
+    checkpoint_due: list[Hook]
+    checkpoint: list[Hook]
+    train_end: list[Hook]
+    trainer_return: list[Hook]
+
+    def __init__(self, callbacks: Sequence[Any], base: type, warn: Callable[[str], None]) -> None:
+        """`base` is `Callback`, which needs `Run` as `Run` needs this class."""
         self._callbacks = callbacks
+        self._base = base
         self._warn = warn
         self._switched_off: set[int] = set()
-        self.epoch_begin = self._find("on_epoch_begin")
-        self.step_begin = self._find("on_step_begin")
-        self.passive_step_end = self._find("on_step_end", [c for c in callbacks if c.passive])
-        self.step_end = self._find("on_step_end", [c for c in callbacks if not c.passive])
-        self.validation_begin = self._find("on_validation_begin")
-        self.validation_batches_end = self._find("on_validation_batches_end")
-        self.validation = self._find("on_validation")
-        self.epoch_end = self._find("on_epoch_end")
-        self.train_end: list[Hook] = []
-        self.scalars = self._find("on_scalars")
-        self.event = self._find("on_event")
-        self.refresh = self._find("on_refresh")
-        self.batch_begin = self._find("on_batch_begin")
-        self.batch_outputs = self._find("on_batch_outputs")
-        self.before_update = self._find("on_before_update")
-        self.after_update = self._find("on_after_update")
-        self.save = self._find("save_if_due")
-        self.validators = [c for c in callbacks if _overrides(c, "validation_due")]
+        self._added: dict[int, list[tuple[str, Hook]]] = {}
+        for name in Hooks.__annotations__:
+            setattr(self, name, [])
+        for callback in callbacks:
+            self.add(callback, last=True)
+        self.train_end = []
 
     def begin(self, run: object) -> None:
         """If one refuses to begin, only the callbacks before it are told of the end."""
         for callback in self._callbacks:
-            earlier = set(vars(callback))
-            for hook in self._find("on_train_begin", [callback]):
-                hook(run)
-            if any(c.__module__.startswith("stepmeter.") for c in type(callback).__mro__):
-                # What a built-in callback sets up here, such as an open file, is the run's.
-                added = vars(callback).keys() - earlier
-                callback._of_one_run |= {name for name in added if name.startswith("_")}
-            self.train_end += self._find("on_train_end", [callback])
+            self._method(callback, "on_train_begin")(run)
+            ending = (hook for name, hook in self._added[id(callback)] if name == "train_end")
+            self.train_end = [*self.train_end, *ending]
+
+    def add(self, callback: Any, last: bool) -> None:
+        self._added[id(callback)] = found = list(self._overridden(callback))
+        for name, hook in found:
+            others = getattr(self, name)
+            setattr(self, name, [*others, hook] if last else [hook, *others])
+
+    def remove(self, callback: Any) -> None:
+        for name, hook in self._added.pop(id(callback), ()):
+            setattr(self, name, [other for other in getattr(self, name) if other is not hook])
+
+    def owner_of(self, hook: Hook) -> str:
+        """The name of the class of a hook's callback."""
+        bound: Any = hook.args[1] if isinstance(hook, partial) else hook
+        return type(getattr(bound, "__self__", bound)).__name__
+
+    def overriding(self, method: str) -> list[Any]:
+        return [callback for callback in self._callbacks if self._overrides(callback, method)]
 
     def state_dict(self) -> dict[str, dict[str, Any]]:
         states = {key: callback.state_dict() for key, callback in self._by_key().items()}
@@ -58,7 +87,7 @@ class Hooks:
             if state := states.get(key, first):
                 callback.load_state_dict(copy.deepcopy(state))
 
-    def _by_key(self) -> dict[str, Callback]:
+    def _by_key(self) -> dict[str, Any]:
         seen: Counter[str] = Counter()
         keyed = {}
         for callback in self._callbacks:
@@ -67,26 +96,29 @@ class Hooks:
             keyed[name if seen[name] == 1 else f"{name}#{seen[name]}"] = callback
         return keyed
 
-    def _find(self, name: str, among: Sequence[Callback] | None = None) -> list[Hook]:
-        return [
-            partial(self._guarded, callback, getattr(callback, name))
-            if callback.optional
-            else getattr(callback, name)
-            for callback in (self._callbacks if among is None else among)
-            if _overrides(callback, name)
-        ]
+    def _overridden(self, callback: Any) -> Iterator[tuple[str, Hook]]:
+        for name in Hooks.__annotations__.keys() - {"passive_step_end"}:
+            method = name if name.endswith("_due") else f"on_{name}"
+            if self._overrides(callback, method):
+                is_passive = name == "step_end" and callback.passive
+                yield f"passive_{name}" if is_passive else name, self._method(callback, method)
 
-    def _guarded(self, callback: Callback, hook: Hook, *args: Any) -> None:
+    def _overrides(self, callback: object, method: str) -> bool:
+        found = getattr(getattr(callback, method), "__func__", None)
+        return found is not getattr(self._base, method)
+
+    def _method(self, callback: Any, method: str) -> Hook:
+        hook: Hook = getattr(callback, method)
+        return partial(self._guarded, callback, hook) if callback.optional else hook
+
+    def _guarded(self, callback: Any, hook: Hook, *args: Any) -> Any:
         # A callback that was switched off must still get to release what it holds.
         if id(callback) in self._switched_off and hook != callback.on_train_end:
-            return
+            return None
         try:
-            hook(*args)
+            return hook(*args)
         except Exception as error:
             if id(callback) not in self._switched_off:
                 self._switched_off.add(id(callback))
                 self._warn(f"{type(callback).__name__} failed and is switched off: {error!r}")
-
-
-def _overrides(callback: Callback, name: str) -> bool:
-    return getattr(getattr(callback, name), "__func__", None) is not getattr(Callback, name)
+            return None

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stepmeter.engine.adapter import Adapter, Plan
-from stepmeter.schedules import Schedule
+from stepmeter.engine.adapter import Adapter
+from stepmeter.engine.plan import Plan
+from stepmeter.engine.requests import RateRequest
 
 
 class _Scaled(NamedTuple):
@@ -16,43 +17,36 @@ class _Scaled(NamedTuple):
 
 
 class LearningRates:
-    def __init__(self, plan: Plan, adapter: Adapter) -> None:
+    """Carries out a `RateRequest`. Call it only while that is `active`."""
+
+    def __init__(self, plan: Plan, adapter: Adapter, request: RateRequest) -> None:
         self._plan = plan
         self._adapter = adapter
-        self.active = False
-        self._owner: str | None = None
-        """What claimed the rates for a schedule."""
-        self.schedule: Schedule | None = None
-        self.phase_schedule: tuple[Schedule, int] | None = None
-        """A schedule that stands in for `schedule`, and the steps done before it began."""
-        self.factor = 1.0
-        self.floor = 0.0
-        """The factor takes the first group's rate no lower than this."""
+        self.request = request
+        self._handed_over: bool | None = None
+        """Whether the trainer's scheduler was replaced, once the trainer has been told."""
         self._scaled: dict[Optimizer, list[_Scaled]] = {}
 
-    def claim(self, owner: str) -> None:
-        """From now on schedules set the rates, in place of the trainer's default scheduler."""
-        if self._owner is None:
-            self._owner = owner
+    def take_over(self) -> None:
+        """Tell the trainer who sets its learning rates, if that has changed."""
+        has_schedule = self.request.owner is not None
+        if self._handed_over != has_schedule:
             self.refuse_rival(self._plan.scheduler)
-            self.active = True
-            self._adapter.hand_over_rates(replace_scheduler=True)
+            self._handed_over = has_schedule
+            self._adapter.hand_over_rates(replace_scheduler=has_schedule)
 
     def refuse_rival(self, scheduler: str | None) -> None:
-        if self._owner is not None and scheduler is not None:
+        if self.request.owner is not None and scheduler is not None:
             raise ValueError(
-                f"Both {self._owner} and the trainer's {scheduler} would set the learning "
+                f"Both {self.request.owner} and the trainer's {scheduler} would set the learning "
                 "rate. Remove one of them."
             )
 
-    def claim_factor(self) -> None:
-        """From now on `factor` multiplies whatever sets the rates."""
-        self.active = True
-        self._adapter.hand_over_rates(replace_scheduler=False)
-
     def prepare(self, completed_steps: int) -> None:
-        """Set the rates for the next step."""
-        if self._owner is None:
+        """Set the learning rates for the next step."""
+        if self._handed_over is not (self.request.owner is not None):
+            self.take_over()
+        if self.request.owner is None:
             for optimizer in self._plan.optimizers:
                 self.scale(optimizer)
             return
@@ -80,11 +74,11 @@ class LearningRates:
 
     def scale(self, optimizer: Optimizer) -> None:
         """Apply the factor to another scheduler's rates, until `restore`."""
-        if self.factor == 1.0 or self._owner is not None:
+        if self.request.factor == 1.0 or self.request.owner is not None:
             return
         self.restore(optimizer)
-        factor = self.factor
-        if self.floor and (first := float(optimizer.param_groups[0]["lr"])):
+        factor = self.request.factor
+        if self.request.min_lr and (first := float(optimizer.param_groups[0]["lr"])):
             factor = self._reduced(first) / first
         scaled = self._scaled[optimizer] = []
         for group in optimizer.param_groups:
@@ -102,13 +96,15 @@ class LearningRates:
                         _set_rate(group, scaled.base)
 
     def _scheduled_rate(self, completed_steps: int, initial: float) -> float:
-        if self.phase_schedule is not None:
-            schedule, start = self.phase_schedule
+        if self.request.override is not None:
+            schedule, start = self.request.override
             return schedule(completed_steps - start)
-        return float(initial) if self.schedule is None else self.schedule(completed_steps)
+        base = self.request.schedule
+        return float(initial) if base is None else base(completed_steps)
 
     def _reduced(self, rate: float) -> float:
-        return rate if self.factor == 1.0 else max(rate * self.factor, min(rate, self.floor))
+        factor, min_lr = self.request.factor, self.request.min_lr
+        return rate if factor == 1.0 else max(rate * factor, min(rate, min_lr))
 
 
 def _version(rate: Any) -> int | None:

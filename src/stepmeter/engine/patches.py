@@ -1,13 +1,14 @@
-"""Wraps methods of one trainer's own objects for the length of a run."""
+"""Reaches a trainer's private names, and wraps its methods for the length of a run."""
 
 import contextlib
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from inspect import ismethod, isroutine
-from operator import getitem
+from operator import attrgetter, getitem
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
+T = TypeVar("T")
 _ABSENT = object()
 _REDUCE = "__reduce_ex__"
 
@@ -62,6 +63,50 @@ class Patches:
                 reducer.changes = [other for other in reducer.changes if other is not change]
                 if not reducer.changes:
                     _put_back(owner, _REDUCE, reducer.original)
+
+
+class Private(Generic[T]):
+    """A name that a trainer does not promise to keep, by its dotted path from some object."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._get = attrgetter(path)
+
+    def get(self, root: object) -> T:
+        try:
+            value: T = self._get(root)
+        except AttributeError:
+            value = require(*self._place(root))
+        return value
+
+    def set(self, root: object, value: T) -> None:
+        self.get(root)
+        setattr(*self._place(root), value)
+
+    def _place(self, root: object) -> tuple[object, str]:
+        *owners, name = self.path.split(".")
+        return reduce(require, owners, root), name
+
+
+class Patch(Private[Any]):
+    """A method or attribute that stepmeter replaces until `patches` are undone."""
+
+    def wrap(self, root: object, patches: Patches, wrapper: Callable[..., Any]) -> None:
+        patches.wrap(*self._place(root), wrapper)
+
+    def replace(self, root: object, patches: Patches, value: object) -> None:
+        self.get(root)
+        patches.set(*self._place(root), value)
+
+
+def names_in(group: type) -> list[Private[Any]]:
+    return [value for value in vars(group).values() if isinstance(value, Private)]
+
+
+def require_all(group: type, root: object) -> None:
+    """Fail before the first step, and not at the first use, if a trainer lacks one of them."""
+    for name in names_in(group):
+        name.get(root)
 
 
 class _Change(NamedTuple):

@@ -1,4 +1,4 @@
-"""Carries each step's numbers over the ranks and off the device, at a fixed lag.
+"""Sums each step's numbers over the ranks and reads them from the device, at a fixed lag.
 
 A step is read when `LAG` newer ones have been sent, never when it happens to be ready:
 otherwise ranks would act on the same step at different times.
@@ -15,7 +15,6 @@ from stepmeter.engine.clock import EventClock, HostClock
 from stepmeter.engine.counting import count_real
 from stepmeter.engine.device import Queue
 from stepmeter.engine.ranks import Ranks
-from stepmeter.engine.ring import Ring
 from stepmeter.engine.step_sums import NORM_SQUARED, UNITS, Keep, StepSums, Value
 
 LAG = 2
@@ -23,72 +22,105 @@ LAG = 2
 _MOST_MASK_POSITIONS = 1 << 15
 
 
-class _Parcel(NamedTuple):
-    tally: StepSums
+class _InFlight(NamedTuple):
+    step: StepSums
     summed: Tensor | None
-    """Will hold the tally's sums over all ranks."""
+    """Will hold the step's sums over all ranks."""
     is_ready: Any
     wait: Any
 
 
+class _PinnedRing:
+    """Pinned memory with one slot for each step in flight, and a cell for each of its values.
+
+    A value is copied as it is, at once. That launches no kernel, which would cost the host more
+    than the copy, and it is safe from whatever writes to the value later.
+    """
+
+    def __init__(self, queue: Queue, slots: int) -> None:
+        self._queue = queue
+        self._slots: list[list[Tensor]] = [[] for _ in range(slots)]
+        self._cells = self._slots[0]
+        self.used = 0
+
+    def fetch(self, value: Tensor) -> Tensor:
+        """The cell holds `value` from when the device gets there until the slot comes round."""
+        cells, place = self._cells, self.used
+        self.used += 1
+        cell = cells[place] if place < len(cells) else None
+        if cell is None or cell.dtype is not value.dtype or cell.shape != value.shape:
+            # A cell made in inference mode would refuse writes outside it.
+            with torch.inference_mode(False):
+                cell = self._queue.new_slot(value.numel(), value.dtype).view(value.shape)
+            cells[place : place + 1] = [cell]
+        self._queue.download(value, cell)
+        return cell
+
+    def turn(self) -> None:
+        self._slots.append(self._slots.pop(0))
+        self._cells, self.used = self._slots[0], 0
+
+
 class ReadBack:
+    """Owns the clock, and the steps whose numbers are still on their way to the host."""
+
     def __init__(self, queue: Queue | None, ranks: Ranks) -> None:
         self.clock = HostClock() if queue is None else EventClock(queue)
         self.on_device = queue is not None
         self.lag = LAG if self.on_device or ranks.world_size > 1 else 0
-        self.in_flight: deque[_Parcel] = deque()
+        self.in_flight: deque[_InFlight] = deque()
         self.keep: Keep = Tensor.item
         """Gives a float, or a host tensor that is valid when the step has arrived."""
         self._queue = queue
         self._ranks = ranks
         self._shared = ranks.world_size > 1
         if queue is not None:
-            self._ring = Ring(queue, LAG + 1)
+            self._ring = _PinnedRing(queue, LAG + 1)
             self.keep = self._fetch
 
-    def add(self, tally: StepSums, place: int, value: Tensor) -> None:
+    def add(self, step: StepSums, place: int, value: Tensor) -> None:
         """Add a loss, a count, a mask's real positions or a norm's square to its sum."""
         if self._queue is None or (remote := self._queue.own(value)) is None:
-            tally.sums[place] += _amount(place, value)
+            step.sums[place] += _amount(place, value)
         elif self._shared:
             amount = torch.count_nonzero(remote) if _is_mask(place, remote) else remote.reshape(())
             amount = amount.to(torch.float64, copy=True)
-            tally.held.append((place, amount.square_() if place == NORM_SQUARED else amount))
+            step.held.append((place, amount.square_() if place == NORM_SQUARED else amount))
         else:
             if _is_mask(place, remote) and remote.numel() > _MOST_MASK_POSITIONS:
                 remote = torch.count_nonzero(remote)
-            tally.held.append((place, self._ring.fetch(remote)))
+            step.held.append((place, self._ring.fetch(remote)))
 
-    def send(self, tally: StepSums) -> None:
+    def send(self, step: StepSums) -> None:
         """End the step on the clock, and start its numbers on their way."""
         if self._queue is None:
-            tally.marks = self.clock.cut()
-            vector = self._ranks.tensor(tally.sums)
+            step.marks = self.clock.cut()
+            vector = self._ranks.tensor(step.sums)
             work = self._ranks.start_sum(vector)
-            self.in_flight.append(_Parcel(tally, vector, work.is_completed, work.wait))
+            self.in_flight.append(_InFlight(step, vector, work.is_completed, work.wait))
             return
         summed = (
-            self._ring.fetch(self._sum_over_ranks(self._queue, tally)) if self._shared else None
+            self._ring.fetch(self._sum_over_ranks(self._queue, step)) if self._shared else None
         )
-        tally.marks = self.clock.cut()
-        last_event = tally.marks[-1][1]
-        self.in_flight.append(_Parcel(tally, summed, last_event.query, last_event.synchronize))
+        step.marks = self.clock.cut()
+        last_event = step.marks[-1][2]
+        self.in_flight.append(_InFlight(step, summed, last_event.query, last_event.synchronize))
         self._ring.turn()
 
     def receive(self) -> StepSums:
-        tally, summed, _, wait = self.in_flight[0]
+        step, summed, _, wait = self.in_flight[0]
         wait()
         if summed is not None:
-            tally.sums = summed.tolist()
-        held, tally.held = tally.held, []
+            step.sums = summed.tolist()
+        held, step.held = step.held, []
         for place, cell in held:
-            tally.sums[place] += _amount(place, cell)
-        if tally.lr is not None:
-            tally.lr = float(tally.lr)
-        for means in tally.scalars.values() if tally.scalars else ():
+            step.sums[place] += _amount(place, cell)
+        if step.lr is not None:
+            step.lr = float(step.lr)
+        for means in step.scalars.values() if step.scalars else ():
             means.settle()
         self.in_flight.popleft()
-        return tally
+        return step
 
     def wait_for_device(self) -> None:
         """Make what was kept since the last step readable."""
@@ -111,9 +143,9 @@ class ReadBack:
         remote = self._queue.own(value)
         return value.item() if remote is None else self._ring.fetch(remote)
 
-    def _sum_over_ranks(self, queue: Queue, tally: StepSums) -> Tensor:
-        vector = queue.upload(tally.sums)
-        held, tally.held = tally.held, []
+    def _sum_over_ranks(self, queue: Queue, step: StepSums) -> Tensor:
+        vector = queue.upload(step.sums)
+        held, step.held = step.held, []
         for place, amount in held:
             vector[place].add_(amount)
         # With NCCL this makes the stream wait, not the host.

@@ -1,24 +1,28 @@
 """The hot path: what an adapter calls while a step runs. Nothing here reads the device."""
 
+import contextlib
 import math
-from time import time
+from collections.abc import Iterator
+from time import perf_counter, time
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stepmeter.engine import step_sums as places
 from stepmeter.engine.counting import UNKNOWN, count_batch, count_real, padding_id
 from stepmeter.engine.delivery import Delivery
+from stepmeter.engine.learning_rates import LearningRates
 from stepmeter.engine.read_back import ReadBack
-from stepmeter.engine.run import Run
-from stepmeter.engine.scalars import Scalars, as_number
+from stepmeter.engine.run import Run, RunParts
+from stepmeter.engine.scalars import as_number
 from stepmeter.engine.step_sums import (
+    FLOPS,
     LOSS,
     LOSS_WEIGHT,
     NORM_SQUARED,
     NORM_WEIGHT,
     SAMPLES,
+    STOP_REQUESTS,
     StepSums,
     Value,
 )
@@ -29,45 +33,52 @@ _REFRESH_SECONDS = 0.1
 _FLUSH_SECONDS = 0.9
 _FORWARD = Part.FORWARD
 
+SumsMark = tuple[list[float], int, int]
+
 
 class Recorder:
-    def __init__(self, run: Run, read_back: ReadBack, scalars: Scalars) -> None:
+    """Gathers each step's numbers and times, and sends them on their way to the callbacks."""
+
+    def __init__(
+        self, run: Run, parts: RunParts, read_back: ReadBack, learning_rates: LearningRates
+    ) -> None:
         self.run = run
+        self.status = parts.status
+        self.hooks = parts.hooks
+        self.scalars = parts.scalars
         self.read_back = read_back
-        self.scalars = scalars
-        self.delivery = Delivery(run, scalars, read_back)
+        self.delivery = Delivery(run, parts.status, parts.hooks, parts.scalars, read_back)
         self.enter = read_back.clock.enter
-        self.tally = StepSums()
-        self.step_open = False
+        self.current = StepSums()
         self.updated = False
         """Whether an optimizer has stepped since the last row."""
-        self.stop_agreed = False
-        self.save_agreed = False
-        self._hooks = run.hooks
+        self._requests = parts.requests
+        self.rate = parts.requests.rate
+        self._rates = learning_rates
         self._keep = read_back.keep
-        self._pad_id = padding_id(run.model)
         self._add = read_back.add
-        # On a device the read_back takes the mask itself, and counts it where that is cheapest.
+        self._pad_id = padding_id(run.model)
+        # On a device the mask itself is read back, and counted where that is cheapest.
         self._count_mask = (lambda mask: mask) if read_back.on_device else count_real
         self._losses: list[Tensor] = []
         counting = run.counting
         self._user_counts = any((counting.samples, counting.units, counting.source_units))
         self._hinted = False
         self._refreshed = self._flushed = 0.0
-        self.first_step = 0
-        """The steps that were done before this launch."""
+        self._part_before_pause = Part.OTHER
+        self._pause_charged = 0.0
 
     def begin_step(self) -> None:
         """Safe to call for each micro-batch."""
-        if not self.step_open:
-            run = self.run
-            self.step_open = True
+        status = self.status
+        if not status.step_open:
+            status.step_open = True
             self._losses = []
-            self.scalars.step = run.step + 1
-            for hook in self._hooks.step_begin:
-                hook(run)
-            if run.rates.active:
-                run.rates.prepare(run.step)
+            self.scalars.step = status.step + 1
+            for hook in self.hooks.step_begin:
+                hook(self.run)
+            if self.rate.active:
+                self._rates.prepare(status.step)
 
     def begin_batch(self, batch: Any) -> None:
         """Count a micro-batch that is about to go forward."""
@@ -77,118 +88,116 @@ class Recorder:
             samples, units, positions, source_units = self._count(batch, samples, units, positions)
         if not rows and samples is UNKNOWN and not self._hinted:
             self._hint(batch)
-        for hook in self._hooks.batch_begin:
+        self.status.batch_size = rows, positions
+        for hook in self.hooks.batch_begin:
             hook(batch)
-        flops = None
-        if (count_flops := self.run.count_flops) is not None:
-            flops = count_flops(rows, int(positions) if positions == positions else 0, batch)
-        sums = self.tally.sums
+        sums = self.current.sums
         place = SAMPLES
-        for count in (samples, units, positions, source_units, UNKNOWN if flops is None else flops):
+        for count in (samples, units, positions, source_units):
             if type(count) is int or type(count) is float:
                 sums[place] += count
             elif isinstance(count, Tensor):
-                self._add(self.tally, place, count)
+                self._add(self.current, place, count)
             else:
                 sums[place] += float(count)
             place += 1
         self.enter(_FORWARD)
 
-    def add_loss(self, loss: Tensor, weight: float = 1.0) -> None:
-        """A step's loss is the sum of its losses over the sum of their weights."""
-        tally = self.tally
+    def mark_sums(self) -> SumsMark:
+        """For `return_to`, in case the next micro-batch turns out not to be trained on."""
+        return self.current.sums.copy(), len(self.current.held), len(self.status.flops)
+
+    def return_to(self, mark: SumsMark) -> None:
+        self.current.sums, held, flops = mark
+        del self.current.held[held:], self.status.flops[flops:]
+
+    def add_loss(self, loss: Tensor, is_share: bool = False) -> None:
+        """A step's loss is the mean of its losses. A share is added to the one before it."""
+        sums = self.current.sums
         if self.read_back.on_device:
-            self._add(tally, LOSS, loss)
+            self._add(self.current, LOSS, loss)
         else:
-            tally.sums[LOSS] += loss.item()
-        tally.sums[LOSS_WEIGHT] += weight
-        if self._hooks.before_update:
+            sums[LOSS] += loss.item()
+        if not (is_share and sums[LOSS_WEIGHT]):
+            sums[LOSS_WEIGHT] += 1.0
+        if self.hooks.before_update:
             self._losses.append(loss.detach())
 
     def add_outputs(self, batch: Any, outputs: Any) -> None:
-        if isinstance(outputs, dict) and len(outputs) > 1 and not self.run.validating:
+        if isinstance(outputs, dict) and len(outputs) > 1 and not self.status.validating:
             self.scalars.record_outputs(outputs)
-        for hook in self._hooks.batch_outputs:
+        for hook in self.hooks.batch_outputs:
             hook(batch, outputs)
 
     def before_update(self, optimizer: Optimizer, grad_norm: Value | None) -> None:
         """`grad_norm` is unscaled and from before clipping."""
-        tally = self.tally
-        if self.run.rates.active:
-            self.run.rates.scale(optimizer)
-        if tally.lr is None or optimizer is self.run.plan.optimizers[0]:
+        current = self.current
+        if self.rate.active:
+            self._rates.scale(optimizer)
+        if current.lr is None or optimizer is self.status.plan.optimizers[0]:
             rate = optimizer.param_groups[0].get("lr")
             if type(rate) is not float and isinstance(rate, Tensor):
                 rate = self._keep(rate)
-            tally.lr = rate
+            current.lr = rate
         if grad_norm is not None:
             if type(grad_norm) is not float and isinstance(grad_norm, Tensor):
-                self._add(tally, NORM_SQUARED, grad_norm)
+                self._add(current, NORM_SQUARED, grad_norm)
             else:
-                tally.sums[NORM_SQUARED] += grad_norm * grad_norm
-            tally.sums[NORM_WEIGHT] = 1.0
-        if self._hooks.before_update:
+                current.sums[NORM_SQUARED] += grad_norm * grad_norm
+            current.sums[NORM_WEIGHT] = 1.0
+        if self.hooks.before_update:
             update = Update(optimizer, self._losses, grad_norm)
-            for hook in self._hooks.before_update:
+            for hook in self.hooks.before_update:
                 hook(update)
 
     def after_update(self, optimizer: Optimizer) -> None:
         self.updated = True
-        run = self.run
-        if run.rates.active:
-            run.rates.restore(optimizer)
-        for hook in self._hooks.after_update:
-            hook(run)
+        if self.rate.active:
+            self._rates.restore(optimizer)
+        for hook in self.hooks.after_update:
+            hook(self.run)
 
     def end_step(self) -> None:
         """Close the row if an optimizer has stepped. Safe to call at any time."""
         if not self.updated:
             return
-        run, tally, read_back = self.run, self.tally, self.read_back
-        if run.take_flops is not None:
-            for flops in run.take_flops():
-                if isinstance(flops, float):
-                    tally.sums[places.FLOPS] += flops
-                else:
-                    self._add(tally, places.FLOPS, flops)
-        tally.step = step = self.scalars.step
-        tally.epoch = run.epoch
-        tally.time = now = time()
-        tally.scalars = self.scalars.take(step) if self.scalars.by_step else None
-        if read_back.lag:
-            self._send(tally)
+        status, current, read_back = self.status, self.current, self.read_back
+        for hook in self.hooks.step_close:
+            hook(self.run)
+        if status.flops:
+            self._add_flops()
         else:
-            tally.marks = read_back.clock.cut()
-            self.delivery.arrived.append(tally)
-        run.step = step
-        self.updated = self.step_open = False
-        self.tally = StepSums()
-        if run.rates.active:
-            run.rates.restore()
-        if self._hooks.step_end:
+            current.sums[FLOPS] = UNKNOWN
+        current.step = step = self.scalars.step
+        current.epoch = status.epoch
+        current.time = now = time()
+        current.scalars = self.scalars.take(step) if self.scalars.by_step else None
+        if read_back.lag:
+            self._send(current)
+        else:
+            current.marks = read_back.clock.cut()
+            self.delivery.arrived.append(current)
+        status.step = step
+        self.updated = status.step_open = False
+        self.current = StepSums()
+        if self.rate.active:
+            self._rates.restore()
+        if self.hooks.step_end:
             self.delivery.deliver()
         if not 0 <= now - self._refreshed < _REFRESH_SECONDS:
-            self.refresh(now)
+            self._refresh(now)
 
     def abandon_step(self) -> None:
         """The trainer threw away the gradients of the micro-batches since the last step."""
-        if self.step_open:
-            if self.run.take_flops is not None:
-                self.run.take_flops()
+        status = self.status
+        if status.step_open:
+            for hook in self.hooks.step_close:
+                hook(self.run)
             self.scalars.by_step.pop(self.scalars.step, None)
-            self.scalars.step = self.run.step
-            self.step_open = False
-            self.tally = StepSums()
-            self.run.rates.restore()
-
-    def refresh(self, now: float) -> None:
-        self._refreshed = now
-        self.delivery.deliver()
-        for hook in self._hooks.refresh:
-            hook()
-        if not 0 <= now - self._flushed < _FLUSH_SECONDS:
-            self._flushed = now
-            self.flush(wait=False)
+            self.scalars.step = status.step
+            status.step_open, status.flops = False, []
+            self.current = StepSums()
+            self._rates.restore()
 
     def drain(self) -> None:
         """Wait for the device, and deliver and flush every completed step."""
@@ -202,38 +211,88 @@ class Recorder:
         self.delivery.deliver()
         self.deliver_loose_scalars()
 
-    def flush(self, wait: bool) -> None:
-        if (directory := self.run.directory) is not None:
-            if self.run.step > self.first_step:
-                directory.take_over()
-            directory.flush(wait)
-
     def deliver_loose_scalars(self) -> None:
         """Those recorded since the last step, which would otherwise travel with the next."""
-        if loose := self.scalars.take(self.run.step):
+        if loose := self.scalars.take(self.status.step):
             self.read_back.wait_for_device()
             self.delivery.deliver_scalars(loose)
 
     def receive(self) -> None:
-        tally = self.read_back.receive()
-        self.delivery.arrived.append(tally)
-        if tally.sums[places.STOP_VOTES]:
-            self.stop_agreed = True
-        if tally.sums[places.SAVE_VOTES]:
-            self.save_agreed = True
+        """Wait for the oldest step that is in flight."""
+        arrived = self.read_back.receive()
+        self.delivery.arrived.append(arrived)
+        stops, saves = arrived.sums[STOP_REQUESTS:]
+        if stops or saves:
+            self._requests.count_votes(stops or self._requests.agreed_stop, saves)
 
-    def _send(self, tally: StepSums) -> None:
-        run, read_back = self.run, self.read_back
-        if run.plan.world_size > 1:
-            tally.sums[places.STOP_VOTES] = float(bool(run.stop_reasons))
-            if run.save_wanted:
-                run.save_wanted = False
-                tally.sums[places.SAVE_VOTES] = 1.0
-        read_back.send(tally)
+    def flush(self, wait: bool) -> None:
+        status = self.status
+        if status.directory is not None:
+            if status.step > status.first_step:
+                status.directory.take_over()
+            status.directory.flush(wait)
+
+    def begin_pause(self, account: str) -> None:
+        """Drain, and charge the time until `end_pause` to `account` instead of a step.
+
+        Pauses nest, and each moment goes to the innermost one.
+        """
+        pauses = self.status.pauses
+        if not pauses:
+            self.end_step()
+            self._part_before_pause = self.read_back.clock.marks[-1][0]
+            self.enter(Part.PAUSE)
+        self.drain()
+        self.charge_pause()
+        pauses.append(account)
+
+    def end_pause(self) -> None:
+        self.charge_pause()
+        self.status.pauses.pop()
+        if not self.status.pauses:
+            self.enter(self._part_before_pause)
+
+    @contextlib.contextmanager
+    def paused(self, account: str) -> Iterator[None]:
+        self.begin_pause(account)
+        try:
+            yield
+        finally:
+            self.end_pause()
+
+    def charge_pause(self) -> None:
+        """Bring the ledger up to now."""
+        status, now = self.status, perf_counter()
+        if status.pauses:
+            status.totals.seconds[status.pauses[-1]] += now - self._pause_charged
+        self._pause_charged = status.checked_in = now
+
+    def _refresh(self, now: float) -> None:
+        self._refreshed = now
+        self.delivery.deliver()
+        for hook in self.hooks.refresh:
+            hook()
+        if not 0 <= now - self._flushed < _FLUSH_SECONDS:
+            self._flushed = now
+            self.flush(wait=False)
+
+    def _send(self, current: StepSums) -> None:
+        status, read_back = self.status, self.read_back
+        if status.plan.world_size > 1:
+            current.sums[STOP_REQUESTS:] = self._requests.take_votes()
+        read_back.send(current)
         # From here an interrupt must not make `end_step` send the step again.
-        run.step, self.updated = tally.step, False
+        status.step, self.updated = current.step, False
         if len(read_back.in_flight) > read_back.lag:
             self.receive()
+
+    def _add_flops(self) -> None:
+        counts, self.status.flops = self.status.flops, []
+        for flops in counts:
+            if isinstance(flops, Tensor):
+                self._add(self.current, FLOPS, flops)
+            else:
+                self.current.sums[FLOPS] += flops
 
     def _count(
         self, batch: Any, samples: Value, units: Value, positions: float

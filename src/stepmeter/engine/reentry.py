@@ -7,6 +7,8 @@ _PACKAGES = tuple(
     f"stepmeter.{name}."
     for name in ("engine", "records", "callbacks", "checkpoint", "store", "tensors", "mfu")
 )
+# Less than that: a run is often stuck in a loader or a collective that the engine called.
+_WRITERS_OF_ROWS = tuple(f"stepmeter.{name}" for name in ("engine.delivery", "callbacks.", "tensors.", "store."))
 _STEP_WRAPPERS = tuple(f"stepmeter.{name}.steps" for name in ("lightning", "transformers"))
 
 
@@ -16,6 +18,11 @@ def is_inside_engine(frame: FrameType | None) -> bool:
     It looks at the stack, because a flag would have to be set and cleared in every step.
     """
     return _is_called_from(frame, _PACKAGES)
+
+
+def is_writing_rows(frame: FrameType | None) -> bool:
+    """Whether it is halfway through delivering a step or writing a log."""
+    return _is_called_from(frame, _WRITERS_OF_ROWS)
 
 
 def is_inside_step(frame: FrameType | None) -> bool:

@@ -1,144 +1,312 @@
 """A run as its callbacks see it, and what they can ask of it."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from torch import nn
+from torch import Tensor, nn
 
-from stepmeter.engine.adapter import Adapter, Plan
-from stepmeter.engine.callback import Callback
-from stepmeter.engine.console import Console, Verbosity
+from stepmeter.engine.clock import HostClock
+from stepmeter.engine.console import Console
 from stepmeter.engine.counting import Counting
 from stepmeter.engine.hooks import Hooks
-from stepmeter.engine.learning_rates import LearningRates
+from stepmeter.engine.plan import Plan
 from stepmeter.engine.ranks import Ranks
+from stepmeter.engine.requests import Requests
 from stepmeter.engine.scalars import Scalars
+from stepmeter.engine.status import Status
 from stepmeter.engine.step_sums import Value
 from stepmeter.logging import get_logger
 from stepmeter.records.totals import Totals
+from stepmeter.records.types import Activity, Part
+from stepmeter.schedules import Schedule
 from stepmeter.store.directory import RunDirectory
 from stepmeter.store.secrets import hide_secrets
 
+Replay = Callable[[], Tensor | None]
+"""Returns the loss."""
+TakeMetrics = Callable[[], dict[str, float]]
+"""Gives the metrics of the steps delivered since the last call."""
+
+_SUMMARY_FIGURES = {"loader_workers", "speed_of_light", "memory", "slow_rank", "throttling"}
+_SUMMARY_FIGURES |= {"energy_joules", "energy_units"}
 _log = get_logger(__name__)
 
 
-class PhaseSpan(NamedTuple):
-    name: str
-    steps_before: int
-    steps: int | None
+class TrainerView(Protocol):
+    """What a callback can get from the trainer, alike in every adapter."""
+
+    @property
+    def state(self) -> object | None:
+        """A `TrainerState`, whenever the callbacks include a `Checkpoint`."""
+
+    def describe(self) -> Mapping[str, Any]:
+        """The trainer's `options`, the model's `hyperparameters` and the `loaders` by split."""
+
+    def replayer(self, batch: Any) -> Replay:
+        """A function that runs the micro-batch now beginning forward again, updating nothing."""
+
+    def connect_loggers(self, take_metrics: TakeMetrics) -> bool:
+        """Log these metrics whenever the trainer logs. False if this rank never will.
+
+        Call it on every rank.
+        """
+
+
+class RunParts(NamedTuple):
+    """What the engine shares with its `Run`."""
+
+    status: Status
+    requests: Requests
+    hooks: Hooks
+    scalars: Scalars
+    clock: HostClock
+    ranks: Ranks
+    console: Console
+    counting: Counting
+    trainer: TrainerView
+    callbacks: Sequence[Any]
+    flush: Callable[[], None]
+    abort: Callable[[BaseException], None]
 
 
 class Run:
-    def __init__(
-        self,
-        plan: Plan,
-        adapter: Adapter,
-        callbacks: Sequence[Callback],
-        counting: Counting,
-        verbosity: Verbosity,
-        ranks: Ranks,
-        scalars: Scalars,
-    ) -> None:
-        self.plan = plan
-        self.adapter = adapter
-        self.callbacks = callbacks
-        self.counting = counting
-        self.ranks = ranks
-        self.console = Console(verbosity if plan.rank == 0 else "silent")
-        self.hooks = Hooks(callbacks, self.warn)
-        self.rates = LearningRates(plan, adapter)
-        self.directory: RunDirectory | None = None
-        """Open on rank 0 only."""
+    """A read-only view of training. A callback steers it through the `request_` methods.
 
-        self.step = plan.step
-        """Steps completed so far. Records can be behind it."""
-        self.epoch = 0
-        self.epoch_open = False
-        """Whether `epoch` has begun and not ended."""
-        self.completed_epochs = 0
-        self.phase: PhaseSpan | None = None
-        self.totals = Totals()
-        """Sums over the steps that have been delivered."""
-        self.metrics: dict[str, float] = {}
-        """The latest value of every validation metric and recorded scalar."""
-        self.bar_metrics: dict[str, None] = {}
-        """The names, in order, that the user wants on the progress bar."""
+    Each callback has it as `self.run`, and a monitored function gets it as its argument.
 
-        self.validating = False
-        self.validation_batches: tuple[int, int | None] = (0, None)
-        """The running validation's batches so far, and in all."""
-        self.unheard_validators: set[str] = set()
-        """Sources of validation that have not reported yet in this attempt."""
+    Example:
+        ```python
+        class StopAtLowLoss(sm.Callback):
+            def on_step_end(self, step):
+                if step.loss < 0.1:
+                    self.run.request_stop(f"the loss is low at step {self.run.step}")
+        ```
+    """
 
-        self.count_flops: Callable[[int, int, Any], Value | None] | None = None
-        """A micro-batch's FLOPs from its rows, its positions and itself."""
-        self.take_flops: Callable[[], list[Value]] | None = None
-        """What to add to those as the step closes, when it is known what ran. NaN is unknown."""
-        self.peak_flops: float | None = None
-        """Of all ranks together."""
+    __slots__ = ("_parts", "_status", "_warnings")
 
-        self.stop_reasons: list[str] = []
-        """Why this rank's callbacks want to stop, or why the ranks agreed to."""
-        self.save_wanted = False
-        self.earlier_seconds = 0.0
-        """The wall time of earlier attempts."""
-        self._scalars = scalars
+    def __init__(self, parts: RunParts) -> None:
+        self._parts = parts
+        self._status = parts.status
         self._warnings: set[str] = set()
 
     @property
-    def model(self) -> nn.Module:
-        return self.plan.model
+    def step(self) -> int:
+        """The steps completed so far. Their records can be up to two steps behind."""
+        return self._status.step
 
     @property
-    def dir(self) -> Path:
-        return self.plan.run_dir if self.directory is None else self.directory.path
+    def first_step(self) -> int:
+        """The steps that had been completed when this launch began."""
+        return self._status.first_step
 
     @property
-    def rank(self) -> int:
-        return self.plan.rank
+    def step_open(self) -> bool:
+        """Whether the next step has begun."""
+        return self._status.step_open
+
+    @property
+    def epoch(self) -> int:
+        """The current epoch, counted from 1."""
+        return self._status.epoch
+
+    @property
+    def epoch_open(self) -> bool:
+        """Whether `epoch` has begun and not ended."""
+        return self._status.epoch_open
+
+    @property
+    def completed_epochs(self) -> int:
+        return self._status.completed_epochs
 
     @property
     def total_steps(self) -> int | None:
-        return self.plan.total_steps
+        """The run's length, if the trainer knows it."""
+        return self._status.plan.total_steps
+
+    @property
+    def has_ended(self) -> bool:
+        return self._status.has_ended
+
+    @property
+    def activity(self) -> Activity:
+        """Where the training thread last checked in. Any thread may read it."""
+        status = self._status
+        part, began, *_ = self._parts.clock.marks[-1]
+        name = next(iter(status.pauses[-1:]), None) or min(part, Part.OTHER).name.lower()
+        return Activity(name, status.step + status.step_open, max(began, status.checked_in))
+
+    @property
+    def plan(self) -> Plan:
+        """The trainer's settings, such as `optimizers`, `device` and `world_size`."""
+        return self._status.plan
+
+    @property
+    def model(self) -> nn.Module:
+        return self._status.plan.model
+
+    @property
+    def rank(self) -> int:
+        return self._status.plan.rank
+
+    @property
+    def dir(self) -> Path:
+        """The run directory."""
+        directory = self._status.directory
+        return self._status.plan.run_dir if directory is None else directory.path
+
+    @property
+    def directory(self) -> RunDirectory | None:
+        """The run directory's logs, on rank 0 only."""
+        return self._status.directory
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The latest value of every validation metric and recorded scalar."""
+        return dict(self._status.metrics)
+
+    @property
+    def bar_metrics(self) -> list[str]:
+        """The names that the module wants on the progress bar."""
+        return list(self._status.bar_metrics)
+
+    @property
+    def totals(self) -> Totals:
+        """The sums over the steps that have been delivered, in all launches."""
+        return self._status.totals
 
     @property
     def wall_seconds(self) -> float:
-        return self.earlier_seconds + time.perf_counter() - self.plan.began
+        """The wall time so far, over all launches."""
+        return self._status.wall_seconds
+
+    @property
+    def batch_size(self) -> tuple[int, int]:
+        """The rows and the positions of the current micro-batch. Each is 0 if it is unknown."""
+        rows, positions = self._status.batch_size
+        return rows, int(positions) if positions == positions else 0
+
+    @property
+    def validating(self) -> bool:
+        return self._status.validating
+
+    @property
+    def validation_batches(self) -> tuple[int, int | None]:
+        """The running validation's batches so far, and in all."""
+        return self._status.validation_batches
+
+    @property
+    def unheard_validators(self) -> frozenset[str]:
+        """The sources of validation that have not reported yet in this launch."""
+        return frozenset(self._status.unheard_validators)
+
+    @property
+    def stop_reasons(self) -> tuple[str, ...]:
+        """What this rank has asked to stop for."""
+        return tuple(self._parts.requests.stop_reasons)
 
     @property
     def may_stop(self) -> bool:
         """Whether the trainer's minimum steps and epochs are behind us."""
-        return self.step >= self.plan.min_steps and self.completed_epochs >= self.plan.min_epochs
+        status, plan = self._status, self._status.plan
+        return status.step >= plan.min_steps and status.completed_epochs >= plan.min_epochs
+
+    @property
+    def callbacks(self) -> Sequence[Any]:
+        """The `Monitor`'s callbacks, the defaults included."""
+        return tuple(self._parts.callbacks)
+
+    @property
+    def counting(self) -> Counting:
+        """How the `Monitor` was told to count a batch, and the names of its units."""
+        return self._parts.counting
+
+    @property
+    def ranks(self) -> Ranks:
+        """Collectives over all ranks."""
+        return self._parts.ranks
+
+    @property
+    def console(self) -> Console:
+        """Prints above the progress bar, on rank 0, by the `Monitor`'s verbosity."""
+        return self._parts.console
+
+    @property
+    def trainer(self) -> TrainerView:
+        return self._parts.trainer
 
     def request_stop(self, reason: str = "a callback asked to stop") -> None:
         """Stop all ranks at one step, as soon as `may_stop`."""
         if (reason := hide_secrets(str(reason))) not in self.stop_reasons:
-            self.stop_reasons.append(reason)
+            self._parts.requests.stop_reasons.append(reason)
 
     def withdraw_stop(self, reason: str) -> None:
         """Take back a request that is still waiting for `may_stop`."""
         if (reason := hide_secrets(str(reason))) in self.stop_reasons:
-            self.stop_reasons.remove(reason)
+            self._parts.requests.stop_reasons.remove(reason)
 
     def request_save(self) -> None:
         """Have `Checkpoint` save on all ranks at one step."""
-        self.save_wanted = True
+        self._parts.requests.save = True
+
+    def request_schedule(
+        self, schedule: Schedule | None, owner: str, after_steps: int | None = None
+    ) -> None:
+        """Have a schedule set the learning rate. Call it alike on all ranks.
+
+        Args:
+            schedule: Gives the first parameter group's learning rate.
+            owner: What an error calls it, if the trainer has a scheduler too.
+            after_steps: Makes it a stand-in that starts after this step, until `None` ends it.
+        """
+        rate = self._parts.requests.rate
+        rate.active, rate.owner = True, rate.owner or owner
+        if after_steps is None:
+            rate.schedule = schedule
+        else:
+            rate.override = None if schedule is None else (schedule, after_steps)
+
+    def request_lr_factor(self, factor: float, min_lr: float = 0.0) -> None:
+        """Multiply whatever sets the learning rate. Call it alike on all ranks."""
+        rate = self._parts.requests.rate
+        rate.active, rate.factor, rate.min_lr = True, factor, min_lr
 
     def record(self, name: str, value: Any) -> None:
-        self._scalars.record(name, value)
+        """Write a number or a one-element tensor to `metrics.csv`, without waiting for it."""
+        self._parts.scalars.record(name, value)
 
-    def validation_batch(self, total: int | None) -> None:
-        """Count a batch of the running validation, which has `total` of them."""
-        self.validation_batches = (self.validation_batches[0] + 1, total)
-        for hook in self.hooks.refresh:
+    def record_flops(self, flops: Value) -> None:
+        """Add to the FLOPs of this rank's current step. NaN makes them unknown."""
+        self._status.flops.append(flops)
+
+    def record_peak_flops(self, flops_per_second: float | None) -> None:
+        """Set the peak of all ranks together, against which each step's MFU is taken."""
+        self._status.peak_flops = flops_per_second
+
+    def record_summary(self, **figures: Any) -> None:
+        """Set figures of the summary that are no sums over steps, such as `memory`."""
+        if unknown := figures.keys() - _SUMMARY_FIGURES:
+            raise TypeError(f"The summary has no {unknown}. It has {sorted(_SUMMARY_FIGURES)}.")
+        for name, value in figures.items():
+            setattr(self._status.totals, name, value)
+
+    def record_validation_batch(self, total: int | None, *batch_and_outputs: Any) -> None:
+        """Count a batch of the running validation, and show it to the callbacks if it is given."""
+        status, hooks = self._status, self._parts.hooks
+        for hook in hooks.batch_outputs if batch_and_outputs else ():
+            hook(*batch_and_outputs)
+        status.validation_batches = (status.validation_batches[0] + 1, total)
+        status.checked_in = time.perf_counter()
+        for hook in hooks.refresh:
             hook()
 
     def event(self, kind: str, /, **fields: Any) -> None:
+        """Write a record to the event log."""
         _log.debug("step %d: %s %s", self.step, kind, fields)
         event = {"kind": kind, "time": time.time(), "step": self.step, **fields}
-        for hook in self.hooks.event:
+        for hook in self._parts.hooks.event:
             hook(event)
 
     def message(self, text: str) -> None:
@@ -153,3 +321,27 @@ class Run:
         if text not in self._warnings:
             self._warnings.add(text)
             self.warn(text)
+
+    def add_callback(self, callback: Any, last: bool = False) -> None:
+        """Call a helper's hooks from now on, ahead of the others unless it is to come `last`.
+
+        It is for hooks that are needed only for a while or on some hardware, and cost nothing
+        otherwise. The helper gets no `on_train_begin`, and its state is not saved.
+        """
+        callback.run = self
+        self._parts.hooks.add(callback, last)
+
+    def remove_callback(self, callback: Any) -> None:
+        self._parts.hooks.remove(callback)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a resume at this step needs. Call it in `on_checkpoint`."""
+        return self._status.state_dict() | {"callbacks": self._parts.hooks.state_dict()}
+
+    def flush(self) -> None:
+        """Write the rows that have reached the host. It is for a run that is stuck."""
+        self._parts.flush()
+
+    def abort(self, error: BaseException) -> None:
+        """End a run whose training thread will never come back, from another thread."""
+        self._parts.abort(error)

@@ -14,7 +14,7 @@ Keep = Callable[[Tensor], Value]
 # Places in the vector that is summed over ranks. A NaN count means "could not be counted".
 LOSS, LOSS_WEIGHT, NORM_SQUARED, NORM_WEIGHT = range(4)
 SAMPLES, UNITS, PADDED_UNITS, SOURCE_UNITS, FLOPS = range(4, 9)
-STOP_VOTES, SAVE_VOTES = range(9, 11)
+STOP_REQUESTS, SAVE_REQUESTS = range(9, 11)
 VECTOR_SIZE = 11
 
 _DATA, _FORWARD, _BACKWARD, _OPTIMIZER, _OTHER, _PAUSE = Part
@@ -51,6 +51,8 @@ class Means:
 
 
 class StepSums:
+    """One step's numbers, as a vector that one all-reduce can add up over the ranks."""
+
     __slots__ = ("epoch", "held", "lr", "marks", "scalars", "split", "step", "sums", "time")
 
     step: int
@@ -73,7 +75,7 @@ class StepSums:
         """Every value must have reached the host."""
         sums = self.sums
         loss, loss_weight, norm_squared, norm_weight = sums[:SAMPLES]
-        counts = sums[SAMPLES:STOP_VOTES]
+        counts = sums[SAMPLES:STOP_REQUESTS]
         if ranks_per_batch > 1:
             counts = [count / ranks_per_batch for count in counts]
         samples, units, padded_units, source_units, flops = counts

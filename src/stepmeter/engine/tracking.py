@@ -3,37 +3,26 @@
 import difflib
 import re
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import Any
 
 from stepmeter.checks import check_number
-from stepmeter.records.improvement import (
-    Mode,
-    Monitored,
-    choose_mode,
-    find_metric,
-    improves,
-    name_of,
-)
+from stepmeter.engine.run import Run
+from stepmeter.engine.status import TRAINER
+from stepmeter.records.improvement import Mode, Monitored, choose_mode, find_metric, improves, name_of
 from stepmeter.records.types import Epoch, Evaluation
 from stepmeter.store.secrets import safe_name
-
-if TYPE_CHECKING:
-    from stepmeter.engine.run import Run
 
 EPOCH_LOSS = "loss"
 # Above the likeness of val_acc and val_auc, and below that of val_loss and val_lsos.
 _MISSPELLING_LIKENESS = 0.87
 
 
-@runtime_checkable
-class Watcher(Protocol):
-    def after_validations(self) -> None:
-        """Between two steps, once every validation has run and the epoch's values are in."""
-
-
 class MetricTracker:
-    """`at_validation`, `after_validations` and `at_epoch_end` say whether the value improved, or
-    `None` if it was not checked. They give the same answer on every rank."""
+    """Knows the best of a monitored value, and how many checks ago that was.
+
+    `at_validation`, `after_validations` and `at_epoch_end` say whether the value improved, or
+    `None` if it was not checked. They give the same answer on every rank.
+    """
 
     def __init__(self, monitor: Monitored, mode: Mode | None, min_delta: float = 0.0) -> None:
         self.mode = choose_mode(monitor, mode)
@@ -46,11 +35,11 @@ class MetricTracker:
         self.checked_step: int | None = None
         self.checks_since_best = 0
         self.spelling: str | None = None
-        """The metric that was checked last: `monitor` or its twin."""
+        """The metric that was checked last: `monitor`, or its other spelling."""
         self.due_step: int | None = None
         """The step of a validation for which the function is still to be checked."""
 
-    def begin(self, run: "Run") -> None:
+    def begin(self, run: Run) -> None:
         """Refuse a name as early as it can be known to be wrong."""
         self._validators = set(run.unheard_validators)
         self._names: set[str] = set()
@@ -63,10 +52,10 @@ class MetricTracker:
             )
         # A module may leave a metric out of a trial, so its absence alone proves nothing.
         names = [safe_name(name) for name in run.plan.previewed_metrics or ()]
-        if not run.hooks.validators and any(_misspells(self.monitor, name) for name in names):
+        if self._validators == {TRAINER} and any(_misspells(self.monitor, name) for name in names):
             self._require(self.monitor, names)
 
-    def at_validation(self, run: "Run", evaluation: Evaluation) -> bool | None:
+    def at_validation(self, run: Run, evaluation: Evaluation) -> bool | None:
         if not isinstance(self.monitor, str):
             if not run.unheard_validators:
                 self.due_step = evaluation.step
@@ -82,11 +71,11 @@ class MetricTracker:
             self._require(self.monitor, self._names)
         return None
 
-    def after_validations(self, run: "Run") -> bool | None:
+    def after_validations(self, run: Run) -> bool | None:
         step, self.due_step = self.due_step, None
         return None if step is None else self._check_function(run, step)
 
-    def at_epoch_end(self, run: "Run", epoch: Epoch) -> bool | None:
+    def at_epoch_end(self, run: Run, epoch: Epoch) -> bool | None:
         if not epoch.complete:
             return None
         if self.monitor == EPOCH_LOSS and epoch.loss is not None:
@@ -115,7 +104,7 @@ class MetricTracker:
         self.spelling = name
         return self._check(evaluation.metrics[name], evaluation.step)
 
-    def _check_function(self, run: "Run", step: int) -> bool | None:
+    def _check_function(self, run: Run, step: int) -> bool | None:
         assert callable(self.monitor)
         return self._check(run.ranks.mean_by_name({"": float(self.monitor(run))})[""], step)
 

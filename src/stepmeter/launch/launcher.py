@@ -50,7 +50,7 @@ def launch(
     os.execve(sys.executable, arguments, variables)
 
 
-def _run_as_child(arguments: list[str], environment: dict[str, str]) -> int:
+def _run_as_child(arguments: list[str], variables: dict[str, str]) -> int:
     """Windows cannot replace a process: its `execve` exits at once, with status 0."""
     with subprocess.Popen(arguments, env=variables) as script:
         # The console sends Ctrl-C to the script too, which decides what it means.

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from stepmeter.engine.patches import Patches, require
-from stepmeter.lightning.logged import training_results
+from stepmeter.engine.patches import Patches
+from stepmeter.lightning import _internals
+from stepmeter.lightning._internals import Loop, Results
 from stepmeter.store.secrets import safe_name
 
 _LOG_ARGUMENTS = ("fx", "name", "prog_bar", "logger", "on_step", "metric_attribute")
@@ -25,11 +26,15 @@ class EpochSums:
         self._calls: dict[str, dict[str, Any] | None] = {}
         """How each name was logged in this epoch before the resume."""
         self._is_resumed = False
+        self._patches = Patches()
+
+    def release(self) -> None:
+        self._patches.undo()
 
     def state_dict(self) -> dict[str, Any]:
         results = {
             safe_name(key): result
-            for key, result in training_results(self._trainer).items()
+            for key, result in Loop.training_results.get(self._trainer).items()
             if result.meta.on_epoch and not result.has_reset
         }
         logged = {key: _copy(result.metric_state, "cpu") for key, result in results.items()}
@@ -45,24 +50,23 @@ class EpochSums:
             "metrics": metrics,
         }
 
-    def load_state_dict(self, state: dict[str, Any], patches: Patches) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, metric in self._metrics():
             count, sums = state["metrics"].get(name, (0, {}))
             if count and sums.keys() == metric.metric_state.keys():
-                require(metric, "_update_count")
-                metric._update_count = count
+                _internals.Metric.update_count.set(metric, count)
                 _restore(metric, sums)
         self._unclaimed = {safe_name(key): sums for key, sums in state["logged"].items()}
         self._calls = {key: c for key, c in state.get("calls", {}).items() if key == safe_name(key)}
         self._is_resumed = True
         if self._unclaimed:
             # Lightning makes a name's sums only when the name is first logged.
-            patches.wrap(training_results(self._trainer), "update_metrics", self._claim)
+            Results.update.wrap(Loop.training_results.get(self._trainer), self._patches, self._claim)
 
     @contextlib.contextmanager
     def ending_epoch(self) -> Iterator[None]:
         """Lends Lightning the names that were logged only before the resume, for it to reduce."""
-        results = training_results(self._trainer)
+        results = Loop.training_results.get(self._trainer)
         lent = [key for key in list(self._unclaimed) if self._log_again(key)]
         # Ranks synchronise values in the order of first logging, which a resume can make differ.
         for key in sorted(results) if self._is_resumed else ():
@@ -80,7 +84,7 @@ class EpochSums:
         metric = dict(self._metrics()).get(call["metric_attribute"])
         if (value := torch.zeros((), device=strategy.root_device) if sums else metric) is None:
             return False
-        results = training_results(self._trainer)
+        results = Loop.training_results.get(self._trainer)
         # Without `on_step` at first, or `value` would be recorded as the last step's.
         arguments = call | {"on_step": False, "sync_dist_fn": strategy.reduce}
         results.log(value=value, batch_size=0, **arguments)
@@ -90,7 +94,7 @@ class EpochSums:
 
     def _claim(self, original: Callable[..., None], key: str, *args: Any) -> None:
         if (sums := self._unclaimed.pop(safe_name(key), None)) is not None:
-            result = training_results(self._trainer)[key]
+            result = Loop.training_results.get(self._trainer)[key]
             if result.is_tensor and sums.keys() == result.metric_state.keys():
                 _restore(result, sums, args[0].device)
         original(key, *args)

@@ -1,6 +1,5 @@
-"""One `fit()`: turns Lightning's epochs and validations into engine calls."""
+"""One `fit()`: reports Lightning's epochs, batches, validations and saves to the engine."""
 
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from types import ModuleType
@@ -8,16 +7,17 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from stepmeter.checkpoint.callback import has_checkpoint
-from stepmeter.engine.adapter import Replay
-from stepmeter.engine.board import Board
+from stepmeter.checkpoint.callback import find_checkpoint_callback
 from stepmeter.engine.engine import Engine
-from stepmeter.engine.patches import Patches, require
-from stepmeter.lightning import dashboard
-from stepmeter.lightning.bars import stock_bar
+from stepmeter.engine.patches import Patches
+from stepmeter.engine.run import Replay, TakeMetrics
+from stepmeter.lightning import _internals
+from stepmeter.lightning._internals import Hook, Loop
+from stepmeter.lightning.loggers import LoggerFeed
 from stepmeter.lightning.logged import LoggedValues, validation_metrics
-from stepmeter.lightning.plan import describe, make_plan, scheduler_name
-from stepmeter.lightning.saving import Saving
+from stepmeter.lightning.plan import Preview, describe, make_plan, scheduler_name
+from stepmeter.lightning.signals import LightningSignals
+from stepmeter.lightning.state import LightningState
 from stepmeter.lightning.steps import Steps
 from stepmeter.monitor import BaseMonitor
 from stepmeter.records.types import Part
@@ -26,181 +26,209 @@ _DATA = Part.DATA
 
 
 class Fit:
+    """The adapter. It lasts from the `Monitor`'s `setup` to its `teardown`."""
+
     engine: Engine
-    steps: Steps
+    _steps: Steps
 
-    def __init__(self, monitor: BaseMonitor, trainer: Any, pl: ModuleType, began: float) -> None:
-        self.monitor = monitor
+    def __init__(self, monitor: BaseMonitor, trainer: Any, pl: ModuleType) -> None:
+        self._monitor = monitor
         self.trainer = trainer
-        self.pl = pl
-        self.began = began
-        self.patches = Patches()
-        self.hooks = Patches()
-        """Those that record, which a trial must not meet."""
-        self.optimizers: list[Optimizer] = []
+        self._pl = pl
+        self.preview = Preview()
+        self._patches = Patches()
+        self._recording_patches = Patches()
+        """A trial of the Tuner must not meet these."""
+        self._optimizers: list[Optimizer] = []
         """The plan's list, kept up to date."""
-        self.previewed_metrics: set[str] = set()
-        self.preview_seconds = 0.0
-        self._validated = False
-        self._closing_epoch = False
+        self._data_ended: bool | None = None
+        """Set while an epoch's last hooks run."""
 
-        self._stock_bar = stock_bar(trainer, pl) if monitor.has_bar else None
-        self.wants_bar = self._stock_bar is not None
+        saving = find_checkpoint_callback(monitor.callbacks)
+        _internals.check(trainer, pl, saves=saving is not None)
+        self._default_bar = _internals.default_bar(trainer, pl) if monitor.has_bar else None
         # First, so that the other callbacks see this step's rate and cannot fail before us.
-        others = [c for c in trainer.callbacks if c is not monitor and c is not self._stock_bar]
+        others = [c for c in trainer.callbacks if c is not monitor and c is not self._default_bar]
         trainer.callbacks = [monitor, *others]
-        self.saving = Saving(self) if has_checkpoint(monitor.callbacks) else None
+        self.state: LightningState | None = None
+        self._signals: LightningSignals | None = None
+        if saving is not None:
+            self.state = LightningState(trainer, pl, saving.signals, self._patches)
+            self._signals = LightningSignals(trainer, saving.signals, monitor.verbosity, self._patches)
+            Loop.run.wrap(trainer, self._patches, self._run)
+
+    @property
+    def has_started(self) -> bool:
+        return hasattr(self, "engine")
 
     def start(self, state: Mapping[str, Any] | None) -> None:
-        self._epoch_loop = self.trainer.fit_loop.epoch_loop
-        self._ran_out: Callable[[], bool] = require(self._epoch_loop, "_num_ready_batches_reached")
-        self.optimizers[:] = self.trainer.optimizers
-        self.engine = self.monitor.begin_run(make_plan(self, state), self)
-        self._hook()
-        if self.saving is not None:
-            self.saving.started()
-
-    def _hook(self) -> None:
-        trainer, wrap = self.trainer, self.hooks.wrap
-        fit_loop = trainer.fit_loop
-        wrap(fit_loop, "run", self._run_trial)
-        wrap(fit_loop, "on_advance_start", self._begin_epoch)
-        wrap(fit_loop, "on_advance_end", self._end_epoch)
-        wrap(self._epoch_loop, "on_advance_end", self._after_batch)
-        wrap(self._epoch_loop.val_loop, "run", self._validate)
-        wrap(trainer, "save_checkpoint", self._save)
-        for callback in trainer.callbacks if self.engine.run.rates.active else ():
-            if isinstance(callback, self.pl.callbacks.LearningRateMonitor):
-                wrap(callback, "on_train_epoch_start", self._with_coming_rates)
-        self.steps = Steps(self.engine, trainer, self.pl, self.hooks)
-        self._logged = LoggedValues(self.engine, trainer, self.hooks)
-
-    def _unhook(self) -> None:
-        self.hooks.undo()
-        if hasattr(self, "steps"):
-            self.steps.release()
+        trainer, monitor = self.trainer, self._monitor
+        self._ran_out = Loop.ran_out.get(trainer)
+        self._optimizers[:] = trainer.optimizers
+        wants_bar = self._default_bar is not None
+        plan = make_plan(trainer, self._pl, monitor, self._optimizers, self.preview, wants_bar, state)
+        self.engine = monitor.make_engine(plan, self)
+        with self._signals.held(self.engine.run) if self._signals else nullcontext():
+            monitor.begin_run(self.engine)
+            self._hook()
 
     def release(self) -> None:
         self._unhook()
-        self.patches.undo()
-        if self.saving is not None:
-            self.saving.shield_workers(False)
-        if self._stock_bar is not None:
-            self.trainer.callbacks = [*self.trainer.callbacks, self._stock_bar]
+        self._patches.undo()
+        if self.state is not None:
+            self.state.release()
+        if self._default_bar is not None:
+            self.trainer.callbacks = [*self.trainer.callbacks, self._default_bar]
 
     def end_validation(self) -> None:
         if self.trainer.sanity_checking:
-            self.previewed_metrics.update(validation_metrics(self.trainer)[0])
-        elif self.monitor.engine is not None and self.engine.run.validating:
+            self.preview.metrics.update(validation_metrics(self.trainer)[0])
+        elif self.has_started and self.engine.run.validating:
             metrics, shown = validation_metrics(self.trainer)
-            self.engine.run.bar_metrics.update(dict.fromkeys(shown))
+            self.engine.status.bar_metrics.update(dict.fromkeys(shown))
             self.engine.end_validation(metrics)
-            self._validated = True
 
-    def catch_up(self) -> None:
-        """A checkpoint made in an epoch-end hook resumes in the next epoch, so end this one."""
-        if self._closing_epoch and not self.engine.is_interrupted:
-            self._close_epoch(save=False)
+    def state_dict(self) -> dict[str, Any]:
+        """For a checkpoint that Lightning is building."""
+        if self.state is not None and self.state.is_capturing:
+            return self.engine.run.state_dict()
+        self._close_epoch()
+        return self.engine.state_dict()
+
+    @property
+    def wants_to_stop(self) -> bool:
+        return bool(self.trainer.should_stop)
 
     @property
     def stopped_early(self) -> bool:
-        trainer, run = self.trainer, self.engine.run
+        trainer = self.trainer
         steps_left = trainer.max_steps < 0 or trainer.global_step < trainer.max_steps
-        epochs_left = not 0 <= trainer.max_epochs <= run.completed_epochs
+        epochs_left = not 0 <= trainer.max_epochs <= self.engine.run.completed_epochs
         return bool(trainer.should_stop and steps_left and epochs_left)
 
     def stop(self) -> None:
         self.trainer.should_stop = True
 
     def hand_over_rates(self, replace_scheduler: bool) -> None:
-        """Lightning has no default scheduler, and logs the optimizer's own rates."""
+        """Lightning has no default scheduler, and logs the optimizer's own learning rates."""
 
     def replayer(self, batch: Any) -> Replay:
-        return self.steps.replayer(batch)
+        return self._steps.replayer(batch)
 
     def describe(self) -> Mapping[str, Any]:
         return describe(self.trainer)
 
-    def dashboard(self) -> Board | None:
-        return dashboard.sender(self.trainer)
+    def connect_loggers(self, take_metrics: TakeMetrics) -> bool:
+        trainer, run = self.trainer, self.engine.run
+        logs = bool(trainer.loggers and trainer.log_every_n_steps and trainer.is_global_zero)
+        if logs:
+            run.add_callback(LoggerFeed(trainer, run, take_metrics))
+        return logs
 
-    def _begin_epoch(self, original: Callable[[], None]) -> None:
-        if self.saving is not None:
-            self.saving.position.before_epoch()
-        self.engine.begin_epoch(self.trainer.current_epoch + 1)
+    def _hook(self) -> None:
+        trainer, patches = self.trainer, self._recording_patches
+        Loop.run.wrap(trainer, patches, self._run_trial)
+        Loop.begin_epoch.wrap(trainer, patches, self._begin_epoch)
+        Loop.end_epoch.wrap(trainer, patches, self._end_epoch)
+        Loop.end_batch.wrap(trainer, patches, self._end_batch)
+        Loop.validate.wrap(trainer, patches, self._validate)
+        Loop.save_checkpoint.wrap(trainer, patches, self._save)
+        for callback in trainer.callbacks if self.engine.learning_rates.request.active else ():
+            if isinstance(callback, self._pl.callbacks.LearningRateMonitor):
+                Hook.log_learning_rates.wrap(callback, patches, self._with_coming_rates)
+        self._steps = Steps(self.engine.recorder, trainer, self._pl, patches)
+        self._logged = LoggedValues(self.engine.recorder, trainer, patches)
+
+    def _unhook(self) -> None:
+        if self.state is not None:
+            # It wraps one of these patches, so it must be undone first.
+            self.state.position.sums.release()
+        self._recording_patches.undo()
+        if hasattr(self, "_steps"):
+            self._steps.release()
+
+    def _run(self, original: Callable[[], None]) -> None:
         original()
-        # The epoch's hooks may have brought in other optimizers or a scheduler.
-        self.optimizers[:] = self.trainer.optimizers
-        self.steps.follow_optimizers()
-        self.engine.run.rates.refuse_rival(scheduler_name(self))
-        self.engine.enter(_DATA)
-
-    def _with_coming_rates(self, original: Callable[..., None], *args: Any) -> None:
-        run = self.engine.run
-        run.rates.prepare(run.step)
-        original(*args)
-        run.rates.restore()
+        trainer, module = self.trainer, self.trainer.lightning_module
+        if self.has_started or not (trainer.ckpt_path and trainer.global_step):
+            return
+        # Lightning calls no hook for a finished run, whose end a kill may have cut short.
+        monitor: Any = self._monitor
+        monitor.on_train_start(trainer, module)
+        monitor.on_train_end(trainer, module)
+        # That kill may also have come before an average took the weights' place.
+        averaging = getattr(self._pl.callbacks, "WeightAveraging", ())
+        for callback in trainer.callbacks:
+            is_swa = isinstance(callback, self._pl.callbacks.StochasticWeightAveraging)
+            if isinstance(callback, averaging) or (
+                is_swa and not callback.pl_module_contains_batch_norm(module)
+            ):
+                callback.on_train_end(trainer, module)
 
     def _run_trial(self, original: Callable[[], None]) -> None:
         """The Tuner runs the loop from inside itself, and then undoes those steps."""
         self._unhook()
         try:
-            with self.engine.pauses.during("startup"):
+            with self.engine.recorder.paused("startup"):
                 original()
-                self.engine.scalars.by_step.clear()
+                self.engine.recorder.scalars.by_step.clear()
         finally:
             self._hook()
 
-    def _after_batch(self, original: Callable[..., None], *args: Any) -> None:
-        engine = self.engine
-        engine.end_step()
-        original(*args)
-        wanted = self._validated or engine.has_business
-        if wanted and not engine.step_open and not self._ran_out():
-            validated, self._validated = self._validated, False
-            engine.settle(self.is_ending(), validated)
-        engine.enter(_DATA)
+    def _begin_epoch(self, original: Callable[[], None]) -> None:
+        self.engine.begin_epoch(self.trainer.current_epoch + 1)
+        original()
+        # The epoch's hooks may have brought in other optimizers or a scheduler.
+        self._optimizers[:] = self.trainer.optimizers
+        self._steps.follow_optimizers()
+        self.engine.learning_rates.refuse_rival(scheduler_name(self.trainer, self._pl))
+        self.engine.recorder.enter(_DATA)
 
-    def is_ending(self) -> bool:
-        trainer = self.trainer
-        return bool(trainer.should_stop and self.engine.run.may_stop)
+    def _with_coming_rates(self, original: Callable[..., None], *args: Any) -> None:
+        self.engine.learning_rates.prepare(self.engine.run.step)
+        original(*args)
+        self.engine.learning_rates.restore()
+
+    def _end_batch(self, original: Callable[..., None], *args: Any) -> None:
+        engine = self.engine
+        engine.recorder.end_step()
+        original(*args)
+        engine.after_batch(self._ran_out())
+        engine.recorder.enter(_DATA)
 
     def _end_epoch(self, original: Callable[[], None]) -> None:
-        self.engine.enter(Part.OTHER)
-        self._complete = self._ran_out() or not (self._epoch_loop.done or self.engine.stopping)
-        self._closing_epoch = True
+        self.engine.recorder.enter(Part.OTHER)
+        self._data_ended = data_ended = self._ran_out() or not self.trainer.fit_loop.epoch_loop.done
         try:
-            with self.saving.position.sums.ending_epoch() if self.saving else nullcontext():
+            with self.state.position.sums.ending_epoch() if self.state else nullcontext():
                 original()
-            if self._closing_epoch:
-                self._close_epoch(save=True)
-            else:
-                self.engine.settle(self.is_ending(), drained=True)
+            self._report_epochs_values()
+            self.engine.end_epoch(data_ended)
         finally:
-            self._closing_epoch = False
+            self._data_ended = None
 
-    def _close_epoch(self, save: bool) -> None:
-        self._closing_epoch = self._validated = False
-        if self.trainer.lightning_module.automatic_optimization:
-            self.engine.abandon_step()
-        self._logged.record_epoch()
-        if self._complete:
-            self.engine.end_epoch(save)
-        elif self.engine.is_over:
-            # Now, so that the bar is closed before Lightning prints why it stopped.
-            self.engine.cut_epoch()
+    def _close_epoch(self) -> None:
+        """A checkpoint made in an epoch-end hook resumes in the next epoch, so close this one."""
+        if (data_ended := self._data_ended) is not None and not self.engine.is_interrupted:
+            self._report_epochs_values()
+            self.engine.close_epoch(data_ended)
+
+    def _report_epochs_values(self) -> None:
+        if self._data_ended is not None:
+            self._data_ended = None
+            if self.trainer.lightning_module.automatic_optimization:
+                self.engine.recorder.abandon_step()
+            self._logged.record_epoch()
 
     def _validate(self, original: Callable[[], Any]) -> Any:
         self.engine.begin_validation()
         outputs = original()
         if self.engine.run.validating:
             self.engine.leave_validation()
-        if self.saving is not None and self.engine.step_open:
-            self.saving.callback.save_if_best_inside_step()
         return outputs
 
     def _save(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        if self.monitor.engine is None or (self.saving and self.saving.is_capturing):
+        if self.engine.run.has_ended or (self.state and self.state.is_capturing):
             return original(*args, **kwargs)
-        with self.engine.trainer_saving(sys._getframe(), before=self.catch_up):
+        with self.engine.trainer_saving(before=self._close_epoch):
             return original(*args, **kwargs)

@@ -10,11 +10,9 @@ import torch
 
 from stepmeter.checkpoint.callback import has_checkpoint
 from stepmeter.engine.patches import Patches
-from stepmeter.lightning import slurm
-from stepmeter.lightning.choices import note_choices, take_request_for_last
+from stepmeter.lightning import _internals, signals
 from stepmeter.lightning.fit import Fit
-from stepmeter.lightning.plan import logger_step
-from stepmeter.lightning.saving import choose_checkpoint, supply_last
+from stepmeter.lightning.state import supply_last
 from stepmeter.monitor import BaseMonitor
 
 
@@ -38,7 +36,7 @@ class LightningMonitor(BaseMonitor):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "namespace" in vars(cls):
-            note_choices(import_module(cls.namespace))
+            _internals.note_choices(import_module(cls.namespace))
 
     @property
     def state_key(self) -> str:
@@ -56,9 +54,9 @@ class LightningMonitor(BaseMonitor):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def record(self, name: str, value: Any) -> None:
         if self.engine is not None:
-            self.engine.scalars.record(name, value)
+            self.engine.run.record(name, value)
         elif self._fit is not None and self._fit.trainer.sanity_checking:
-            self._fit.previewed_metrics.add(name)
+            self._fit.preview.metrics.add(name)
 
     record.__doc__ = BaseMonitor.record.__doc__
 
@@ -67,26 +65,26 @@ class LightningMonitor(BaseMonitor):
             other = "lightning" if self.namespace == "pytorch_lightning" else "pytorch_lightning"
             raise TypeError(f"This Trainer needs the Monitor of stepmeter.{other}")
         self.require_only_one(trainer.callbacks)
-        if take_request_for_last(trainer) and self.supplies_last:
+        if _internals.take_request_for_last(trainer) and self.supplies_last:
             supply_last(self, trainer)
         if stage == "fit" and not trainer.fast_dev_run:
-            if self.supplies_last and (requeued := slurm.checkpoint_before_requeue(trainer)):
-                choose_checkpoint(trainer, partial(slurm.prefer, requeued))
-            self._fit = Fit(self, trainer, import_module(self.namespace), time.perf_counter())
+            if self.supplies_last and (requeued := signals.checkpoint_before_requeue(trainer)):
+                _internals.choose_checkpoint(trainer, partial(signals.prefer, requeued))
+            self._fit = Fit(self, trainer, import_module(self.namespace))
 
     def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit is not None:
-            self._fit.preview_seconds = -time.perf_counter()
+            self._fit.preview.seconds = -time.perf_counter()
 
     def on_sanity_check_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit is not None:
-            self._fit.preview_seconds += time.perf_counter()
+            self._fit.preview.seconds += time.perf_counter()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit is not None:
             state = self._state
             # Optimizers that are stepped without Lightning's wrapper leave `global_step` at 0.
-            has_trained = trainer.global_step or logger_step(trainer)
+            has_trained = trainer.global_step or _internals.Loop.logger_step.get(trainer)
             fits = has_trained and state and state["global_step"] == trainer.global_step
             self._fit.start(state if fits else None)
 
@@ -100,9 +98,9 @@ class LightningMonitor(BaseMonitor):
         dataloader_idx: int = 0,
     ) -> None:
         if self.engine is not None and self.engine.run.validating:
-            self.engine.add_outputs(batch, outputs)
             total = sum(trainer.num_val_batches)
-            self.engine.run.validation_batch(total if isinstance(total, int) else None)
+            known = total if isinstance(total, int) else None
+            self.engine.run.record_validation_batch(known, batch, outputs)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit is not None:
@@ -110,38 +108,40 @@ class LightningMonitor(BaseMonitor):
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._end(trainer, None)
-        slurm.forget_requeue(trainer)
+        signals.forget_requeue(trainer)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._end(trainer, exception)
         self._release()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage == "fit":
-            self._release()
+        if stage != "fit":
+            return
+        fit, patches = self._fit, Patches()
+        self._release()
+
+        def last_hook(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            patches.undo()
+            original(*args, **kwargs)
+            assert fit is not None
+            fit.engine.trainer_returns()
+
+        if fit is not None and fit.has_started:
             # The module's own hook is the last that can change its weights.
-            patches = Patches()
-
-            def last_hook(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-                patches.undo()
-                original(*args, **kwargs)
-                self.after_training()
-
-            patches.wrap(pl_module, "teardown", last_hook)
+            _internals.Hook.teardown.wrap(pl_module, patches, last_hook)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._fit is not None and self._fit.saving is not None:
-            self._fit.saving.complete(checkpoint)
+        if self._fit is not None and self._fit.state is not None:
+            self._fit.state.complete(checkpoint)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._fit is not None and self._fit.saving is not None:
-            self._fit.saving.position.load(checkpoint)
+        if self._fit is not None and self._fit.state is not None:
+            self._fit.state.position.load(checkpoint)
 
     def state_dict(self) -> dict[str, Any]:
         if self.engine is None or self._fit is None:
             return self._state or {}
-        self._fit.catch_up()
-        return self.engine.state_dict() | {"global_step": self._fit.trainer.global_step}
+        return self._fit.state_dict() | {"global_step": self._fit.trainer.global_step}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # `test` and `validate` load a checkpoint too, but leave the trainer's step as it is.

@@ -9,7 +9,7 @@ from stepmeter.engine.ranks import Ranks
 from stepmeter.launch import auto_resume, environment
 from stepmeter.launch.fingerprint import command_name
 from stepmeter.lightning.monitor import LightningMonitor
-from stepmeter.lightning.saving import choose_checkpoint
+from stepmeter.lightning._internals import choose_checkpoint
 
 
 class LightningOptIn:

@@ -2,20 +2,23 @@
 
 import math
 import sys
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import Any
 
-from stepmeter.engine.adapter import AUTOCAST_DTYPES, Plan
-from stepmeter.engine.patches import require
-from stepmeter.engine.state import origin_of
+from torch.optim import Optimizer
+
+from stepmeter.checkpoint.resume import origin_of
+from stepmeter.engine.plan import AUTOCAST_DTYPES, Plan
+from stepmeter.lightning._internals import Loop
+from stepmeter.monitor import BaseMonitor
 from stepmeter.store import layout
 from stepmeter.store.directory import local_path
 from stepmeter.store.fits import claim_fit
 from stepmeter.store.history import Origin
-
-if TYPE_CHECKING:
-    from stepmeter.lightning.fit import Fit
 
 _OPTIONS = (
     "max_epochs",
@@ -36,8 +39,25 @@ _OPTIONS = (
 )
 
 
-def make_plan(fit: "Fit", state: Mapping[str, Any] | None) -> Plan:
-    trainer, strategies = fit.trainer, fit.pl.strategies
+@dataclass
+class Preview:
+    """What is learnt between `setup` and the start of training, mostly from the sanity check."""
+
+    began: float = field(default_factory=lambda: time.perf_counter())
+    metrics: set[str] = field(default_factory=set)
+    seconds: float = 0.0
+
+
+def make_plan(
+    trainer: Any,
+    pl: ModuleType,
+    monitor: BaseMonitor,
+    optimizers: Sequence[Optimizer],
+    preview: Preview,
+    wants_bar: bool,
+    state: Mapping[str, Any] | None,
+) -> Plan:
+    strategies = pl.strategies
     module, strategy = trainer.lightning_module, trainer.strategy
     batches = _known(trainer.num_training_batches)
     steps_per_epoch = batches and math.ceil(batches / trainer.accumulate_grad_batches)
@@ -48,7 +68,7 @@ def make_plan(fit: "Fit", state: Mapping[str, Any] | None) -> Plan:
     if trainer.max_steps > 0 and not counts_alike:
         total_steps = None
     total_is_estimate = total_steps != trainer.max_steps
-    if trainer.reload_dataloaders_every_n_epochs or _has(fit, "GradientAccumulationScheduler"):
+    if trainer.reload_dataloaders_every_n_epochs or _has(trainer, pl, "GradientAccumulationScheduler"):
         # Lightning takes every epoch to be like the first.
         steps_per_epoch, total_steps = None, None if total_is_estimate else total_steps
     if total_steps and steps_per_epoch and trainer.max_steps > 0 and module.automatic_optimization:
@@ -60,14 +80,14 @@ def make_plan(fit: "Fit", state: Mapping[str, Any] | None) -> Plan:
         strategies.ModelParallelStrategy,
     )
     checkpoint = Path(trainer.ckpt_path) if trainer.ckpt_path else None
-    step = trainer.global_step if counts_alike else logger_step(trainer)
+    step = trainer.global_step if counts_alike else Loop.logger_step.get(trainer)
     return Plan(
         trainer="lightning",
         model=module,
-        optimizers=fit.optimizers,
+        optimizers=optimizers,
         device=strategy.root_device,
-        run_dir=run_directory(fit, origin_of(state, step, checkpoint)),
-        began=fit.began,
+        run_dir=_run_directory(trainer, pl, monitor, origin_of(state, step, checkpoint)),
+        began=preview.began,
         rank=trainer.global_rank,
         world_size=trainer.world_size,
         ranks_per_batch=trainer.world_size // (replicas or trainer.world_size),
@@ -87,29 +107,28 @@ def make_plan(fit: "Fit", state: Mapping[str, Any] | None) -> Plan:
         state=state,
         step=step,
         validates=trainer.enable_validation,
-        previewed_metrics=list(fit.previewed_metrics),
-        preview_seconds=fit.preview_seconds,
-        wants_bar=fit.wants_bar,
-        scheduler=scheduler_name(fit),
+        previewed_metrics=list(preview.metrics),
+        preview_seconds=preview.seconds,
+        wants_bar=wants_bar,
+        scheduler=scheduler_name(trainer, pl),
     )
 
 
-def scheduler_name(fit: "Fit") -> str | None:
-    names = [type(config.scheduler).__name__ for config in fit.trainer.lr_scheduler_configs]
+def scheduler_name(trainer: Any, pl: ModuleType) -> str | None:
+    names = [type(config.scheduler).__name__ for config in trainer.lr_scheduler_configs]
     # This one adds its scheduler late in the run, when a refusal would cost most.
-    if _has(fit, averaging := "StochasticWeightAveraging"):
+    if _has(trainer, pl, averaging := "StochasticWeightAveraging"):
         names.append(averaging)
     return names[0] if names else None
 
 
-def run_directory(fit: "Fit", origin: Origin) -> Path:
+def _run_directory(trainer: Any, pl: ModuleType, monitor: BaseMonitor, origin: Origin) -> Path:
     """Call it on every rank. Lightning's `CSVLogger` has a `metrics.csv` of its own to avoid."""
-    trainer = fit.trainer
-    path = fit.monitor.run_directory(lambda: _default_directory(fit))
-    csv_loggers = [each for each in trainer.loggers if isinstance(each, fit.pl.loggers.CSVLogger)]
+    path = monitor.run_directory(lambda: _default_directory(trainer, pl))
+    csv_loggers = [each for each in trainer.loggers if isinstance(each, pl.loggers.CSVLogger)]
     taken = any(Path(logger.log_dir).resolve() == path.resolve() for logger in csv_loggers)
     taken = trainer.strategy.broadcast(taken)
-    if fit.monitor.run_dir is None:
+    if monitor.run_dir is None:
         home = path / layout.SUBDIRECTORY if taken else path
         own = claim_fit(home, origin) if trainer.is_global_zero else None
         return Path(trainer.strategy.broadcast(own))
@@ -121,9 +140,8 @@ def run_directory(fit: "Fit", origin: Origin) -> Path:
     return path
 
 
-def _default_directory(fit: "Fit") -> Path:
-    trainer, loggers = fit.trainer, fit.pl.loggers
-    logger = trainer.logger
+def _default_directory(trainer: Any, pl: ModuleType) -> Path:
+    logger, loggers = trainer.logger, pl.loggers
     root = home = local_path(getattr(logger, "save_dir", None) or trainer.default_root_dir)
     if isinstance(logger, loggers.TensorBoardLogger | loggers.CSVLogger):
         home = local_path(logger.log_dir)
@@ -139,12 +157,6 @@ def _default_directory(fit: "Fit") -> Path:
     return Path(trainer.strategy.broadcast(home))
 
 
-def logger_step(trainer: Any) -> int:
-    """The step under which Lightning's loggers file the next batch."""
-    step: int = require(trainer.fit_loop.epoch_loop, "_batches_that_stepped")
-    return step
-
-
 def describe(trainer: Any) -> dict[str, Any]:
     options = {name: getattr(trainer, name) for name in _OPTIONS}
     options["strategy"] = type(trainer.strategy).__name__
@@ -156,9 +168,9 @@ def describe(trainer: Any) -> dict[str, Any]:
     }
 
 
-def _has(fit: "Fit", callback_class: str) -> bool:
-    kind = getattr(fit.pl.callbacks, callback_class)
-    return any(isinstance(callback, kind) for callback in fit.trainer.callbacks)
+def _has(trainer: Any, pl: ModuleType, callback_class: str) -> bool:
+    kind = getattr(pl.callbacks, callback_class)
+    return any(isinstance(callback, kind) for callback in trainer.callbacks)
 
 
 def _known(count: float | None) -> int | None:

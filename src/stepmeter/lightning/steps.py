@@ -10,10 +10,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from stepmeter.engine.adapter import Replay
-from stepmeter.engine.engine import Engine
+from stepmeter.engine.run import Replay
+from stepmeter.engine.recorder import Recorder
+from stepmeter.lightning import _internals
+from stepmeter.lightning._internals import Hook, Loop, Step
 from stepmeter.engine.gradients import gradient_norm, whole
-from stepmeter.engine.patches import Patches, require
+from stepmeter.engine.patches import Patches
 from stepmeter.engine.step_sums import Value
 from stepmeter.records.types import Part
 
@@ -21,17 +23,19 @@ _DATA, _FORWARD, _BACKWARD, _OPTIMIZER, _OTHER, _PAUSE = Part
 
 
 class Steps:
-    def __init__(self, engine: Engine, trainer: Any, pl: ModuleType, patches: Patches) -> None:
-        self._engine = engine
-        self._enter = engine.enter
+    """Wraps the strategy's methods, and reports what happens in them to the recorder."""
+
+    def __init__(self, recorder: Recorder, trainer: Any, pl: ModuleType, patches: Patches) -> None:
+        self._recorder = recorder
+        self._enter = recorder.enter
         self._trainer = trainer
-        self._scaler = engine.run.plan.scaler
+        self._scaler = recorder.run.plan.scaler
         module, strategy = trainer.lightning_module, trainer.strategy
         plugin = strategy.precision_plugin
         self._automatic: bool = module.automatic_optimization
         self._after_part = _OTHER if self._automatic else _FORWARD
         self._accumulates = not self._automatic or trainer.accumulate_grad_batches > 1
-        self._is_inside_window = require(trainer.fit_loop, "_should_accumulate")
+        self._is_inside_window = Loop.is_accumulating.get(trainer)
         self._uncounted = False
         self._saw_backward = False
         self._reported = False
@@ -50,17 +54,16 @@ class Steps:
             and type(plugin).clip_grad_by_norm is pl.plugins.Precision.clip_grad_by_norm
         )
         if self._norm_from_clipping:
-            patches.set(plugin, "clip_grad_by_norm", self._clip)
+            Step.clip.replace(trainer, patches, self._clip)
 
         # In manual optimization these run inside `training_step`, which may be compiled.
         shield: Any = (lambda wrapper: wrapper) if self._automatic else torch.compiler.disable
-        progress = trainer.fit_loop.epoch_loop.batch_progress
-        patches.wrap(progress, "increment_ready", self._begin_batch)
-        patches.wrap(strategy, "training_step", self._training_step)
-        patches.wrap(strategy, "backward", shield(self._backward))
-        patches.wrap(plugin, "_after_closure", shield(self._after_closure))
+        Loop.begin_batch.wrap(trainer, patches, self._begin_batch)
+        Step.forward.wrap(trainer, patches, self._training_step)
+        Step.backward.wrap(trainer, patches, shield(self._backward))
+        Step.after_closure.wrap(trainer, patches, shield(self._after_closure))
         step = self._optimizer_step if self._automatic else self._manual_step
-        patches.wrap(strategy, "optimizer_step", shield(step))
+        Step.optimizer_step.wrap(trainer, patches, shield(step))
         self._in_manual_step = False
         self._handles: list[RemovableHandle] = []
         self.follow_optimizers()
@@ -70,8 +73,7 @@ class Steps:
         self.release()
         shield: Any = torch.compiler.disable
         for optimizer in () if self._automatic else self._trainer.optimizers:
-            # A wrapper that never called `Optimizer.__init__` cannot take hooks.
-            if hasattr(optimizer, "_optimizer_step_pre_hooks"):
+            if _internals.takes_hooks(optimizer):
                 self._handles += (
                     optimizer.register_step_pre_hook(shield(self._before_bare_step)),
                     optimizer.register_step_post_hook(shield(self._after_bare_step)),
@@ -88,10 +90,10 @@ class Steps:
 
     def _replay(self, *args: Any) -> Tensor | None:
         strategy, losses, patches = self._trainer.strategy, [], Patches()
-        patches.set(strategy, "backward", lambda loss, *args, **kwargs: losses.append(loss))
-        patches.set(strategy, "optimizer_step", lambda *args, **kwargs: None)
+        Step.backward.replace(self._trainer, patches, lambda loss, *args, **kwargs: losses.append(loss))
+        Step.optimizer_step.replace(self._trainer, patches, lambda *args, **kwargs: None)
         for optimizer in self._trainer.optimizers:
-            patches.set(optimizer, "step", lambda *args, **kwargs: None)
+            Hook.optimizer_step.replace(optimizer, patches, lambda *args, **kwargs: None)
         try:
             with strategy.precision_plugin.train_step_context():
                 outputs = self._trainer.lightning_module.training_step(*args)
@@ -104,28 +106,28 @@ class Steps:
         self._enter(_OTHER)
         self._uncounted = True
         original()
-        self._engine.begin_step()
+        self._recorder.begin_step()
 
     def _training_step(self, original: Callable[..., Any], batch: Any, *args: Any) -> Any:
-        engine = self._engine
+        recorder = self._recorder
         if not self._uncounted:
             # An optimizer such as L-BFGS runs the same batch several times.
             self._enter(_FORWARD)
             return original(batch, *args)
         self._uncounted = self._saw_backward = False
         self._arguments = args
-        engine.begin_batch(batch)
+        recorder.begin_batch(batch)
         outputs = original(batch, *args)
         bare_loss = self._automatic and type(outputs) is Tensor
         if (loss := outputs if bare_loss else _loss_of(outputs)) is not None:
-            engine.add_loss(loss)
-        if not bare_loss or engine.run.hooks.batch_outputs:
-            engine.add_outputs(batch, outputs)
+            recorder.add_loss(loss)
+        if not bare_loss or recorder.hooks.batch_outputs:
+            recorder.add_outputs(batch, outputs)
         if not self._automatic:
             self._enter(_OTHER)
             # The module called `backward()` itself, somewhere in what looks like its forward.
-            if engine.updated and not self._saw_backward:
-                engine.tally.split = False
+            if recorder.updated and not self._saw_backward:
+                recorder.current.split = False
         return outputs
 
     def _backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -150,10 +152,10 @@ class Steps:
         norms = self._norms
         if self._has_norm and not self._norm_from_clipping and optimizer not in norms:
             # Lightning has unscaled the gradients, unless a fused optimizer does so itself.
-            scaled = self._scaler and getattr(optimizer, "_step_supports_amp_scaling", False)
+            scaled = self._scaler and _internals.unscales_itself(optimizer)
             norms[optimizer] = gradient_norm(optimizer, self._scaler if scaled else None)
         original(module, optimizer)
-        return self._engine.before_update(optimizer, norms.pop(optimizer, None))
+        return self._recorder.before_update(optimizer, norms.pop(optimizer, None))
 
     def _clip(self, optimizer: Optimizer, most: float) -> None:
         """What Lightning does, but keeping the norm, which saves a pass over the gradients."""
@@ -172,7 +174,7 @@ class Steps:
             self._norms.pop(optimizer, None)
         # DeepSpeed is handed every micro-batch, and accumulates them itself.
         if self._has_norm or not self._is_inside_window():
-            self._engine.after_update(optimizer)
+            self._recorder.after_update(optimizer)
         return result
 
     def _manual_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -183,19 +185,19 @@ class Steps:
             self._in_manual_step = False
 
     def _before_bare_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if self._engine.step_open and not self._in_manual_step:
+        if self._recorder.status.step_open and not self._in_manual_step:
             self._enter(_OPTIMIZER)
             norm = self._norms.get(optimizer)
             has_closure = any(map(callable, (*args[1:], *kwargs.values())))
             if norm is None and self._has_norm and not has_closure:
                 norm = gradient_norm(optimizer, None)
-            self._engine.before_update(optimizer, norm)
+            self._recorder.before_update(optimizer, norm)
 
     def _after_bare_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._engine.step_open and not self._in_manual_step:
+        if self._recorder.status.step_open and not self._in_manual_step:
             self._enter(self._after_part)
             self._norms.pop(optimizer, None)
-            self._engine.after_update(optimizer)
+            self._recorder.after_update(optimizer)
 
 
 def _loss_of(outputs: Any) -> Tensor | None:

@@ -12,14 +12,14 @@ from typing import Any, Self, TypeVar
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from stepmeter.checkpoint.callback import has_checkpoint
 from stepmeter.checks import check_count
-from stepmeter.engine.adapter import Replay
-from stepmeter.engine.board import Board
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.counting import length_of
 from stepmeter.engine.engine import Engine
-from stepmeter.loop.plan import make_plan, require_equal_lengths
-from stepmeter.loop.saving import Saving
+from stepmeter.engine.run import Replay, TakeMetrics
+from stepmeter.loop.plan import LoopSettings, make_plan, require_equal_lengths
+from stepmeter.loop.state import LoopState
 from stepmeter.loop.steps import Steps
 from stepmeter.monitor import BaseMonitor
 from stepmeter.records.types import Part
@@ -29,21 +29,32 @@ _MOST_IDLE_EPOCHS = 100
 
 
 class Loop(BaseMonitor):
-    """Runs stepmeter's callbacks in a loop of your own::
-
-        with Loop(model, optimizer, *callbacks, run_dir="runs/a") as loop:
-            for batch in loop.batches(loader, epochs=3):
-                loop.backward(model(**batch).loss)
-                optimizer.step()
-                optimizer.zero_grad()
+    """Runs stepmeter's callbacks in a loop of your own.
 
     Args:
+        model: The model, already on its device.
         optimizer: One optimizer, or a list of them.
+        callbacks: stepmeter callbacks, in any order.
+        run_dir: Where the run's files go.
         keep: Other objects with `state_dict` to save and resume, by name, such as a scheduler.
         resume: A checkpoint to go on from, such as `sm.latest_checkpoint(run_dir)`.
         accumulate: Micro-batches in a step. Step the optimizer when `loop.step_due`.
         backend: The `Accelerator`, `Fabric` or `GradScaler` that runs the backward pass.
         options: The other options of `Monitor`.
+
+    Example:
+        ```python
+        import torch
+        from stepmeter.loop import Loop
+
+        model = torch.nn.Linear(8, 1)
+        optimizer = torch.optim.AdamW(model.parameters())
+        with Loop(model, optimizer, run_dir="runs/a") as loop:
+            for batch in loop.batches(torch.randn(4, 2, 8), epochs=3):
+                loop.backward(model(batch).square().mean())
+                optimizer.step()
+                optimizer.zero_grad()
+        ```
     """
 
     def __init__(
@@ -86,17 +97,18 @@ class Loop(BaseMonitor):
             raise TypeError(
                 'Loop needs run_dir, here or in its config: Loop(..., run_dir="runs/a")'
             )
-        self.model = model
-        self.optimizers = optimizers
-        self.keep = dict(keep or {})
-        self.resume = None if resume is None else Path(resume)
-        self.accumulate = check_count(
-            "accumulate", own_count or 1 if accumulate is None else accumulate
+        self._settings = LoopSettings(
+            model,
+            optimizers,
+            dict(keep or {}),
+            None if resume is None else Path(resume),
+            check_count("accumulate", own_count or 1 if accumulate is None else accumulate),
+            backend,
         )
-        self.backend = backend
+        self.state: LoopState | None = None
         self.step_due = False
         """Whether the current batch is the last of its step."""
-        self.stopped_early = False
+        self.wants_to_stop = self.stopped_early = False
         self._began: float | None = None
         self._steps: Steps | None = None
         self._loader: Iterable[Any] = ()
@@ -110,7 +122,7 @@ class Loop(BaseMonitor):
     ) -> None:
         try:
             if (engine := self.engine) is not None and engine.run.total_steps is not None:
-                self.stopped_early &= engine.run.step + engine.updated < engine.run.total_steps
+                self.stopped_early &= engine.run.step + engine.recorder.updated < engine.run.total_steps
             self.end_run(error)
         finally:
             if self._steps is not None:
@@ -132,12 +144,14 @@ class Loop(BaseMonitor):
         epochs = (None if steps else 1) if epochs is None else check_count("epochs", epochs)
         self._loader = loader
         self._limits = {"epochs": epochs, "steps": steps}
-        self.saving = Saving(self, loader, self._began)
-        state = self.saving.restore()
-        plan = make_plan(self, self._began, length_of(loader), epochs, steps, state)
-        require_equal_lengths(plan, length_of(loader), steps and steps * self.accumulate)
-        engine = self.begin_run(plan, self)
-        self._steps = Steps(engine, self)
+        settings, length = self._settings, length_of(loader)
+        plan = make_plan(settings, self.run_directory(str), self._began, length, epochs, steps)
+        if settings.resume is not None or has_checkpoint(self.callbacks):
+            self.state = LoopState(settings, plan, loader)
+            plan = dataclasses.replace(plan, state=self.state.load())
+        require_equal_lengths(plan, length, steps and steps * settings.accumulate)
+        self.begin_run(engine := self.make_engine(plan, self))
+        self._steps = Steps(engine.recorder, settings)
         return self._run(engine, self._steps, loader)
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
@@ -157,19 +171,18 @@ class Loop(BaseMonitor):
         return self._steps.replayer()
 
     def describe(self) -> Mapping[str, Any]:
-        options = {**self._limits, "accumulate": self.accumulate}
+        options = {**self._limits, "accumulate": self._settings.accumulate}
         return {"options": options, "hyperparameters": {}, "loaders": {"train": self._loader}}
 
-    def dashboard(self) -> Board | None:
-        return None
+    def connect_loggers(self, take_metrics: TakeMetrics) -> bool:
+        return False
 
     def _run(self, engine: Engine, steps: Steps, loader: Iterable[Batch]) -> Iterator[Batch]:
         run, length, epochs = engine.run, length_of(loader), self._limits["epochs"]
+        status, enter = engine.status, engine.recorder.enter
         last_busy_epoch = run.completed_epochs
         # Until the batches run out, only a `break` can end the run without an error.
         self.stopped_early = True
-        if not engine.is_over:
-            self.saving.before_first_epoch()
         for epoch in itertools.count(run.completed_epochs + 1):
             if engine.is_over or epoch > (epochs or epoch):
                 break
@@ -179,42 +192,34 @@ class Loop(BaseMonitor):
                     f"{self._limits['steps']} would never be reached. Call step() on the "
                     "optimizer that was given to Loop."
                 )
-            _expect_epoch(engine, epoch)
+            engine.expect_epoch(epoch)
             engine.begin_epoch(epoch)
             _set_epoch(loader, epoch - 1)
-            engine.enter(Part.DATA)
-            iterator, done = self.saving.iterate()
+            enter(Part.DATA)
+            iterator, done = self.state.iterate(run) if self.state else (iter(loader), 0)
             for batch in iterator:
-                done, step = done + 1, run.step
+                done, step = done + 1, status.step
                 self.step_due = steps.begin_batch(batch, last_in_epoch=done == length)
                 yield batch
                 steps.end_batch()
-                if stepped := run.step > step:
+                if status.step > step:
                     last_busy_epoch = epoch
-                if stepped and done != length:
-                    engine.settle()
-                    if engine.is_over:
+                    engine.after_batch(epoch_ends_next=done == length)
+                    if done != length and engine.is_over:
                         break
-                engine.enter(Part.DATA)
+                enter(Part.DATA)
             else:
                 if not done:
                     raise ValueError(
                         f"The loader gave no batch in epoch {epoch}. For several epochs pass "
                         "something that can be gone through again, such as a DataLoader."
                     )
-                engine.enter(Part.OTHER)
+                enter(Part.OTHER)
                 if not engine.is_over and epoch != epochs:
-                    _expect_epoch(engine, epoch + 1)
-                engine.end_epoch()
+                    engine.expect_epoch(epoch + 1)
+                engine.end_epoch(data_ended=True)
         self.stopped_early = False
         self.end_run()
-
-
-def _expect_epoch(engine: Engine, epoch: int) -> None:
-    """Batches that make no update stretch a run of so many steps beyond its planned epochs."""
-    run = engine.run
-    if epoch > (run.plan.total_epochs or epoch):
-        run.plan = dataclasses.replace(run.plan, total_epochs=epoch)
 
 
 def _set_epoch(loader: Any, epoch: int) -> None:

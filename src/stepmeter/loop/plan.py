@@ -1,28 +1,40 @@
 """Reads a hand-written loop's settings."""
 
 import math
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from stepmeter.engine.adapter import AUTOCAST_DTYPES, Plan
+from stepmeter.engine.plan import AUTOCAST_DTYPES, Plan
 from stepmeter.engine.ranks import Ranks
 
-if TYPE_CHECKING:
-    from stepmeter.loop.loop import Loop
+
+@dataclass(frozen=True)
+class LoopSettings:
+    """What the user gave `Loop`."""
+
+    model: nn.Module
+    optimizers: Sequence[Optimizer]
+    keep: Mapping[str, Any]
+    resume: Path | None
+    accumulate: int
+    backend: Any
 
 
 def make_plan(
-    loop: "Loop",
+    loop: LoopSettings,
+    run_dir: Path,
     began: float,
     batches: int | None,
     epochs: int | None,
     steps: int | None,
-    state: Mapping[str, Any] | None,
 ) -> Plan:
     steps_per_epoch = batches and math.ceil(batches / loop.accumulate)
     given_steps = steps
@@ -41,7 +53,7 @@ def make_plan(
         model=loop.model,
         optimizers=optimizers,
         device=parameters[0].device,
-        run_dir=loop.run_directory(str),
+        run_dir=run_dir,
         began=began,
         rank=dist.get_rank() if distributed else 0,
         world_size=dist.get_world_size() if distributed else 1,
@@ -54,7 +66,6 @@ def make_plan(
         total_epochs=epochs,
         steps_per_epoch=steps_per_epoch,
         checkpoint=loop.resume,
-        state=state,
         scheduler=schedulers[0] if schedulers else None,
     )
 

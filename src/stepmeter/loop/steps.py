@@ -3,33 +3,32 @@
 import contextlib
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
-from stepmeter.engine.adapter import Replay
-from stepmeter.engine.engine import Engine
+from stepmeter.engine.run import Replay
+from stepmeter.engine.recorder import Recorder
 from stepmeter.engine.gradients import gradient_norm
 from stepmeter.engine.model_hooks import OutputHook
 from stepmeter.engine.step_sums import Value
-from stepmeter.loop.plan import hides_gradients
+from stepmeter.loop.plan import LoopSettings, hides_gradients
 from stepmeter.records.types import Part
-
-if TYPE_CHECKING:
-    from stepmeter.loop.loop import Loop
 
 _DATA, _FORWARD, _BACKWARD, _OPTIMIZER, _OTHER, _PAUSE = Part
 
 
 class Steps:
-    def __init__(self, engine: Engine, loop: "Loop") -> None:
-        self._engine = engine
-        self._enter = engine.enter
+    """Hooks the model and the optimizers, and reports what happens to the recorder."""
+
+    def __init__(self, recorder: Recorder, loop: LoopSettings) -> None:
+        self._recorder = recorder
+        self._enter = recorder.enter
         self._loop = loop
-        self._plan = plan = engine.run.plan
+        self._plan = plan = recorder.run.plan
         self._has_norm = not hides_gradients(plan.model)
         self._in_window = 0
         self._due = self._saw_backward = self._uses_backward = False
@@ -50,14 +49,14 @@ class Steps:
 
     def begin_batch(self, batch: Any, last_in_epoch: bool) -> bool:
         """Returns whether the batch is the last of its step."""
-        engine = self._engine
+        recorder = self._recorder
         self._enter(_OTHER)
-        self._in_window = self._in_window + 1 if engine.step_open else 1
+        self._in_window = self._in_window + 1 if recorder.status.step_open else 1
         self._saw_backward = self._awaits_closure = self._repeating = False
         self._batch, self._calls = batch, []
-        engine.begin_step()
-        self._before_batch = engine.tally.sums.copy(), engine.tally.held.copy()
-        engine.begin_batch(batch)
+        recorder.begin_step()
+        self._before_batch = recorder.mark_sums()
+        recorder.begin_batch(batch)
         self._model_hook.place()
         self._due = last_in_epoch or self._in_window >= self._loop.accumulate
         return self._due
@@ -65,7 +64,7 @@ class Steps:
     def backward(self, loss: Tensor, kwargs: dict[str, Any]) -> None:
         loop, backend = self._loop, self._loop.backend
         if not self._repeating:
-            self._engine.add_loss(loss, 0.0 if self._saw_backward else 1.0)
+            self._recorder.add_loss(loss, is_share=self._saw_backward)
         self._saw_backward = self._uses_backward = True
         self._enter(_BACKWARD)
         accelerated = hasattr(backend, "sync_gradients")
@@ -88,30 +87,30 @@ class Steps:
                 self._scale = scaler.scale(loss.new_ones((), dtype=torch.float32))
 
     def end_batch(self) -> None:
-        engine = self._engine
+        recorder = self._recorder
         self._model_hook.remove()
-        if not engine.updated:
+        if not recorder.updated:
             self._end_without_update()
         elif not self._saw_backward:
-            engine.tally.split = False
+            recorder.current.split = False
         self._norms, self._batch, self._scale = {}, None, None
-        engine.end_step()
+        recorder.end_step()
 
     def _end_without_update(self) -> None:
-        engine = self._engine
+        recorder = self._recorder
         if self._scale is not None and self._plan.scaler.get_scale() < self._scale.item():
             # The scaler saw an overflow and did not call the optimizer. Trainers count that step.
             for optimizer in self._plan.optimizers:
                 self._report_update(optimizer)
                 self._after_update(optimizer)
         elif self._due and not self._has_gradients():
-            engine.abandon_step()
+            recorder.abandon_step()
         elif not self._saw_backward:
             if self._uses_backward and (self._due or not self._calls):
                 # The loop passed over this batch, and its window goes on.
-                engine.tally.sums, engine.tally.held = self._before_batch
+                recorder.return_to(self._before_batch)
             else:
-                engine.tally.split = False
+                recorder.current.split = False
 
     def _has_gradients(self) -> bool:
         """Waits for the device, since `zero_grad` may have left zeros."""
@@ -145,7 +144,7 @@ class Steps:
     def _outputs(self, args: Any, kwargs: Any, outputs: Any) -> None:
         if torch.is_grad_enabled() and not self._repeating:
             self._calls.append((args, kwargs))
-            self._engine.add_outputs(self._batch, outputs)
+            self._recorder.add_outputs(self._batch, outputs)
 
     def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -172,7 +171,7 @@ class Steps:
     def _report_update(self, optimizer: Optimizer) -> None:
         self._awaits_closure = False
         self._enter(_OPTIMIZER)
-        self._engine.before_update(optimizer, self._norms.get(optimizer))
+        self._recorder.before_update(optimizer, self._norms.get(optimizer))
 
     def _after_update(self, optimizer: Optimizer, *_: Any) -> None:
         if self._awaits_closure:
@@ -180,4 +179,4 @@ class Steps:
         self._repeating = False
         last = optimizer is self._plan.optimizers[-1]
         self._enter(_OTHER if last else _FORWARD)
-        self._engine.after_update(optimizer)
+        self._recorder.after_update(optimizer)

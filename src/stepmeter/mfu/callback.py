@@ -9,7 +9,7 @@ import torch
 
 from stepmeter.checks import check_number
 from stepmeter.engine.callback import Callback
-from stepmeter.engine.guard import WarnOnError, attach, detach
+from stepmeter.engine.guard import WarnOnError
 from stepmeter.engine.run import Run
 from stepmeter.engine.step_sums import Value
 from stepmeter.mfu.counting_pass import CountingPass
@@ -32,6 +32,11 @@ class Mfu(Callback):
         per: `"token"` (padding included) or `"sample"`. The default is a token where the batches
             have tokens.
         peak: One device's FLOP/s, or `"measure"` to time a large matrix product.
+
+    Example:
+        ```python
+        mfu = sm.Mfu(flops=6 * 124e6, per="token", peak=989e12)
+        ```
     """
 
     optional = True
@@ -56,28 +61,48 @@ class Mfu(Callback):
         self.peak = peak if peak in (None, "measure") else check_number("peak", peak)
 
     def on_train_begin(self, run: Run) -> None:
-        light, guard = PeakThroughput(run, self.peak), WarnOnError(run, "counting FLOPs")
+        peak, guard = PeakThroughput(run, self.peak), WarnOnError(run, "counting FLOPs")
+        # Last, so that no other callback's work on a batch is taken for the model's.
         if self.flops is not None:
-            _GivenMeter(run, light, guard, self.flops, self.per)
-        elif light.has_peak:
-            _Meter(run, light, guard)
+            run.add_callback(_GivenFlops(peak, guard, self.flops, self.per), last=True)
+        elif peak.has_peak:
+            run.add_callback(_InferredFlops(run, peak, guard), last=True)
         elif formula := transformer_flops(run.model):
 
-            def describe_once(samples: int, positions: int, batch: Any) -> None:
-                run.count_flops = None
+            def describe(batch: Any) -> None:
                 with guard:
                     formula.refresh()
-                    light.announce(formula.describe(samples, positions, batch))
+                    peak.announce(formula.describe(*run.batch_size, batch))
 
-            run.count_flops = describe_once
+            run.add_callback(_AtNextBatch(describe))
 
 
-class _Meter:
+class _AtNextBatch(Callback):
+    """Calls a function once, so that later steps cost nothing."""
+
+    def __init__(self, action: Callable[[Any], None]) -> None:
+        self._action = action
+
+    def on_batch_begin(self, batch: Any) -> None:
+        self.run.remove_callback(self)
+        self._action(batch)
+
+
+class _AfterThisBatch(_AtNextBatch):
+    """Calls a function once, as soon as the current micro-batch has run."""
+
+    def on_before_update(self, update: Update) -> None:
+        self.on_batch_begin(None)
+
+    def on_validation_begin(self, run: Run) -> None:
+        self.on_batch_begin(None)
+
+
+class _InferredFlops(Callback):
     """Finds the FLOPs itself. They are settled as the step closes, when it is known what ran."""
 
-    def __init__(self, run: Run, light: PeakThroughput, guard: WarnOnError) -> None:
-        self._run = run
-        self._light = light
+    def __init__(self, run: Run, peak: PeakThroughput, guard: WarnOnError) -> None:
+        self._peak = peak
         self._guard = guard
         self._formula = transformer_flops(run.model)
         self._parameters = list(run.model.parameters())
@@ -86,27 +111,38 @@ class _Meter:
         self._open: StepFlops | None = None
         self._stepped = 0
         self._checked = 0.0
-        self._flops: list[Value] = []
-        run.count_flops, run.take_flops = self._begin_batch, self._take
-        attach(run, "validation_begin", self._end_batch)
-        attach(run, "refresh", self._now_and_then)
-        attach(run, "epoch_begin", self._recheck)
-        attach(run, "event", self._recheck_at_phase)
         if len(run.plan.optimizers) > 1:
-            attach(run, "before_update", self._note_update)
+            # Only then, since each step pays for this hook.
+            vars(self)["on_before_update"] = self._note_update
 
-    def _begin_batch(self, samples: int, positions: int, batch: Any) -> float | None:
+    def on_batch_begin(self, batch: Any) -> None:
         self._end_batch()
         try:
             current = self._current or self._follow_freezing()
-            current.begin(samples, positions, batch)
+            current.begin(*self.run.batch_size, batch)
         except Exception as error:
             self._fail(error)
-            return None
-        self._open, self._stepped = current, 0
-        return 0.0
+        else:
+            self._open, self._stepped = current, 0
 
-    def _end_batch(self, *_: object) -> None:
+    def on_step_close(self, run: Run) -> None:
+        self._end_batch()
+
+    def on_validation_begin(self, run: Run) -> None:
+        self._end_batch()
+
+    def on_refresh(self) -> None:
+        if time.monotonic() - self._checked > _RECHECK_SECONDS:
+            self._recheck()
+
+    def on_epoch_begin(self, run: Run) -> None:
+        self._recheck()
+
+    def on_event(self, event: Mapping[str, Any]) -> None:
+        if event["kind"] == "phase":
+            self._recheck()
+
+    def _end_batch(self) -> None:
         if (opened := self._open) is None:
             return
         self._open = None
@@ -114,34 +150,22 @@ class _Meter:
             flops = opened.end(self._stepped)
         except Exception as error:
             self._fail(error)
-            flops = math.nan
-        self._flops.append(flops)
+            return
+        self.run.record_flops(flops)
         if flops is math.nan and opened.can_watch():
             self._recheck()
 
     def _note_update(self, update: Update) -> None:
-        for place, optimizer in enumerate(self._run.plan.optimizers):
+        for place, optimizer in enumerate(self.run.plan.optimizers):
             self._stepped |= (optimizer is update.optimizer) << place
 
-    def _take(self) -> list[Value]:
-        self._end_batch()
-        flops, self._flops = self._flops, []
-        return flops
-
     def _fail(self, error: Exception) -> None:
-        self._run.count_flops = None
+        self.run.record_flops(math.nan)
+        self.run.remove_callback(self)
         with self._guard:
             raise error
 
-    def _now_and_then(self) -> None:
-        if time.monotonic() - self._checked > _RECHECK_SECONDS:
-            self._recheck()
-
-    def _recheck_at_phase(self, event: Mapping[str, Any]) -> None:
-        if event["kind"] == "phase":
-            self._recheck()
-
-    def _recheck(self, *_: object) -> None:
+    def _recheck(self) -> None:
         """Not now but at the next batch, by when the user's own hooks have run."""
         self._current = None
 
@@ -152,74 +176,69 @@ class _Meter:
         trained = bytes(parameter.requires_grad for parameter in self._parameters)
         if trained not in self._by_trained:
             self._by_trained[trained] = StepFlops(
-                self._run,
-                Evidence(self._formula, self._run.plan.ranks_per_batch),
+                self.run,
+                Evidence(self._formula, self.run.plan.ranks_per_batch),
                 1 if self._by_trained else IN_A_ROW,
-                self._light.announce,
-                self._light.hint,
+                self._peak.announce,
+                self._peak.hint,
             )
         self._current = self._by_trained[trained]
         return self._current
 
 
-class _GivenMeter:
-    """Applies the user's own figure."""
+class _GivenFlops(Callback):
+    """Applies the user's own number or function."""
 
     def __init__(
         self,
-        run: Run,
-        light: PeakThroughput,
+        peak: PeakThroughput,
         guard: WarnOnError,
         flops: float | Callable[[Any], float],
         per: Literal["token", "sample"] | None,
     ) -> None:
-        self._run = run
-        self._light = light
+        self._peak = peak
         self._guard = guard
         self._flops = flops
         self._per = per
-        run.count_flops = self._count_first
+        self._has_announced = False
 
-    def _count(self, samples: int, positions: int, batch: Any) -> Value | None:
-        flops = self._flops
-        if not callable(flops):
-            return (positions if self._unit(positions) == "token" else samples) * flops or None
+    def on_batch_begin(self, batch: Any) -> None:
+        samples, positions = self.run.batch_size
+        unit = self._per or ("token" if positions else "sample")
+        count = positions if unit == "token" else samples
+        flops = self._count(count, batch)
+        self.run.record_flops(math.nan if flops is None else flops)
+        if not self._has_announced:
+            self._has_announced = True
+            with self._guard:
+                self._announce(flops, unit, count)
+        if self._guard.failed or not self._peak.has_peak:
+            self.run.remove_callback(self)
+
+    def _count(self, count: int, batch: Any) -> Value | None:
+        if not callable(self._flops):
+            return count * self._flops or None
         with self._guard:
-            counted = flops(batch)
+            counted = self._flops(batch)
             return counted if isinstance(counted, torch.Tensor) else float(counted) or None
-        self._run.count_flops = None
         return None
 
-    def _count_first(self, samples: int, positions: int, batch: Any) -> Value | None:
-        light, unit, description = self._light, self._unit(positions), None
-        self._run.count_flops = self._count if light.has_peak else None
-        flops = self._count(samples, positions, batch)
-        with self._guard:
-            if flops is None:
-                if light.has_peak and not self._guard.failed:
-                    light.hint("the batch does not show the lengths of its samples")
-            elif count := (positions if unit == "token" else samples):
-                parts = {} if isinstance(flops, torch.Tensor) else {"model": flops / count}
-                description = FlopDescription("given", unit, parts)
-            if light.doubts_dtype:
-                self._announce_as_seen(description)
-            else:
-                light.announce(description)
-        return flops
+    def _announce(self, flops: Value | None, unit: Literal["token", "sample"], count: int) -> None:
+        peak, description = self._peak, None
+        if flops is None:
+            if peak.has_peak and not self._guard.failed:
+                peak.hint("the batch does not show the lengths of its samples")
+        elif count:
+            parts = {} if isinstance(flops, torch.Tensor) else {"model": flops / count}
+            description = FlopDescription("given", unit, parts)
+        if not peak.doubts_dtype:
+            peak.announce(description)
+            return
+        watched = CountingPass(self.run)
 
-    def _announce_as_seen(self, description: FlopDescription | None) -> None:
-        run, watched = self._run, CountingPass(self._run)
-        ends = ("before_update", "batch_begin", "validation_begin")
-
-        def announce(*_: object) -> None:
+        def announce_as_seen(batch: Any) -> None:
             watched.finish()
-            for name in ends:
-                detach(run, name, announce)
             with self._guard:
-                self._light.announce(description, watched.observer)
+                peak.announce(description, watched.observer)
 
-        for name in ends:
-            attach(run, name, announce)
-
-    def _unit(self, positions: int) -> Literal["token", "sample"]:
-        return self._per or ("token" if positions else "sample")
+        self.run.add_callback(_AfterThisBatch(announce_as_seen))

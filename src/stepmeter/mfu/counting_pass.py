@@ -4,53 +4,47 @@ import contextlib
 
 from torch._C._autograd import _get_sequence_nr
 
-from stepmeter.engine.guard import attach, detach
-from stepmeter.engine.hooks import Hook
+from stepmeter.engine.callback import Callback
 from stepmeter.engine.run import Run
+from stepmeter.records.types import Ending, Update
 from stepmeter.mfu.observer import OperatorObserver, uses_cuda_graphs
 
 autograd_nodes = _get_sequence_nr
 """How many nodes autograd has made in this thread. Reading it is one cheap call."""
 
 
-class CountingPass:
+class CountingPass(Callback):
     """Starts at once, and steps aside for each update unless `through_updates` is set."""
 
     def __init__(self, run: Run, through_updates: bool = False) -> None:
         self.observer = OperatorObserver(ignores_cpu=run.plan.device.type != "cpu")
         self.missed_passes = False
         """Whether an optimizer ran passes of its own, in a closure, that were not watched."""
-        self._run = run
         self._through_updates = through_updates
         self._watching = contextlib.ExitStack()
         self._paused_at_nodes: int | None = None
-        hooks: dict[str, Hook] = {
-            "before_update": self._before_update,
-            "after_update": self._after_update,
-            "train_end": self.finish,
-        }
-        self._hooks = hooks
-        for name, hook in hooks.items():
-            attach(run, name, hook)
+        run.add_callback(self)
         self._watch()
 
-    def finish(self, *_: object) -> None:
+    def finish(self) -> None:
         self._watching.close()
-        for name, hook in self._hooks.items():
-            detach(self._run, name, hook)
+        self.run.remove_callback(self)
+
+    def on_train_end(self, ending: Ending) -> None:
+        self.finish()
 
     def _watch(self) -> None:
         # A replay shows no operator, and a capture is best left alone.
         if not uses_cuda_graphs():
             self._watching.enter_context(self.observer)
 
-    def _before_update(self, update: object) -> None:
+    def on_before_update(self, update: Update) -> None:
         self.observer.updating = True
         if not self._through_updates and self._paused_at_nodes is None:
             self._watching.close()
             self._paused_at_nodes = autograd_nodes()
 
-    def _after_update(self, run: object) -> None:
+    def on_after_update(self, run: Run) -> None:
         self.observer.updating = False
         if self._paused_at_nodes is not None:
             self.missed_passes |= autograd_nodes() != self._paused_at_nodes

@@ -13,7 +13,7 @@ from stepmeter.mfu.observer import OperatorObserver
 
 
 class PeakThroughput:
-    """Sets `run.peak_flops`."""
+    """Gives the run the peak FLOP/s of its devices, in the dtype of its matrix products."""
 
     def __init__(self, run: Run, peak: float | Literal["measure"] | None) -> None:
         self._run = run
@@ -51,13 +51,13 @@ class PeakThroughput:
                 self._dtype = usual
         dtype = self._matmul_dtype(description)
         peak, source = self._peak(dtype)
-        run.peak_flops = peak and peak * run.plan.world_size
+        run.record_peak_flops(total := peak and peak * run.plan.world_size)
         if peak is None and self.has_peak:
             self.hint(f"the peak of {self._device_name!r} in this dtype is unknown", "peak")
         if description is None:
             return
         flops = sum(description.parts.values()) or None
-        run.totals.speed_of_light = light = {
+        light = {
             "method": description.method,
             "per": description.per,
             "flops": flops,
@@ -66,8 +66,9 @@ class PeakThroughput:
             "dtype": dtype,
             "peak_flops": peak,
             "peak_source": source if peak else None,
-            "ideal_per_second": run.peak_flops / flops if run.peak_flops and flops else None,
+            "ideal_per_second": total / flops if total and flops else None,
         }
+        run.record_summary(speed_of_light=light)
         run.event("speed_of_light", **light)
         run.console.print(row("light speed", speed_of_light_text(light)), "verbose")
 

@@ -97,6 +97,8 @@ class Throttling(Struct):
 
 
 class Totals(Struct):
+    """The sums behind the summary. Checkpoints store its fields by name."""
+
     last_step: int = 0
     steps: Work = field(default_factory=Work)
     samples: Work = field(default_factory=Work)

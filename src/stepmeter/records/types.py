@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 
-from stepmeter.store.secrets import describe_error
-
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.optim import Optimizer
@@ -82,27 +80,46 @@ class Epoch(Struct):
 
 
 class Ending(Struct):
-    """Why the run ended."""
+    """Why the run ended. After a `failed` or `interrupted` run, `error` is the exception."""
 
     cause: Literal["finished", "stopped", "interrupted", "failed"]
     detail: str = ""
     """Fit for a file: of an error that is not stepmeter's, only the type and place."""
     error: BaseException | None = None
 
-    @classmethod
-    def after(cls, error: BaseException) -> "Ending":
-        cause: Literal["failed", "interrupted"]
-        cause = "failed" if isinstance(error, Exception) else "interrupted"
-        return cls(cause, describe_error(error), error)
 
-
-class Boundary(Struct):
+class Boundary(Struct, frozen=True):
     """A point between two steps that every rank reaches alike. One step can have several."""
 
-    epoch_ended: bool
-    final: bool
+    epoch_ended: bool = False
+    final: bool = False
     """No step follows."""
-    save_requested: bool = False
+    inside_step: bool = False
+    """The trainer has validated during gradient accumulation, so only the weights can be saved."""
+
+
+class SaveDecision(Struct, frozen=True):
+    """What all ranks have agreed on, when training pauses for a checkpoint."""
+
+    boundary: Boundary
+    requested: bool = False
+    """Whether a callback or the trainer asked for it, on any rank."""
+    stop_reasons: tuple[str, ...] = ()
+    """Why the run stops, now or once it may."""
+    for_trainer: bool = False
+    """Whether the trainer's own settings call for a checkpoint of this step."""
+    trainers_best: bool = False
+
+
+class Activity(Struct, frozen=True):
+    """Where the training thread last checked in."""
+
+    part: str
+    """`data`, `forward`, `backward`, `optimizer`, `other`, `validation`, `checkpoint` or `startup`."""
+    step: int
+    """The step under way, or else the last one."""
+    time: float
+    """By `time.perf_counter`."""
 
 
 class Update(Struct):

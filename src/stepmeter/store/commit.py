@@ -12,6 +12,8 @@ import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from stepmeter.store.files import replace_file
+
 MANIFEST = "stepmeter_files.json"
 """In a checkpoint that is a folder: the size of each of its files."""
 _UNSUPPORTED = (errno.EACCES, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
@@ -37,15 +39,36 @@ def staging(target: Path) -> Iterator[Path]:
 
 def seal(staged: Path) -> int:
     """List a folder's files, and make all of `staged` durable. Returns its size in bytes."""
-    entries = [*staged.rglob("*"), staged]
-    sizes = {entry: entry.stat().st_size for entry in entries if not entry.is_dir()}
-    if staged.is_dir():
-        listed = {entry.relative_to(staged).as_posix(): size for entry, size in sizes.items()}
-        (staged / MANIFEST).write_text(json.dumps(listed, indent=2, sort_keys=True) + "\n")
-        entries.insert(0, staged / MANIFEST)
-    for entry in entries:
+    size_bytes = list_files(staged)
+    for entry in (*staged.rglob("*"), staged):
         _sync(entry)
+    return size_bytes
+
+
+def list_files(checkpoint: Path) -> int:
+    """Write a folder's manifest. Returns the checkpoint's size in bytes."""
+    if not checkpoint.is_dir():
+        return checkpoint.stat().st_size
+    files = (path for path in checkpoint.rglob("*") if not path.is_dir() and path.name != MANIFEST)
+    sizes = {path.relative_to(checkpoint).as_posix(): path.stat().st_size for path in files}
+    with replace_file(checkpoint / MANIFEST) as file:
+        file.write(f"{json.dumps(sizes, indent=2, sort_keys=True)}\n".encode())
     return sum(sizes.values())
+
+
+def duplicate(folder: Path, target: Path) -> None:
+    """By hard links where the disk allows, which take no room."""
+
+    def link(source: str, copy: str) -> None:
+        try:
+            os.link(source, copy)
+        except OSError:
+            shutil.copy2(source, copy)
+
+    with staging(target) as staged:
+        shutil.copytree(folder, staged, copy_function=link)
+        seal(staged)
+        publish(staged, target)
 
 
 def publish(staged: Path, target: Path) -> None:
@@ -75,6 +98,11 @@ def move(path: Path, target: Path, own_files: Collection[str] | None = None) -> 
         if name.as_posix() in own_files:
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             (path / name).rename(target / name)
+
+
+def move_contents(source: Path, folder: Path) -> None:
+    if any(source.iterdir()):
+        shutil.copytree(source, folder, dirs_exist_ok=True, copy_function=shutil.move)
 
 
 def discard(path: Path, own_files: Collection[str] | None = None) -> None:

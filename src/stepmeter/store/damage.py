@@ -15,7 +15,7 @@ _CHUNK_BYTES = 1 << 22
 _OTHER_FORMATS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"\x1f\x8b")
 _WEIGHTS = r"(adapter_|pytorch_)?model(_fsdp|-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 _READ_BY_A_RESUME = re.compile(
-    rf"([^/]+/)?{_WEIGHTS}|(adapter_)?config\.json|trainer_state\.json|meta\.pt|stepmeter_\w+\.pt"
+    rf"({_WEIGHTS}|[^/]+/adapter_model\.safetensors)|(adapter_)?config\.json|trainer_state\.json|meta\.pt|stepmeter_\w+\.pt"
     r"|(rank\d+-of-\d+-)?optimizer\.(pt|bin)|(scheduler|scaler)\.pt|rng_state(_\d+)?\.pth"
     r"|(global_step\d+|checkpoint)/.*_states\.pt|([^/]+/)?(\.metadata|.*\.distcp)"
 )

@@ -10,6 +10,7 @@ from pathlib import Path
 from stepmeter.store import layout
 from stepmeter.store.events import launches
 from stepmeter.store.history import Origin
+from stepmeter.store.index import checkpoints_in
 
 
 def claim_fit(home: Path, origin: Origin) -> Path:
@@ -22,10 +23,17 @@ def claim_fit(home: Path, origin: Origin) -> Path:
 
 
 def newest_fit(home: Path) -> Path:
-    """The one that was launched last."""
+    """The one that was launched last, of those that have taken a step."""
     if len(fits := _fits(home)) == 1:
         return home
-    return max(fits, key=lambda fit: max((each["time"] for each in launches(fit)), default=0))
+    return max(fits, key=_recency)
+
+
+def _recency(fit: Path) -> tuple[bool, float]:
+    steps = layout.locate(fit, layout.STEPS)
+    has_rows = steps.is_file() and steps.stat().st_size > len(layout.header(layout.STEPS))
+    time = max((launch["time"] for launch in launches(fit)), default=0)
+    return has_rows or bool(checkpoints_in(fit)), time
 
 
 def _fits(home: Path) -> list[Path]:

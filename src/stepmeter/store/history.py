@@ -53,6 +53,8 @@ class Origin:
 
 
 class History:
+    """The plan for one launch: which logs go on, and what is cut, copied or set aside."""
+
     def __init__(self, path: Path, origin: Origin) -> None:
         self._path = path
         self._origin = origin
@@ -210,7 +212,8 @@ class History:
         """Whether a checkpoint is of another run, or of steps that this one will take again."""
         origin = self._origin
         if origin.checkpoint is not None and name == origin.checkpoint.name:
-            return not origin.lies_in(self._path)
+            is_copy = self.continued and self._checkpoints[name] == signature(origin.checkpoint)
+            return not (origin.lies_in(self._path) or is_copy)
         return not self.continued or step_of(Path(name)) > origin.step
 
     def _write_index(self) -> None:
@@ -224,13 +227,13 @@ class History:
         resumed = None
         if origin.step and origin.checkpoint is not None:
             checkpoint, home = origin.checkpoint.resolve(), self._path.resolve()
-            if origin.lies_in(home):
+            if origin.lies_in(home) and layout.CHECKPOINT.fullmatch(checkpoint.name):
                 earlier.pop(checkpoint.name, None)
-            elif layout.CHECKPOINT.fullmatch(checkpoint.name):
+            elif checkpoint.exists():
                 is_inside = checkpoint.is_relative_to(home)
                 resumed = str(checkpoint.relative_to(home) if is_inside else checkpoint)
         if (earlier, resumed) != (index.earlier, index.resumed):
-            Index(index.made, earlier, resumed).write(self._path)
+            Index(index.made, earlier, resumed, origin.step).write(self._path)
 
     def _copy(self, name: str) -> None:
         # Under another name for now, since a piece may be in the file that it replaces.

@@ -18,6 +18,8 @@ _SIGNED_BYTES = 64 * 1024
 
 
 class Made(Struct):
+    """A checkpoint that stepmeter wrote."""
+
     signatures: list[int]
     """The newest last. A kill can fall between the index and the rename of a replacement."""
     for_trainer: bool
@@ -27,11 +29,14 @@ class Made(Struct):
 
 
 class Index(Struct):
+    """The content of the index file."""
+
     made: dict[str, Made] = {}
     earlier: dict[str, int] = {}
     """The signatures of checkpoints that were left in place, but do not lead to this run."""
     resumed: str | None = None
-    """The checkpoint that this run went on from, if it lies in another folder."""
+    """The checkpoint that this run went on from, if it has another folder or name than ours."""
+    resumed_step: int = 0
 
     @classmethod
     def read(cls, run_dir: Path) -> "Index":

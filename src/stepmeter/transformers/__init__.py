@@ -1,9 +1,9 @@
 """stepmeter for the Hugging Face `Trainer`."""
 
-from stepmeter.transformers import opt_in
-from stepmeter.transformers.monitor import Monitor, attach_when_added
+from stepmeter.transformers import _internals, opt_in
+from stepmeter.transformers.monitor import Monitor, attach_if_monitor
 
 __all__ = ["Monitor"]
 
-attach_when_added()
+_internals.call_when_added(attach_if_monitor)
 opt_in.register()

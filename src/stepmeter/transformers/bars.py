@@ -1,23 +1,23 @@
-"""Makes the Trainer's default progress bar give way."""
+"""Silences the Trainer's default progress bar while ours is shown."""
 
 from typing import Any
 
 from transformers import ProgressCallback
 
 from stepmeter.engine.patches import Patches
+from stepmeter.transformers._internals import Hook
 
-_SILENCED_HOOKS = ("on_train_begin", "on_step_end", "on_prediction_step", "on_evaluate", "on_log")
 
 
-def take_stock_bar(trainer: Any, patches: Patches) -> bool:
+def silence_default_bar(trainer: Any, patches: Patches) -> bool:
     """Silence the default bar for one training. False if the user removed it or added another."""
     bars = [callback for callback in trainer.callback_handler.callbacks if _is_bar(callback)]
     if trainer.args.disable_tqdm or len(bars) != 1 or not _is_stock(bars[0]):
         return False
     # Taking it off the list would not keep it from an event that is already being dispatched.
-    for hook in _SILENCED_HOOKS:
-        patches.set(bars[0], hook, _ignore)
-    patches.set(bars[0], "on_train_end", lambda *args, **kwargs: patches.undo())
+    for hook in (Hook.begin, Hook.step, Hook.prediction, Hook.evaluation, Hook.log):
+        hook.replace(bars[0], patches, _ignore)
+    Hook.end.replace(bars[0], patches, lambda *args, **kwargs: patches.undo())
     if (drawn := getattr(bars[0], "training_bar", None)) is not None:
         drawn.leave = False
         drawn.close()

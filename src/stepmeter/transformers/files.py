@@ -9,32 +9,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel, Trainer
+from transformers import PreTrainedModel
 from transformers.trainer_callback import ExportableState
-from transformers.utils import logging
 
-from stepmeter.engine.patches import Patches, require
 from stepmeter.engine.ranks import Ranks
-from stepmeter.transformers import model_files
-
-_SAVE_METHODS = (
-    "save_model",
-    "_save",
-    "_save_checkpoint",
-    "_save_optimizer_and_scheduler",
-    "_save_rng_state",
-    "_save_scaler",
-)
+from stepmeter.transformers import _internals, model_files
 
 
 class Files:
-    def __init__(self, trainer: Any, patches: Patches) -> None:
+    """Gathers in the training thread what the Trainer would write."""
+
+    def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self.model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
         self._constant_files: dict[str, bytes] | None = None
         self.match_trainers = self._is_plain()
         """Whether `write` gives what the Trainer itself would."""
-        patches.wrap(logging, "tqdm", model_files.without_shard_bar)
 
     def capture(self, ranks: Ranks) -> dict[str, Any]:
         trainer = self._trainer
@@ -73,14 +63,10 @@ class Files:
         trainer, model, args = self._trainer, self.model, self._trainer.args
         is_peft = model_files.is_peft(model)
         is_pretrained = is_peft or isinstance(model, PreTrainedModel)
-        overridden = any(
-            getattr(getattr(trainer, name, None), "__func__", None) is not require(Trainer, name)
-            for name in _SAVE_METHODS
-        )
         home = model.save_pretrained.__module__ if is_pretrained else "transformers"
         offloaded = {"cpu", "disk"} & {*map(str, getattr(model, "hf_device_map", {}).values())}
         return not (
-            overridden
+            _internals.overrides_saving(trainer)
             or home.partition(".")[0] not in ("transformers", "peft")
             or args.push_to_hub
             or not getattr(args, "save_safetensors", True)

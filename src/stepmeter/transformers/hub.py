@@ -8,16 +8,16 @@ import glob
 import os
 import re
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from transformers import trainer as trainer_module
 
 from stepmeter.callbacks.nan_guard.callback import NanGuard
-from stepmeter.engine.patches import Patches, require
+from stepmeter.engine.patches import Patches
 from stepmeter.engine.run import Run
 from stepmeter.store import layout
+from stepmeter.transformers._internals import Hub, Lasting
 
 _PRIVATE = (f"{layout.ABANDONED}/*", "non-finite-step-*.pt", "tensors.log", "tensors-rank*.log")
 _ANYWHERE = (*_PRIVATE, ".checkpoint-*", ".stepmeter*", "stepmeter-report.html")
@@ -31,9 +31,9 @@ _BESIDE_LOGS = (*_LOGS_AND_SUMMARY, ".*.tmp", "checkpoint-*", "stepmeter-final-w
 
 def guard_pushes(trainer: Any) -> None:
     """For good, since a script usually pushes after `train` has returned."""
-    for name in ("push_to_hub", "_push_from_checkpoint"):
-        if getattr(method := require(trainer, name), "func", None) is not _push:
-            vars(trainer)[name] = partial(_push, method)
+    for method in (Lasting.push, Lasting.push_checkpoint):
+        if getattr(method.get(trainer), "func", None) is not _push:
+            method.wrap(trainer, Patches(), _push)
 
 
 def guard_later_pushes(run: Run, output_dir: str) -> None:
@@ -66,14 +66,14 @@ def _push(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     patches = Patches()
 
     def guarded_api(make: Callable[[], Any]) -> Any:
-        patches.wrap(api := make(), "upload_folder", _upload)
+        Hub.upload.wrap(api := make(), patches, _upload)
         return api
 
     # Releases differ in how they reach the Hub.
-    if hasattr(trainer_module, "upload_folder"):
-        patches.wrap(trainer_module, "upload_folder", _upload)
+    if hasattr(trainer_module, Hub.upload.path):
+        Hub.upload.wrap(trainer_module, patches, _upload)
     else:
-        patches.wrap(trainer_module, "hf_api", guarded_api)
+        Hub.make_api.wrap(trainer_module, patches, guarded_api)
     try:
         return original(*args, **kwargs)
     finally:

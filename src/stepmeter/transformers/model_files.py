@@ -9,19 +9,22 @@ from typing import Any, NamedTuple
 import safetensors.torch
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel, modeling_utils
-from transformers.utils import logging
+from transformers import PreTrainedModel
 
 from stepmeter.checkpoint.trainer_state import WeightCheck
 from stepmeter.checkpoint.weights import first_difference, local_share
 from stepmeter.engine.patches import Patches
 from stepmeter.engine.rng import rng_preserved
+from stepmeter.transformers._internals import Module, Peft
 
+PACKAGE = import_module("transformers")
 TRAINED = "stepmeter_weights.pt"
 """Trained parameters that PEFT's files hold only in a derived form, as in prompt learning."""
 
 
 class ModelFiles(NamedTuple):
+    """What `save_pretrained` would write, by file name."""
+
     tensors: dict[str, tuple[dict[str, Tensor], Any]]
     """For each safetensors file, its content and metadata."""
     others: dict[str, bytes]
@@ -64,9 +67,11 @@ def record(model: Any, device: torch.device) -> ModelFiles:
                 save(tensors, path, metadata)
 
         try:
-            home = import_module("peft.peft_model") if is_peft(model) else modeling_utils
-            patches.wrap(home, "safe_save_file", defer)
-            patches.wrap(logging, "tqdm", without_shard_bar)
+            if is_peft(model):
+                Peft.save_tensors.wrap(import_module("peft"), patches, defer)
+            else:
+                Module.save_tensors.wrap(PACKAGE, patches, defer)
+            Module.bar.wrap(PACKAGE, patches, without_shard_bar)
             model.save_pretrained(folder)
         finally:
             patches.undo()

@@ -6,39 +6,34 @@ from functools import partial
 from typing import Any
 
 from transformers import Trainer, TrainerCallback
-from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
-from transformers.trainer import DEFAULT_CALLBACKS
 
 from stepmeter.engine.ranks import Ranks
 from stepmeter.launch import auto_resume, environment
+from stepmeter.engine.patches import Patches
+from stepmeter.transformers import _internals
 from stepmeter.transformers.monitor import Monitor
 
 _TRAIN = inspect.signature(Trainer.train)
 
 
 def register() -> None:
-    INTEGRATION_TO_CALLBACK["stepmeter"] = ReportTo
-    if environment.opted_in():
-        defaults: list[Any] = DEFAULT_CALLBACKS
-        defaults.append(OptIn)
+    _internals.register(ReportTo, OptIn if environment.opted_in() else None)
 
 
 class OptIn(TrainerCallback):
     """Decides when training starts, since a script can add its own `Monitor` until then."""
-
-    _callers: Any = Monitor._callers
 
     def __init__(self) -> None:
         self.monitor = Monitor(**environment.chosen_options())
         self._attached = False
 
     def on_init_end(self, *args: Any, **kwargs: Any) -> None:
-        if (caller := next(self._callers(), None)) is None:
+        if (trainer := _internals.calling_trainer(self)) is None:
             return
-        trainer, handler = caller[0], caller[0].callback_handler
+        handler = trainer.callback_handler
         # A new list, because the Trainer is going through the old one.
         handler.callbacks = [each for each in handler.callbacks if not isinstance(each, OptIn)]
-        vars(trainer)["train"] = partial(self._train, trainer, trainer.train)
+        _internals.Lasting.train.wrap(trainer, Patches(), partial(self._train, trainer))
 
     def _train(self, trainer: Trainer, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         monitor = self.monitor

@@ -6,7 +6,7 @@ loader's workers other seeds, and loses its place in a stream that has started o
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from accelerate import skip_first_batches
@@ -14,41 +14,40 @@ from accelerate import skip_first_batches
 from stepmeter.checkpoint.data_order import DataOrder
 from stepmeter.checkpoint.portable import save_loadable
 from stepmeter.engine.counting import length_of
-
-if TYPE_CHECKING:
-    from stepmeter.transformers.training import Training
+from stepmeter.engine.patches import Patches
+from stepmeter.engine.run import Run
+from stepmeter.transformers._internals import Saving, Step
 
 FILE = "stepmeter_ranks.pt"
 
 
 class Position:
-    def __init__(self, training: "Training", checkpoint: Path | None) -> None:
-        self._training = training
-        self._trainer = trainer = training.trainer
+    """Where the Trainer is in an epoch. On a resume it hands the Trainer its own iterator."""
+
+    _run: Run
+
+    def __init__(self, trainer: Any, checkpoint: Path | None, patches: Patches) -> None:
+        self._trainer = trainer
         self._loader = trainer.callback_handler.train_dataloader
         self._order = DataOrder(self._loaders)
         self._saved = None
-        if checkpoint and training.resumes_own_checkpoint and (checkpoint / FILE).exists():
+        if checkpoint is not None and (checkpoint / FILE).exists():
             self._saved = torch.load(checkpoint / FILE, map_location="cpu", weights_only=True)
-        self._loaded = self._took_over = False
+        self._took_over = False
         self._batches: Iterator[Any] | None = None
-        training.patches.wrap(trainer, "get_batch_samples", self._fetch)
-        training.patches.wrap(trainer, "_load_rng_state", self._load_rng_state)
-        training.patches.wrap(trainer.callback_handler, "on_epoch_begin", self._epoch_hooks)
+        Step.fetch.wrap(trainer, patches, self._fetch)
+        Saving.load_rng_state.wrap(trainer, patches, self._load_rng_state)
+        Saving.begin_epoch.wrap(trainer, patches, self._epoch_hooks)
 
-    def gather(self) -> list[dict[str, Any]]:
-        return self._order.gather(self._training.engine.run)
+    def gather(self, run: Run) -> list[dict[str, Any]]:
+        return self._order.gather(run)
 
     @staticmethod
     def write(states: list[dict[str, Any]], checkpoint: Path) -> None:
         save_loadable(states, checkpoint / FILE)
 
-    def before_epoch(self) -> None:
-        self._batches = None
-        if self._loaded:
-            return
-        self._loaded = True
-        run, order = self._training.engine.run, self._order
+    def restore(self, run: Run) -> None:
+        self._run, order = run, self._order
         self._took_over = order.load(run, self._saved) and order.resumed is not None
         if self._trainer.args.ignore_data_skip and order.resumed and order.resumed["fetched"]:
             run.warn("the resumed run starts its epoch over, because ignore_data_skip is set")
@@ -73,12 +72,13 @@ class Position:
         if not self._took_over:
             original(*args)
             if self._batches is None:
-                self._order.begin_epoch(self._order.moment())
+                self._order.begin_epoch(self._order.state())
 
     def _epoch_hooks(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The Trainer makes the epoch's iterator right after these."""
+        self._batches = None
         control = original(*args, **kwargs)
-        self._order.begin_epoch(self._order.moment())
+        self._order.begin_epoch(self._order.state())
         return control
 
     def _fetch(self, original: Callable[..., Any], iterator: Any, count: int, *args: Any) -> Any:
@@ -88,7 +88,7 @@ class Position:
         return original(self._batches, count, *args)
 
     def _open(self, trainers: Iterator[Any]) -> Iterator[Any]:
-        order, run, sized = self._order, self._training.engine.run, length_of(self._loader)
+        order, run, sized = self._order, self._run, length_of(self._loader)
         if order.resumed is not None:
             # Without workers the batches need not be loaded, except those that are looked ahead at.
             cheap = sized and not self._trainer.args.dataloader_num_workers
@@ -105,7 +105,7 @@ class Position:
         return trainers
 
     def _iterate(self, skipped: int = 0) -> Iterator[Any]:
-        loader, epoch = self._loader, self._training.engine.run.epoch - 1
+        loader, epoch = self._loader, self._run.epoch - 1
         sharded_sampler = getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None)
         for owner in (loader, sharded_sampler):
             if owner is not None and hasattr(owner, "set_epoch"):

@@ -7,21 +7,24 @@ from typing import Any
 from torch import Tensor, is_grad_enabled, nn
 from transformers import Trainer
 
-from stepmeter.engine.adapter import Replay
-from stepmeter.engine.engine import Engine
+from stepmeter.engine.run import Replay
+from stepmeter.engine.recorder import Recorder
+from stepmeter.transformers._internals import Step
 from stepmeter.engine.gradients import gradient_norm, whole
 from stepmeter.engine.model_hooks import OutputHook
-from stepmeter.engine.patches import Patches, require
-from stepmeter.engine.step_sums import LOSS_WEIGHT, Value
+from stepmeter.engine.patches import Patches
+from stepmeter.engine.step_sums import Value
 from stepmeter.records.types import Part
 
 _DATA, _FORWARD, _BACKWARD, _OPTIMIZER, _OTHER, _PAUSE = Part
 
 
 class Steps:
-    def __init__(self, engine: Engine, trainer: Any, patches: Patches) -> None:
-        self._engine = engine
-        self._enter = engine.enter
+    """Wraps the Trainer's methods, and reports what happens in them to the recorder."""
+
+    def __init__(self, recorder: Recorder, trainer: Any, patches: Patches) -> None:
+        self._recorder = recorder
+        self._enter = recorder.enter
         self._trainer = trainer
         self._optimizer = trainer.optimizer
         self.trained = False
@@ -30,35 +33,35 @@ class Steps:
         self._hook = OutputHook(trainer.model, self._outputs)
         self._saw_backward = self._watching = False
         self._norm: Value | None = None
-        self._prepare_inputs = require(trainer, "_prepare_inputs")
+        self._prepare_inputs = Step.prepare_inputs.get(trainer)
         self._unwatched_compute_loss = trainer.compute_loss
-        patches.wrap(trainer, "get_batch_samples", self._fetch)
-        patches.wrap(trainer, "training_step", self._training_step)
+        Step.fetch.wrap(trainer, patches, self._fetch)
+        Step.train.wrap(trainer, patches, self._training_step)
         # Asking the stock method for the outputs costs less than a hook on the model.
         self._needs_hook = (
             getattr(trainer.compute_loss, "__func__", None) is not Trainer.compute_loss
         )
         if not self._needs_hook:
-            patches.wrap(trainer, "compute_loss", self._compute_loss)
-        if engine.run.plan.world_size > 1:
-            patches.wrap(trainer, "_get_num_items_in_batch", self._count_items)
-        patches.wrap(trainer.accelerator, "backward", self._backward)
-        patches.wrap(trainer.accelerator, "clip_grad_norm_", self._clip)
+            Step.compute_loss.wrap(trainer, patches, self._compute_loss)
+        if recorder.run.plan.world_size > 1:
+            Step.count_items.wrap(trainer, patches, self._count_items)
+        Step.backward.wrap(trainer, patches, self._backward)
+        Step.clip.wrap(trainer, patches, self._clip)
 
     def before_update(self) -> None:
         norm, self._norm = self._norm, None
         if norm is None:
             self._enter(_OPTIMIZER)
-            plan = self._engine.run.plan
+            plan = self._recorder.run.plan
             if not plan.sharded and not self._trainer.args.max_grad_norm:
                 norm = gradient_norm(self._optimizer, plan.scaler)
-        self._engine.before_update(self._optimizer, norm)
+        self._recorder.before_update(self._optimizer, norm)
 
     def after_update(self) -> None:
         self._enter(_OTHER)
-        if self._engine.run.rates.active:
+        if self._recorder.rate.active:
             self.rate_used = float(self._optimizer.param_groups[0]["lr"])
-        self._engine.after_update(self._optimizer)
+        self._recorder.after_update(self._optimizer)
 
     def replayer(self, batch: Any) -> Replay:
         trainer, inputs = self._trainer, dict(batch)
@@ -74,11 +77,11 @@ class Steps:
 
     @contextlib.contextmanager
     def watching_evaluation(self) -> Iterator[None]:
-        if not self._engine.run.hooks.batch_outputs:
+        if not self._recorder.hooks.batch_outputs:
             yield
             return
         patches = Patches()
-        patches.wrap(self._trainer, "prediction_step", self._watched)
+        Step.evaluate.wrap(self._trainer, patches, self._watched)
         try:
             yield
         finally:
@@ -101,11 +104,11 @@ class Steps:
     def _training_step(
         self, original: Callable[..., Tensor], model: nn.Module, inputs: Any, *args: Any, **kw: Any
     ) -> Tensor:
-        engine = self._engine
+        recorder = self._recorder
         self.trained = True
         self._saw_backward = False
-        engine.begin_step()
-        engine.begin_batch(inputs)
+        recorder.begin_step()
+        recorder.begin_batch(inputs)
         loss: Tensor
         if self._needs_hook:
             loss = self._watched(original, model, inputs, *args, **kw)
@@ -113,9 +116,9 @@ class Steps:
             loss = original(model, inputs, *args, **kw)
         self._enter(_OTHER)
         # Each micro-batch's loss is already its share of the step's.
-        engine.add_loss(loss, 0.0 if engine.tally.sums[LOSS_WEIGHT] else 1.0)
+        recorder.add_loss(loss, is_share=True)
         if not self._saw_backward:
-            engine.tally.split = False
+            recorder.current.split = False
         return loss
 
     def _compute_loss(
@@ -124,9 +127,9 @@ class Steps:
         if args or "return_outputs" in kw or not is_grad_enabled():
             return original(model, inputs, *args, **kw)
         # The Trainer may take the labels out of `inputs`.
-        batch = dict(inputs) if self._engine.run.hooks.batch_outputs else None
+        batch = dict(inputs) if self._recorder.hooks.batch_outputs else None
         loss, outputs = original(model, inputs, True, **kw)
-        self._engine.add_outputs(batch, outputs)
+        self._recorder.add_outputs(batch, outputs)
         return loss
 
     def _watched(
@@ -138,7 +141,7 @@ class Steps:
         if nested := self._watching:
             outer.remove()
         hook = self._hook = outer if outer.model is model else OutputHook(model, self._outputs)
-        self._batch = dict(inputs) if self._engine.run.hooks.batch_outputs else None
+        self._batch = dict(inputs) if self._recorder.hooks.batch_outputs else None
         self._watching = True
         hook.place()
         try:
@@ -151,8 +154,8 @@ class Steps:
                 outer.place()
 
     def _outputs(self, args: Any, kwargs: Any, outputs: Any) -> None:
-        if is_grad_enabled() or self._engine.run.validating:
-            self._engine.add_outputs(self._batch, outputs)
+        if is_grad_enabled() or self._recorder.run.validating:
+            self._recorder.add_outputs(self._batch, outputs)
 
     def _backward(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._enter(_BACKWARD)

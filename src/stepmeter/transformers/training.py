@@ -1,90 +1,89 @@
-"""One `train()`: turns the Trainer's epochs, evaluations and saves into engine calls."""
+"""One `train()`: reports the Trainer's epochs, steps, evaluations and saves to the engine."""
 
-import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from stepmeter.checkpoint.callback import has_checkpoint
-from stepmeter.engine.adapter import Replay
-from stepmeter.engine.board import Board
-from stepmeter.engine.engine import TRAINER, Engine
+from stepmeter.engine.engine import Engine
 from stepmeter.engine.patches import Patches
+from stepmeter.engine.run import Replay, TakeMetrics
+from stepmeter.engine.status import TRAINER
 from stepmeter.monitor import BaseMonitor
-from stepmeter.transformers import dashboard
-from stepmeter.transformers.bars import take_stock_bar
+from stepmeter.transformers import _internals
+from stepmeter.transformers._internals import Loop, Rates, Saving
+from stepmeter.transformers.bars import silence_default_bar
 from stepmeter.transformers.hub import guard_later_pushes
+from stepmeter.transformers.loggers import connect_loggers
 from stepmeter.transformers.logs import users_values
-from stepmeter.transformers.plan import STATE_KEY, describe, make_plan
-from stepmeter.transformers.rates import hand_over_rates
-from stepmeter.transformers.saving import Saving
+from stepmeter.transformers.plan import describe, make_plan
+from stepmeter.transformers.state import TransformersState, store_run_state
 from stepmeter.transformers.steps import Steps
-
-_BY_CHECKPOINT = "by_checkpoint"
 
 
 class Training:
+    """The adapter. It lasts for one call of `train`."""
+
     engine: Engine
     steps: Steps
 
     def __init__(self, monitor: BaseMonitor, trainer: Any) -> None:
         monitor.require_only_one(trainer.callback_handler.callbacks)
-        self.monitor = monitor
+        self._monitor = monitor
         self.trainer = trainer
-        self.began = time.perf_counter()
-        self.patches = Patches()
+        self._began = time.perf_counter()
+        self._patches = Patches()
         self._bar_patches = Patches()
         self.started = False
-        self._unsettled = self._epoch_over = self._evaluated = self._in_epoch = False
-        self.wants_bar = monitor.has_bar and take_stock_bar(trainer, self._bar_patches)
-        self.saving: Saving | None = None
+        self.state: TransformersState | None = None
+        self._wants_bar = monitor.has_bar and silence_default_bar(trainer, self._bar_patches)
+        self._has_unreported_step = False
+        self._data_ended: bool | None = None
+        """Set from the Trainer's `on_epoch_end` until the engine has heard of it."""
         self._logged_in_evaluation: dict[str, Any] = {}
 
     def start(self, checkpoint: str | None) -> None:
         self.started = True
-        trainer, wrap = self.trainer, self.patches.wrap
-        wrap(trainer, "_maybe_log_save_evaluate", self._between_steps)
-        wrap(trainer, "evaluate", self._evaluate)
-        wrap(trainer, "predict", self._predict)
-        plan = make_plan(self, Path(checkpoint) if checkpoint else None)
-        # A Trainer that saves over one of our folders leaves our files in it.
-        self.resumes_own_checkpoint = bool(plan.state and plan.state.get(_BY_CHECKPOINT, True))
-        if has_checkpoint(self.monitor.callbacks):
-            self.saving = Saving(self, plan.checkpoint)
-        else:
-            wrap(trainer, "_save_checkpoint", self.save)
+        trainer, monitor, patches = self.trainer, self._monitor, self._patches
+        _internals.check(trainer, saves := has_checkpoint(monitor.callbacks))
+        plan = make_plan(trainer, monitor, self._began, self._wants_bar, Path(checkpoint) if checkpoint else None)
+        Loop.between_steps.wrap(trainer, patches, self._between_steps)
+        Loop.evaluate.wrap(trainer, patches, self._evaluate)
+        Loop.predict.wrap(trainer, patches, self._predict)
+        if saves:
+            self.state = TransformersState(trainer, plan, patches)
+            Saving.load_best.wrap(trainer, patches, self._end_with_best)
+        Loop.save_checkpoint.wrap(trainer, patches, self._save)
         self._steps_per_epoch = plan.steps_per_epoch
         self._epoch = plan.step // plan.steps_per_epoch if plan.steps_per_epoch else None
         # A resumed epoch began before the checkpoint, unless the Trainer starts it over.
         self._step_before_epoch = plan.step
         if plan.steps_per_epoch and not trainer.args.ignore_data_skip:
             self._step_before_epoch -= plan.step % plan.steps_per_epoch
-        self.engine = self.monitor.begin_run(plan, self)
+        self.engine = monitor.make_engine(plan, self)
+        monitor.begin_run(self.engine)
         guard_later_pushes(self.engine.run, trainer.args.output_dir)
         if self.engine.is_over:
             # The Trainer would take one step more.
             self.stop()
-        self.steps = Steps(self.engine, trainer, self.patches)
+        self.steps = Steps(self.engine.recorder, trainer, patches)
 
     def finish(self, error: BaseException | None) -> None:
         try:
-            self.monitor.end_run(error)
+            self._monitor.end_run(error)
         finally:
-            if self.saving is not None:
-                self.saving.position.release()
-            self.patches.undo()
+            if self.state is not None:
+                self.state.release()
+            self._patches.undo()
             if error is not None:
                 self._bar_patches.undo()
             if hasattr(self, "engine"):
                 guard_later_pushes(self.engine.run, self.trainer.args.output_dir)
 
     def begin_epoch(self) -> None:
-        if self.trainer.control.should_training_stop:
+        if self.wants_to_stop:
             return
-        if self.saving is not None:
-            self.saving.position.before_epoch()
-        self._in_epoch = True
         if self._epoch is None:
             self._epoch = self.engine.run.completed_epochs
         self._epoch += 1
@@ -92,9 +91,8 @@ class Training:
 
     def note_epoch_end(self) -> None:
         """The Trainer evaluates after this hook, so the engine hears of it later."""
-        self._in_epoch = False
-        self._epoch_over = self._ends_epoch() or not self.trainer.control.should_training_stop
-        if self._epoch_over:
+        self._data_ended = self._has_run_out() or not self.wants_to_stop
+        if self._data_ended:
             # A callback can end an epoch early, so the next need not start at a round step.
             self._step_before_epoch = self.trainer.state.global_step
 
@@ -103,31 +101,29 @@ class Training:
             self._logged_in_evaluation |= users_values(logs)
         else:
             for name, value in users_values(logs).items():
-                self.engine.scalars.record(name, value)
+                self.engine.run.record(name, value)
 
-    def state_dict(self, by_checkpoint: bool = True) -> dict[str, Any]:
-        """Put our state where the Trainer saves it, and return it."""
-        state = self.engine.state_dict()
-        state |= {"global_step": self.trainer.state.global_step, _BY_CHECKPOINT: by_checkpoint}
-        self.trainer.state.stateful_callbacks[STATE_KEY] = state
-        return state
-
-    def save(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """The Trainer saves by itself, perhaps from a signal handler."""
-        with self.engine.trainer_saving(sys._getframe(), before=self._settle):
-            self.state_dict(by_checkpoint=False)
-            original(*args, **kwargs)
+    @property
+    def wants_to_stop(self) -> bool:
+        return bool(self.trainer.control.should_training_stop)
 
     @property
     def stopped_early(self) -> bool:
-        state, control = self.trainer.state, self.trainer.control
-        return bool(control.should_training_stop and state.global_step < state.max_steps)
+        return self.wants_to_stop and self.trainer.state.global_step < self.trainer.state.max_steps
 
     def stop(self) -> None:
         self.trainer.control.should_training_stop = True
 
     def hand_over_rates(self, replace_scheduler: bool) -> None:
-        hand_over_rates(self, replace_scheduler)
+        def rate_used(original: Callable[[], float]) -> float:
+            return original() if (rate := self.steps.rate_used) is None else rate
+
+        trainer, patches = self.trainer, self._patches
+        Rates.logged.wrap(trainer, patches, rate_used)
+        if replace_scheduler:
+            idle = _IdleScheduler(trainer.lr_scheduler)
+            Rates.scheduler.replace(trainer, patches, idle)
+            Rates.callbacks_scheduler.replace(trainer, patches, idle)
 
     def replayer(self, batch: Any) -> Replay:
         return self.steps.replayer(batch)
@@ -135,40 +131,54 @@ class Training:
     def describe(self) -> Mapping[str, Any]:
         return describe(self.trainer)
 
-    def dashboard(self) -> Board | None:
-        return dashboard.sender(self.trainer)
+    def connect_loggers(self, take_metrics: TakeMetrics) -> bool:
+        return connect_loggers(self.trainer, self.engine.recorder, take_metrics, self._patches)
 
-    def _ends_epoch(self) -> bool:
+    def _has_run_out(self) -> bool:
         steps_in_epoch: int = self.trainer.state.global_step - self._step_before_epoch
         return steps_in_epoch == self._steps_per_epoch
 
     def _between_steps(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """The Trainer comes here after each step, and again after each epoch."""
-        if not self.steps.trained and self.trainer.control.should_training_stop:
+        control = self.trainer.control
+        if control.should_training_stop and not self.steps.trained:
             # A finished run was resumed: its last evaluation and save must not be repeated.
             return
-        self.engine.end_step()
-        self._unsettled = True
+        self.engine.recorder.end_step()
+        self._has_unreported_step = True
         original(*args, **kwargs)
         # After its last step the Trainer still ends the epoch, and may evaluate then.
-        if not (self._in_epoch and self.trainer.control.should_training_stop):
-            self._settle()
+        self._report(self.trainer.control.should_training_stop)
 
-    def _settle(self) -> None:
-        if not self._unsettled:
+    def _report(self, epoch_ends_next: bool = False) -> None:
+        if self._has_unreported_step:
+            data_ended, self._data_ended, self._has_unreported_step = self._data_ended, None, False
+            if data_ended is None:
+                self.engine.after_batch(epoch_ends_next or self._has_run_out())
+            else:
+                self.engine.end_epoch(data_ended)
+
+    def _save(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """With a `Checkpoint`, the loop's save becomes a request. Any other is needed at once."""
+        state = self.trainer.state
+        if self.state is not None and _internals.is_called_by_loop():
+            self.engine.trainer_wants_save(is_best=state.best_global_step == state.global_step)
             return
-        evaluated, epoch_over = self._evaluated, self._epoch_over
-        self._unsettled = self._evaluated = self._epoch_over = False
-        if epoch_over:
-            self.engine.end_epoch()
-        elif not self._ends_epoch():
-            self.engine.settle(self.trainer.control.should_training_stop, evaluated)
+        with self.engine.trainer_saving(before=self._report):
+            store_run_state(self.trainer, self.engine.state_dict(), by_checkpoint=False)
+            original(*args, **kwargs)
+
+    def _end_with_best(self, original: Callable[[], None]) -> None:
+        # The last checkpoint must hold the last weights.
+        self.engine.wrap_up()
+        if self.trainer.state.best_model_checkpoint is not None:
+            original()
 
     def _evaluate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         engine = self.engine
         if engine.run.validating:
             # One of several evaluation sets.
-            engine.run.validation_batches = (0, None)
+            engine.status.validation_batches = (0, None)
             return original(*args, **kwargs)
         prefix = args[2] if len(args) > 2 else kwargs.get("metric_key_prefix", "eval")
         self._logged_in_evaluation = {}
@@ -182,9 +192,24 @@ class Training:
             raise
         values = self._logged_in_evaluation | users_values(metrics or {})
         engine.end_validation(values, TRAINER if prefix == "eval" else "evaluate")
-        self._evaluated = True
         return metrics
 
     def _predict(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self.engine.pauses.during("validation"):
+        with self.engine.recorder.paused("validation"):
             return original(*args, **kwargs)
+
+
+class _IdleScheduler:
+    """Stands in for the default scheduler, and is saved like it so that any Trainer can resume."""
+
+    def __init__(self, default: Any) -> None:
+        self._default = default
+
+    def step(self) -> None:
+        self._default.last_epoch += 1
+
+    def get_last_lr(self) -> list[float]:
+        return [group["lr"] for group in self._default.optimizer.param_groups]
+
+    def state_dict(self) -> Any:
+        return self._default.state_dict()

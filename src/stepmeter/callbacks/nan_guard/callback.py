@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stepmeter.callbacks.nan_guard.culprit import Finding, find_culprit
 from stepmeter.checks import check_count
-from stepmeter.engine.adapter import Replay
+from stepmeter.engine.run import Replay
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.gradients import gradient_norm
 from stepmeter.engine.rng import set_rng_state, torch_rng_state
@@ -28,7 +28,14 @@ class NanGuard(Callback):
         action: `"raise"` names the step, rank and module, and saves the batch in the run
             directory. `"skip"` leaves such updates out.
         max_skips: With `"skip"`, raise all the same after this many in a row.
+
+    Example:
+        ```python
+        guard = sm.NanGuard(action="skip", max_skips=5)
+        ```
     """
+
+    run_attributes = ("_window", "_statistics", "_healthy_statistics")
 
     def __init__(self, action: Literal["raise", "skip"] = "raise", max_skips: int = 10) -> None:
         if action not in ("raise", "skip"):
@@ -56,7 +63,7 @@ class NanGuard(Callback):
     def on_batch_begin(self, batch: Any) -> None:
         run = self.run
         kept = dict(batch) if hasattr(batch, "keys") else batch
-        self._window.append((kept, run.adapter.replayer(batch), torch_rng_state(run.plan.device)))
+        self._window.append((kept, run.trainer.replayer(batch), torch_rng_state(run.plan.device)))
 
     def on_before_update(self, update: Update) -> None:
         run, scaler = self.run, self.run.plan.scaler

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from stepmeter.engine.adapter import Replay
+from stepmeter.engine.run import Replay
 from stepmeter.store.secrets import describe_error
 
 

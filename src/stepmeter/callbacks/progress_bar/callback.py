@@ -1,6 +1,8 @@
 """Shows the run while it goes."""
 
 import time
+from collections.abc import Mapping
+from typing import Any
 
 from stepmeter.callbacks.progress_bar.views import Field, LineView, LiveView, choose_view
 from stepmeter.checks import check_number
@@ -17,14 +19,20 @@ _ALWAYS, _IMPORTANT, _USEFUL, _EXTRA = range(4)
 class ProgressBar(Callback):
     """A bar in a terminal or notebook, and a plain line now and then in a job log.
 
-    It stands down when the user switched the trainer's bar off or chose another one.
+    It is a default, and is disabled if you switched the trainer's bar off or chose another one.
 
     Args:
         line_seconds: The time between lines when the output is not a terminal.
+
+    Example:
+        ```python
+        bar = sm.ProgressBar(line_seconds=60)
+        ```
     """
 
     optional = True
     passive = True
+    run_attributes = ("_view",)
 
     _view: LiveView | LineView | None = None
 
@@ -38,7 +46,7 @@ class ProgressBar(Callback):
         if run.plan.checkpoint is not None and run.step:
             run.console.print(f"Resuming after step {run.step} from {run.plan.checkpoint}")
         self._began = time.monotonic()
-        self._first_step = run.step
+        self._phase: Mapping[str, Any] | None = None
         self._latest: Step | None = None
         self._baseline = self._after_first = self._work()
         self._paused_before = self.run.totals.paused_seconds + run.plan.preview_seconds
@@ -46,16 +54,20 @@ class ProgressBar(Callback):
 
     def on_step_end(self, step: Step) -> None:
         # The first step holds warm-up and compilation, which say nothing of the time to come.
-        if step.step <= self._first_step + 2:
+        if step.step <= self.run.first_step + 2:
             self._baseline, self._after_first = self._after_first, self._work()
         self._latest = step
+
+    def on_event(self, event: Mapping[str, Any]) -> None:
+        if event["kind"] == "phase":
+            self._phase = event
 
     def on_refresh(self) -> None:
         run = self.run
         paused = self.run.totals.paused_seconds - self._paused_before
-        if paused != self._paused and run.step > self._first_step and not run.validating:
+        if paused != self._paused and run.step > run.first_step and not run.validating:
             # What validations and saves cost a step, as of the latest of them.
-            self._paused, self._pause_per_step = paused, paused / (run.step - self._first_step)
+            self._paused, self._pause_per_step = paused, paused / (run.step - run.first_step)
         if self._view is not None and self._latest is not None and self._view.is_due():
             self._view.show(self._fields(self._latest), self._fraction())
 
@@ -92,9 +104,9 @@ class ProgressBar(Callback):
             (_IMPORTANT, f"epoch {_of(step.epoch, run.plan.total_epochs)}"),
             (_ALWAYS, f"step {_of(step.step, run.total_steps)}"),
         ]
-        if (phase := run.phase) is not None and step.step > phase.steps_before:
-            place = _of(step.step - phase.steps_before, phase.steps)
-            fields.append((_IMPORTANT, f"{phase.name} {place}"))
+        if (phase := self._phase) is not None and step.step >= phase["first_step"]:
+            place = _of(step.step - phase["first_step"] + 1, phase["steps"])
+            fields.append((_IMPORTANT, f"{phase['name']} {place}"))
         if run.validating:
             fields.append((_ALWAYS, f"validating {_of(*run.validation_batches)}"))
         fields += [
@@ -107,10 +119,11 @@ class ProgressBar(Callback):
             (_ALWAYS, None if step.loss is None else f"loss {number(step.loss)}"),
             (_USEFUL, None if step.mfu is None else f"MFU {step.mfu:.1%}"),
         ]
+        metrics = run.metrics
         fields += [
-            (_ALWAYS, f"{name} {number(run.metrics[name])}")
+            (_ALWAYS, f"{name} {number(metrics[name])}")
             for name in run.bar_metrics
-            if name in run.metrics and (name != "loss" or step.loss is None)
+            if name in metrics and (name != "loss" or step.loss is None)
         ]
         return [Field(rank, printable(text)) for rank, text in fields if text]
 

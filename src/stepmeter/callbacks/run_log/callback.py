@@ -8,14 +8,13 @@ from typing import Any
 import msgspec
 
 from stepmeter.analysis.summary_text import row
-from stepmeter.callbacks.memory_report import MemoryReport
 from stepmeter.callbacks.run_log import facts
 from stepmeter.checks import check_number
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.guard import WarnOnError
 from stepmeter.engine.run import Run
 from stepmeter.records.pace import micro_batch_times
-from stepmeter.records.types import Ending, Evaluation, Part, Step
+from stepmeter.records.types import Evaluation, Part, Step
 from stepmeter.store import layout
 from stepmeter.store.encoding import json_safe
 from stepmeter.store.limits import json_line
@@ -32,12 +31,17 @@ class RunLog(Callback):
     Args:
         on_record: Called on rank 0 with each record as it is written.
         breakdown_seconds: The time between records of a step's micro-batches.
+
+    Example:
+        ```python
+        log = sm.RunLog(on_record=print, breakdown_seconds=60)
+        ```
     """
 
     passive = True
+    run_attributes = ("_log", "_redactor", "_passing_on")
 
     _log: AppendLog | None = None
-    _memory: MemoryReport | None = None
 
     def __init__(
         self,
@@ -54,7 +58,6 @@ class RunLog(Callback):
         """What opting in adds to the `start` or `resume` record."""
 
     def on_train_begin(self, run: Run) -> None:
-        self._memory = MemoryReport(run)
         self._breakdown_time = time.monotonic()
         self._splits: set[str] = set()
         self._has_validated = False
@@ -91,37 +94,24 @@ class RunLog(Callback):
         if self.on_record is not None and not self._passing_on.failed:
             with self._passing_on:
                 self.on_record(record)
+        if event["kind"] == "end" and self.run.has_ended:
+            del self._log, self._redactor, self._passing_on
 
     def on_step_end(self, step: Step) -> None:
         if time.monotonic() >= self._breakdown_time and step.step >= self._first_breakdown_step:
             self._breakdown_time = time.monotonic() + self.breakdown_seconds
             self._write_breakdown(step)
-            if self._memory is not None:
-                self._memory.look()
 
     def on_validation(self, evaluation: Evaluation) -> None:
         if self._log is not None and not self._has_validated:
             self._has_validated = True
             # Lightning may have made its validation loaders only now.
             with WarnOnError(self.run, "describing the datasets"):
-                self._describe_datasets(self.run.adapter.describe()["loaders"])
+                self._describe_datasets(self.run.trainer.describe()["loaders"])
         self.run.event("validation", **msgspec.structs.asdict(evaluation))
 
-    def on_train_end(self, ending: Ending) -> None:
-        # Other callbacks have records of their own to add at the end.
-        self.run.hooks.train_end.append(self._close)
-        memory, self._memory = self._memory, None
-        if memory is not None:
-            memory.finish(ending)
-
-    def _close(self, ending: Ending) -> None:
-        if self._log is not None:
-            seconds = self.run.wall_seconds
-            self.run.event("end", cause=ending.cause, detail=ending.detail, wall_seconds=seconds)
-            del self._log, self._redactor, self._passing_on
-
     def _describe(self, run: Run) -> None:
-        described = run.adapter.describe()
+        described = run.trainer.describe()
         settings = {
             name: self._redactor.options(described[name]) for name in ("options", "hyperparameters")
         }

@@ -1,46 +1,37 @@
-"""How `Checkpoint` saves and resumes a hand-written loop."""
+"""A hand-written loop's state in a checkpoint."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
-from stepmeter.checkpoint.callback import has_checkpoint
 from stepmeter.checkpoint.data_order import DataOrder
 from stepmeter.checkpoint.portable import save_loadable
-from stepmeter.checkpoint.trainer_state import TrainerState, WeightCheck
+from stepmeter.checkpoint.trainer_state import SaveSettings, TrainerState, WeightCheck
 from stepmeter.checkpoint.weights import first_difference
-from stepmeter.engine.engine import Engine
-from stepmeter.loop.plan import make_plan
-
-if TYPE_CHECKING:
-    from stepmeter.loop.loop import Loop
+from stepmeter.engine.plan import Plan
+from stepmeter.run import Run
+from stepmeter.loop.plan import LoopSettings
 
 
-class Saving(TrainerState):
-    def __init__(self, loop: "Loop", loader: Iterable[Any], began: float) -> None:
-        self._loop = loop
-        self._loader = loader
-        self._saves = has_checkpoint(loop.callbacks)
-        self._order = DataOrder(lambda: ([loader], []))
-        self._ranks: list[dict[str, Any]] | None = None
-        if not self._saves and loop.resume is None:
-            return
+class LoopState(TrainerState):
+    """A loop has no format of its own, so this also does what a trainer's loading would."""
+
+    def __init__(self, loop: LoopSettings, plan: Plan, loader: Iterable[Any]) -> None:
         if type(loop.model).__name__ == "DeepSpeedEngine":
             raise TypeError("Loop cannot save a DeepSpeed engine. Use its own save_checkpoint.")
-        self._plan = make_plan(loop, began, None, None, None, None)
+        self._loop = loop
+        self._plan = plan
+        self._loader = loader
+        self._order = DataOrder(lambda: ([loader], []))
+        self._ranks: list[dict[str, Any]] | None = None
         # Gathering the shards has already made a copy on the host.
-        self.must_wait = self._plan.sharded
+        self.settings = SaveSettings(writes=plan.rank == 0, must_wait=plan.sharded)
 
-    @property
-    def engine(self) -> Engine:
-        assert self._loop.engine is not None
-        return self._loop.engine
-
-    def restore(self) -> Mapping[str, Any] | None:
-        """Load `loop.resume` into the loop's objects, and return the engine's state."""
+    def load(self) -> Mapping[str, Any] | None:
+        """Load the checkpoint to resume into the loop's objects, and return the run's state."""
         loop = self._loop
         if loop.resume is None:
             return None
@@ -66,25 +57,23 @@ class Saving(TrainerState):
         self._ranks = saved.get("ranks")
         return saved.get("stepmeter")
 
-    def before_first_epoch(self) -> None:
-        self._order.load(self.engine.run, self._ranks)
-        self._order.resume_between_epochs(self.engine.run)
+    def restore(self, run: Run) -> None:
+        self._order.load(run, self._ranks)
+        self._order.resume_between_epochs(run)
 
-    def iterate(self) -> tuple[Iterator[Any], int]:
+    def iterate(self, run: Run) -> tuple[Iterator[Any], int]:
         """An epoch's remaining batches, and the number that came before them."""
         order, loader = self._order, self._loader
         if order.resumed is not None:
-            iterator = order.replay(self.engine.run, lambda: iter(loader))
-        elif self._saves:
-            order.begin_epoch(order.moment())
-            iterator = iter(loader)
+            iterator = order.replay(run, lambda: iter(loader))
         else:
-            return iter(loader), 0
+            order.begin_epoch(order.state())
+            iterator = iter(loader)
         # Accelerate's loaders are a batch ahead, to know which is the last.
         return order.track(iterator, hasattr(loader, "end_of_dataloader")), order.fetched
 
-    def capture(self) -> Mapping[str, Any]:
-        loop, engine, plan = self._loop, self.engine, self._plan
+    def capture(self, run: Run) -> Mapping[str, Any]:
+        loop, plan = self._loop, self._plan
         if plan.sharded:
             api, options = _whole_state_api(cpu_offload=True)
             optimizers = [
@@ -95,15 +84,15 @@ class Saving(TrainerState):
             for optimizer in plan.optimizers:
                 if hasattr(optimizer, "consolidate_state_dict"):
                     optimizer.consolidate_state_dict()
-            optimizers = [each.state_dict() for each in plan.optimizers if self.writes]
+            optimizers = [each.state_dict() for each in plan.optimizers if self.settings.writes]
         return {
-            "step": engine.run.step,
+            "step": run.step,
             "model": self._weights(),
             "optimizers": optimizers,
             "scaler": None if plan.scaler is None else plan.scaler.state_dict(),
             "keep": {name: value.state_dict() for name, value in loop.keep.items()},
-            "ranks": self._order.gather(engine.run),
-            "stepmeter": engine.state_dict(),
+            "ranks": self._order.gather(run),
+            "stepmeter": run.state_dict(),
         }
 
     def write(self, state: Mapping[str, Any], path: Path) -> None:
@@ -113,7 +102,7 @@ class Saving(TrainerState):
         weights: Mapping[str, Any] = state["model"]
         return weights.items()
 
-    def load_weights(self, path: Path) -> WeightCheck:
+    def load_weights(self, run: Run, path: Path) -> WeightCheck:
         self._load_model(_read(path, mmap=True)["model"])
         # Read again, since loading a sharded model changes the dict.
         saved, loaded = _read(path, mmap=True)["model"], self._weights()

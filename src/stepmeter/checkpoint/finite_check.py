@@ -1,4 +1,4 @@
-"""Tells weights that training has poisoned from those that were never finite, such as a mask."""
+"""Finds weights that training has made non-finite, which must not replace a good checkpoint."""
 
 import math
 from collections.abc import Iterable
@@ -11,15 +11,12 @@ from stepmeter.checkpoint.weights import live_weights, local_share
 
 
 class FiniteCheck:
-    def __init__(self, model: nn.Module) -> None:
-        self._never_finite = [
-            name
-            for name, tensor in live_weights(model)
-            if (extreme := _non_finite(tensor)) is not None
-            and not (isinstance(tensor, nn.Parameter) and math.isnan(extreme))
-        ]
+    """Excuses what was never finite, and buffers such as a mask or a metric's 0/0."""
 
-    def first_poisoned(self, weights: Iterable[tuple[str, Any]]) -> str | None:
+    def __init__(self, model: nn.Module) -> None:
+        self._excused = [name for name, tensor in live_weights(model) if _is_exempt(name, tensor)]
+
+    def first_non_finite(self, weights: Iterable[tuple[str, Any]]) -> str | None:
         for name, tensor in weights:
             if _non_finite(tensor) is not None and not self._is_excused(name):
                 return name
@@ -27,7 +24,13 @@ class FiniteCheck:
 
     def _is_excused(self, name: str) -> bool:
         # A saved name lacks the prefix of a wrapper such as DDP's.
-        return any(f".{known}".endswith(f".{name}") for known in self._never_finite)
+        return any(f".{known}".endswith(f".{name}") for known in self._excused)
+
+
+def _is_exempt(name: str, tensor: Any) -> bool:
+    if not isinstance(tensor, nn.Parameter) and not name.endswith(("running_mean", "running_var")):
+        return True
+    return (extreme := _non_finite(tensor)) is not None and not math.isnan(extreme)
 
 
 def _non_finite(tensor: Any) -> float | None:

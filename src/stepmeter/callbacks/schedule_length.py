@@ -2,7 +2,7 @@
 
 import itertools
 
-from stepmeter.engine.guard import attach, detach
+from stepmeter.engine.callback import Callback
 from stepmeter.engine.run import Run
 from stepmeter.records.types import Part, Step
 from stepmeter.schedules import Schedule
@@ -13,29 +13,36 @@ _TELLING_STEPS = 3
 
 def check_length_holds(run: Run, schedule: Schedule) -> None:
     """Code that accumulates by hand takes fewer steps than the data's length suggests."""
-    assumed, first_step = run.plan.assumed_micro_batches, run.step + 1
-    if assumed is None or not _needs_length(schedule):
-        return
+    if (assumed := run.plan.assumed_micro_batches) is not None and _needs_length(schedule):
+        run.add_callback(_LengthCheck(schedule, assumed))
 
-    def check(step: Step) -> None:
+
+class _LengthCheck(Callback):
+    """Looks at the first steps of a launch."""
+
+    passive = True
+
+    def __init__(self, schedule: Schedule, assumed_batches: int) -> None:
+        self._schedule = schedule
+        self._assumed = assumed_batches
+
+    def on_step_end(self, step: Step) -> None:
         trained = _batches_with(Part.BACKWARD, step)
         taken = trained or _batches_with(Part.FORWARD, step)
-        if taken > assumed and step.step < first_step + _TELLING_STEPS - 1:
+        if taken > self._assumed and step.step < self.run.first_step + _TELLING_STEPS:
             return
-        detach(run, "passive_step_end", check)
-        if taken <= assumed:
+        self.run.remove_callback(self)
+        if taken <= self._assumed:
             return
         fault = (
-            f"{schedule} was fitted to the run's length at {assumed} batch(es) a step, but each "
-            f"step takes {taken}, so it would never reach its end. Give it total_steps, or set "
-            "the run's length in steps."
+            f"{self._schedule} was fitted to the run's length at {self._assumed} batch(es) a step, "
+            f"but each step takes {taken}, so it would never reach its end. Give it total_steps, "
+            "or set the run's length in steps."
         )
         if trained:
             raise ValueError(fault)
         # The code calls `backward()` itself, so it may only have passed over some batches.
-        run.warn(fault)
-
-    attach(run, "passive_step_end", check)
+        self.run.warn(fault)
 
 
 def _batches_with(part: Part, step: Step) -> int:

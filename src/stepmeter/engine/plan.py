@@ -1,0 +1,64 @@
+"""What a trainer is about to do, as its adapter reads it from the settings."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+AUTOCAST_DTYPES = {
+    "fp16": torch.float16,
+    "16-mixed": torch.float16,
+    "bf16": torch.bfloat16,
+    "bf16-mixed": torch.bfloat16,
+}
+"""By the names that trainers give to mixed precision."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """The trainer as training starts. A total that it does not know is `None`."""
+
+    trainer: str
+    model: nn.Module
+    optimizers: Sequence[Optimizer]
+    device: torch.device
+    run_dir: Path
+    began: float
+    """`perf_counter()` at the trainer's first hook."""
+
+    rank: int = 0
+    world_size: int = 1
+    ranks_per_batch: int = 1
+    """More than one where ranks share a batch, as in tensor parallelism."""
+    sharded: bool = False
+    scaler: Any = None
+    autocast_dtype: torch.dtype | None = None
+
+    total_steps: int | None = None
+    total_is_estimate: bool = False
+    """The trainer stops by epochs, so it may take fewer or more steps than `total_steps`."""
+    assumed_micro_batches: int | None = None
+    """Of a step, where `total_steps` rests on that and the user's code could take more."""
+    total_epochs: int | None = None
+    steps_per_epoch: int | None = None
+    min_steps: int = 0
+    min_epochs: int = 0
+
+    checkpoint: Path | None = None
+    state: Mapping[str, Any] | None = None
+    """What `Run.state_dict` gave, if that belongs to the step that the trainer is at."""
+    step: int = 0
+    """The steps already done, by the trainer's count; `state` knows better."""
+
+    validates: bool = False
+    previewed_metrics: Sequence[str] | None = None
+    """The names that a trial validation before training produced."""
+    preview_seconds: float = 0.0
+    wants_bar: bool = True
+    """False if the user switched the trainer's bar off or chose another."""
+    scheduler: str | None = None
+    """The name of a learning-rate scheduler that the user set up in the trainer."""

@@ -1,0 +1,41 @@
+"""Everything that callbacks ask of a run. The engine reads it, and nothing calls the engine."""
+
+from dataclasses import dataclass
+
+from stepmeter.schedules import Schedule
+
+
+@dataclass(slots=True)
+class RateRequest:
+    """How the learning rates are to be set. Every rank asks for the same, so it needs no vote."""
+
+    active: bool = False
+    owner: str | None = None
+    """What asked for a schedule, which replaces the trainer's default scheduler."""
+    schedule: Schedule | None = None
+    override: tuple[Schedule, int] | None = None
+    """A schedule that stands in for `schedule`, and the steps done before it began."""
+    factor: float = 1.0
+    min_lr: float = 0.0
+    """The factor takes the first group's learning rate no lower than this."""
+
+
+class Requests:
+    """This rank's requests, and which of them any rank is known to have made."""
+
+    def __init__(self) -> None:
+        self.stop_reasons: list[str] = []
+        self.save = False
+        self.rate = RateRequest()
+        self.agreed_stop = False
+        self.agreed_save = False
+
+    def take_votes(self) -> list[float]:
+        """For an all-reduce. A stop is voted for until it is withdrawn, and a save once."""
+        if save := self.save:
+            self.save = False
+        return [float(bool(self.stop_reasons)), float(save)]
+
+    def count_votes(self, stops: float, saves: float) -> None:
+        self.agreed_stop = bool(stops)
+        self.agreed_save |= bool(saves)

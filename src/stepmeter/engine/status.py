@@ -1,0 +1,82 @@
+"""The state of a run. The engine changes it, and callbacks read it through `Run`."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from stepmeter.engine.plan import Plan
+from stepmeter.engine.step_sums import Value
+from stepmeter.records.spikes import SpikeDetector
+from stepmeter.records.totals import Totals
+from stepmeter.store import layout
+from stepmeter.store.directory import RunDirectory
+
+TRAINER = "trainer"
+"""The source of the trainer's own validations."""
+
+
+class Status:
+    """Where training stands. `Run` explains the fields that it shows."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.directory: RunDirectory | None = None
+        self.step = self.first_step = plan.step
+        self.step_open = False
+        self.epoch = self.completed_epochs = 0
+        self.epoch_open = False
+        self.has_ended = False
+        self.totals = Totals()
+        self.earlier_seconds = 0.0
+        """The wall time of earlier launches."""
+        self.metrics: dict[str, float] = {}
+        self.bar_metrics: dict[str, None] = {}
+        self.loss_spikes, self.norm_spikes = SpikeDetector(), SpikeDetector()
+
+        self.pauses: list[str] = []
+        """The ledger's accounts of the pauses that are under way, the innermost last."""
+        self.checked_in = 0.0
+        """When a pause last began, ended or made progress."""
+        self.validating = False
+        self.validation_batches: tuple[int, int | None] = (0, None)
+        self.unheard_validators: set[str] = set()
+
+        self.batch_size: tuple[int, float] = (0, 0)
+        self.flops: list[Value] = []
+        self.peak_flops: float | None = None
+
+    @property
+    def wall_seconds(self) -> float:
+        return self.earlier_seconds + time.perf_counter() - self.plan.began
+
+    def state_dict(self, early_step: int | None = None) -> dict[str, Any]:
+        """With `early_step` it is of that step, although the logs and totals may be behind it."""
+        directory, is_early = self.directory, early_step is not None
+        if not self.has_ended:
+            self.totals.wall_seconds = self.wall_seconds
+        return {
+            "format_version": layout.FORMAT_VERSION,
+            "step": early_step or self.step,
+            "is_early": is_early,
+            "epoch": self.epoch,
+            "epoch_open": self.epoch_open,
+            "time": time.time(),
+            "run_dir": str(directory.path if directory else self.plan.run_dir),
+            "logs": directory.marks(on_disk=is_early) if directory else {},
+            "totals": self.totals.state_dict(),
+            "metrics": dict(self.metrics),
+            "recent": {
+                "loss": [*self.loss_spikes.history],
+                "grad_norm": [*self.norm_spikes.history],
+            },
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.step = self.first_step = state["step"]
+        self.epoch, self.epoch_open = state["epoch"], state["epoch_open"]
+        self.completed_epochs = self.epoch - self.epoch_open
+        self.totals = Totals.from_state(state["totals"])
+        self.earlier_seconds = self.totals.wall_seconds
+        self.metrics.update(state["metrics"])
+        self.loss_spikes = SpikeDetector(state["recent"]["loss"])
+        self.norm_spikes = SpikeDetector(state["recent"]["grad_norm"])

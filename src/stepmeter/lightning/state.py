@@ -1,0 +1,163 @@
+"""Lightning's state in a checkpoint, which `Checkpoint` saves in place of `ModelCheckpoint`."""
+
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from stepmeter.checkpoint.finding import newer
+from stepmeter.checkpoint.trainer_state import Kept, SaveSettings, TrainerState, WeightCheck
+from stepmeter.checkpoint.weights import first_difference
+from stepmeter.checkpoint.workers import Workers
+from stepmeter.engine.patches import Patches
+from stepmeter.engine.run import Run
+from stepmeter.lightning import _internals
+from stepmeter.lightning._internals import Saving
+from stepmeter.lightning.position import Position
+from stepmeter.monitor import BaseMonitor
+
+
+class LightningState(TrainerState):
+    """Lightning builds the checkpoint, and the place in the data is added to it."""
+
+    def __init__(
+        self, trainer: Any, pl: ModuleType, signals: Collection[int], patches: Patches
+    ) -> None:
+        self._trainer = trainer
+        self.position = Position(trainer, pl, patches)
+        self._captured_run: Run | None = None
+        self._paths = _replace_default_saving(trainer, pl)
+        self._workers = Workers(signals, patches)
+        # Lightning starts the first workers before training begins.
+        self._workers.shield(True)
+
+        strategy = trainer.strategy
+        self._io = strategy.checkpoint_io
+        if isinstance(self._io, pl.plugins.AsyncCheckpointIO):
+            self._io = self._io.checkpoint_io
+        self.settings = SaveSettings(
+            writes=trainer.is_global_zero,
+            uses_own_writer=type(self._io) is not pl.plugins.TorchCheckpointIO
+            or type(strategy).save_checkpoint is not pl.strategies.Strategy.save_checkpoint
+            or type(trainer).save_checkpoint is not pl.Trainer.save_checkpoint,
+            callbacks=self._other_callbacks(),
+            shield_workers=self._workers.shield,
+        )
+
+    @property
+    def is_capturing(self) -> bool:
+        """Whether the checkpoint that Lightning is building is ours, and not another callback's."""
+        return self._captured_run is not None
+
+    def complete(self, checkpoint: dict[str, Any]) -> None:
+        if self._captured_run is not None:
+            self.position.add_to(checkpoint, self._captured_run)
+
+    def release(self) -> None:
+        self._workers.shield(False)
+
+    def capture(self, run: Run) -> Mapping[str, Any]:
+        checkpoint: Mapping[str, Any] = self._capturing(run, Saving.dump.get(self._trainer), False)
+        return checkpoint
+
+    def restore(self, run: Run) -> None:
+        self.position.restore(run)
+
+    def write(self, state: Mapping[str, Any], path: Path) -> None:
+        torch.save(state, path)
+
+    def write_with_trainer(self, run: Run, path: Path) -> None:
+        patches = Patches()
+        Saving.checkpoint_io.replace(self._trainer, patches, self._io)
+        try:
+            self._capturing(run, self._trainer.save_checkpoint, path)
+        finally:
+            patches.undo()
+
+    def weights_in(self, state: Mapping[str, Any]) -> Iterable[tuple[str, Any]]:
+        weights: Mapping[str, Any] = state.get("state_dict", {})
+        return weights.items()
+
+    def load_weights(self, run: Run, path: Path) -> WeightCheck:
+        strategy = self._trainer.strategy
+        # The run wrote this file itself, and its hyperparameters can be of any type.
+        trusting = "weights_only" in inspect.signature(strategy.load_checkpoint).parameters
+        checkpoint = strategy.load_checkpoint(path, **({"weights_only": False} if trusting else {}))
+        module = self._trainer.lightning_module
+        module.on_load_checkpoint(checkpoint)
+        strategy.load_model_state_dict(checkpoint, strict=module.strict_loading)
+        if (saved := checkpoint.get("state_dict")) is None and path.is_file():
+            # A sharding strategy has loaded the weights itself, and taken them out.
+            saved = torch.load(path, map_location="cpu", weights_only=False, mmap=True)[
+                "state_dict"
+            ]
+        if saved is None:
+            return WeightCheck(compared=False)
+        # A sharding strategy gives whole tensors on rank 0 alone.
+        loaded = strategy.lightning_module_state_dict()
+        return WeightCheck(True, first_difference(saved, loaded) if loaded else None)
+
+    def point_to(self, run: Run, kept: Kept) -> None:
+        trainer, paths = self._trainer, self._paths
+        # A script may have taken `trainer.checkpoint_callback` before the fit.
+        for holder in (paths, *paths.replaced):
+            holder.last_model_path = str(kept.last or "")
+            # Without a monitor, Lightning's best is the latest.
+            holder.best_model_path = str((kept.best if kept.ranked else kept.last) or "")
+            holder.best_model_score = None if kept.best is None else torch.tensor(kept.best_score)
+            holder.dirpath = str(run.dir)
+        # `ckpt_path="best"` asks the first checkpoint callback.
+        first = trainer.checkpoint_callback
+        if kept.ranked and first is not paths and getattr(first, "monitor", None) is None:
+            others = self._other_callbacks()
+            others.insert(others.index(first), paths)
+            trainer.callbacks = others
+
+    def announce(self, path: Path) -> None:
+        if self._trainer.is_global_zero:
+            for logger in self._trainer.loggers:
+                logger.after_save_checkpoint(self._paths)
+
+    def _other_callbacks(self) -> list[Any]:
+        return [callback for callback in self._trainer.callbacks if callback is not self._paths]
+
+    def _capturing(self, run: Run, action: Callable[[Any], Any], argument: Any) -> Any:
+        self._captured_run = run
+        try:
+            return action(argument)
+        finally:
+            self._captured_run = None
+
+
+def supply_last(monitor: BaseMonitor, trainer: Any) -> None:
+    """Make `ckpt_path="last"` work. Lightning has looked for it already, before any hook."""
+    paths = _paths_in(trainer)
+    run_dir = monitor.run_dir or (paths and paths.dirpath)
+    last = monitor.last_checkpoint(paths and paths.dirpath)
+
+    def choose(path: Any) -> Any:
+        if not (path or last) and not (run_dir and trainer.state.fn == "fit"):
+            where = f"in {run_dir}" if run_dir else "unless Monitor is given a run_dir"
+            raise ValueError(f'ckpt_path="last" finds no checkpoint {where}')
+        return newer(last, path)
+
+    _internals.choose_checkpoint(trainer, choose)
+
+
+def _paths_in(trainer: Any) -> Any:
+    return next((c for c in trainer.checkpoint_callbacks if hasattr(c, "of_stepmeter")), None)
+
+
+def _replace_default_saving(trainer: Any, pl: ModuleType) -> Any:
+    """Put a callback that only holds paths in the default's place. It stays after the fit."""
+    if (paths := _paths_in(trainer)) is None:
+        paths = pl.callbacks.Checkpoint()
+        # What Lightning's loggers read when they upload checkpoints.
+        vars(paths).update(of_stepmeter=True, save_top_k=1, current_score=None, dirpath=None)
+        vars(paths).update(best_model_path="", best_model_score=None, last_model_path="")
+        paths.replaced = _internals.default_checkpoint_callbacks(trainer, pl)
+        trainer.callbacks = [*(c for c in trainer.callbacks if c not in paths.replaced), paths]
+    return paths

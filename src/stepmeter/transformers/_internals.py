@@ -1,0 +1,209 @@
+"""Every private name of the Trainer that stepmeter uses, and everything that it patches.
+
+A path starts at the object that its group names. `check` looks them up before the first step.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from functools import wraps
+from importlib import import_module
+from types import FrameType
+from typing import Any
+
+from transformers import Trainer, TrainerCallback
+from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
+from transformers.trainer import DEFAULT_CALLBACKS
+
+from stepmeter.engine.patches import (
+    Patch,
+    Patches,
+    Private,
+    UnsupportedTrainerError,
+    names_in,
+    require_all,
+)
+
+
+class Loop:
+    """From the trainer: what every `Monitor` needs between steps."""
+
+    between_steps = Patch("_maybe_log_save_evaluate")
+    evaluate = Patch("evaluate")
+    predict = Patch("predict")
+    save_checkpoint = Patch("_save_checkpoint")
+    log = Patch("callback_handler.on_log")
+    run: Private[Callable[..., Any]] = Private("_inner_training_loop")
+    batch_size: Private[int] = Private("_train_batch_size")
+    trial: Private[Any] = Private("_trial")
+    output_dir = Patch("_get_output_dir")
+
+
+class Step:
+    """From the trainer: the parts of a step."""
+
+    fetch = Patch("get_batch_samples")
+    count_items = Patch("_get_num_items_in_batch")
+    train = Patch("training_step")
+    compute_loss = Patch("compute_loss")
+    evaluate = Patch("prediction_step")
+    backward = Patch("accelerator.backward")
+    clip = Patch("accelerator.clip_grad_norm_")
+    prepare_inputs: Private[Callable[[Any], Any]] = Private("_prepare_inputs")
+
+
+class Rates:
+    """From the trainer: its learning rate and scheduler."""
+
+    logged = Patch("_get_learning_rate")
+    scheduler = Patch("lr_scheduler")
+    callbacks_scheduler = Patch("callback_handler.lr_scheduler")
+    is_default: Private[bool] = Private("_created_lr_scheduler")
+
+
+class Saving:
+    """From the trainer: what only a run with a `Checkpoint` needs."""
+
+    load_best = Patch("_load_best_model")
+    load_rng_state = Patch("_load_rng_state")
+    begin_epoch = Patch("callback_handler.on_epoch_begin")
+    on_save = Patch("callback_handler.on_save")
+    limit = Patch("args.save_total_limit")
+    strategy = Patch("args.save_strategy")
+    folder = Patch("args.output_dir")
+
+
+class SaveMethods:
+    """From the trainer. If a subclass overrides one, only the Trainer can write its files."""
+
+    model: Private[Any] = Private("save_model")
+    weights: Private[Any] = Private("_save")
+    checkpoint: Private[Any] = Private("_save_checkpoint")
+    optimizer: Private[Any] = Private("_save_optimizer_and_scheduler")
+    rng_state: Private[Any] = Private("_save_rng_state")
+    scaler: Private[Any] = Private("_save_scaler")
+
+
+class Lasting:
+    """From the trainer. These stay patched, since a script trains and pushes again later."""
+
+    train = Patch("train")
+    push = Patch("push_to_hub")
+    push_checkpoint = Patch("_push_from_checkpoint")
+
+
+class Module:
+    """From the `transformers` package."""
+
+    save_tensors = Patch("modeling_utils.safe_save_file")
+    bar = Patch("utils.logging.tqdm")
+
+
+class Peft:
+    """From the `peft` package."""
+
+    save_tensors = Patch("peft_model.safe_save_file")
+
+
+class Hub:
+    """From `transformers.trainer`, or the API that it makes. Releases have one or the other."""
+
+    upload = Patch("upload_folder")
+    make_api = Patch("hf_api")
+
+
+class Hook:
+    """From one of the trainer's callbacks. These names are public."""
+
+    begin = Patch("on_train_begin")
+    step = Patch("on_step_end")
+    prediction = Patch("on_prediction_step")
+    evaluation = Patch("on_evaluate")
+    log = Patch("on_log")
+    end = Patch("on_train_end")
+
+
+class AtImport:
+    """From the `Trainer` class. This stays patched: see `call_when_added`."""
+
+    add_callback = Patch("add_callback")
+
+
+_CHECKPOINT_ARGUMENT = "resume_from_checkpoint"
+
+
+def check(trainer: Trainer, saves: bool) -> None:
+    for group in (Loop, Step, Rates, *[Saving, SaveMethods] * saves):
+        require_all(group, trainer)
+    if saves:
+        require_all(Module, import_module("transformers"))
+    if saves and "peft" in sys.modules:
+        require_all(Peft, import_module("peft"))
+
+
+def call_when_added(action: Callable[[Trainer, TrainerCallback], None]) -> None:
+    """`add_callback` calls no hook, and the first one comes too late for `train` to be wrapped."""
+    original = AtImport.add_callback.get(Trainer)
+
+    @wraps(original)
+    def add_callback(trainer: Trainer, callback: Any) -> None:
+        original(trainer, callback)
+        action(trainer, trainer.callback_handler.callbacks[-1])
+
+    AtImport.add_callback.replace(Trainer, Patches(), add_callback)
+
+
+def register(report_to: type[TrainerCallback], default: type[TrainerCallback] | None) -> None:
+    """Offer one callback as `report_to="stepmeter"`, and give every Trainer the other."""
+    INTEGRATION_TO_CALLBACK["stepmeter"] = report_to
+    defaults: list[Any] = DEFAULT_CALLBACKS
+    defaults += [default] if default else []
+
+
+def calling_trainer(callback: TrainerCallback) -> Trainer | None:
+    """No hook hands a callback its trainer, so it is looked for on the stack."""
+    return next((frame.f_locals["self"] for frame in _trainers_frames(callback)), None)
+
+
+def resumed_checkpoint(callback: TrainerCallback, trainer: Trainer) -> str | None:
+    """No hook is told which checkpoint was loaded either."""
+    found = [frame.f_locals for frame in _trainers_frames(callback)]
+    paths = [names[_CHECKPOINT_ARGUMENT] for names in found if _CHECKPOINT_ARGUMENT in names]
+    if not paths and trainer.state.global_step:
+        raise UnsupportedTrainerError(
+            f"stepmeter relies on the argument {_CHECKPOINT_ARGUMENT} of Trainer.train, which this "
+            "version of transformers does not have. Upgrade stepmeter, or install a version of "
+            "the trainer that its documentation lists."
+        )
+    return next(filter(None, paths), None)
+
+
+def is_called_by_loop() -> bool:
+    """Whether the caller of this function was called by the Trainer's loop, between two steps."""
+    return sys._getframe(2).f_code.co_name == Loop.between_steps.path
+
+
+def overrides_saving(trainer: Trainer) -> bool:
+    return any(
+        getattr(method.get(trainer), "__func__", None) is not method.get(Trainer)
+        for method in names_in(SaveMethods)
+    )
+
+
+def reads_checkpoints(callback: object) -> bool:
+    """Such a callback looks for the current step's folder in `on_save`."""
+    hook = getattr(type(callback), "on_save", TrainerCallback.on_save)
+    # If either name goes, the callback is taken to upload checkpoints, which only costs time.
+    if hook.__qualname__ == "WandbCallback.on_save":
+        return bool(getattr(callback, "_log_model", "checkpoint") == "checkpoint")
+    if hook.__qualname__ == "MLflowCallback.on_save":
+        return bool(getattr(callback, "_log_artifacts", True))
+    return hook is not TrainerCallback.on_save
+
+
+def _trainers_frames(callback: TrainerCallback) -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        owner = frame.f_locals.get("self")
+        if isinstance(owner, Trainer) and callback in owner.callback_handler.callbacks:
+            yield frame

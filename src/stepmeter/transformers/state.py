@@ -1,0 +1,177 @@
+"""The Trainer's state in a checkpoint, which `Checkpoint` saves in place of the Trainer."""
+
+import math
+from collections.abc import Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainingArguments
+
+from stepmeter.checkpoint.data_order import say_inexact
+from stepmeter.checkpoint.retention import Saved
+from stepmeter.checkpoint.trainer_state import Kept, SaveSettings, TrainerState, WeightCheck
+from stepmeter.engine.patches import Patches
+from stepmeter.engine.plan import Plan
+from stepmeter.engine.run import Run
+from stepmeter.records.improvement import Mode
+from stepmeter.store import commit
+from stepmeter.transformers import _internals, model_files
+from stepmeter.transformers._internals import Lasting, Loop, Module, Saving
+from stepmeter.transformers.files import Files
+from stepmeter.transformers.plan import STATE_KEY, trial_folder
+from stepmeter.transformers.position import Position
+
+_BY_CHECKPOINT = "by_checkpoint"
+
+
+class TransformersState(TrainerState):
+    """Gives the Trainer's own files, and the place in the data beside them."""
+
+    def __init__(self, trainer: Any, plan: Plan, patches: Patches) -> None:
+        self._trainer = trainer
+        self._files = Files(trainer)
+        self.settings = _settings(trainer, uses_own_writer=not self._files.match_trainers)
+        # A Trainer that saves over one of our folders leaves our files in it.
+        is_ours = plan.state and plan.state.get(_BY_CHECKPOINT, True)
+        self._resumed = resumed = plan.checkpoint if is_ours else None
+        self._position = Position(trainer, resumed, patches)
+        if resumed is not None:
+            model_files.load_trained(self._files.model, resumed)
+        # As they are before the adapter wraps them.
+        self._save_checkpoint = Loop.save_checkpoint.get(trainer)
+        self._load_best_model = Saving.load_best.get(trainer)
+        self._on_save = Saving.on_save.get(trainer)
+        Saving.on_save.replace(trainer, patches, _not_yet_saved)
+        # The Trainer's rotation would delete checkpoints that the retention rule keeps.
+        Saving.limit.replace(trainer, patches, None)
+        Module.bar.wrap(model_files.PACKAGE, patches, model_files.without_shard_bar)
+
+    def release(self) -> None:
+        self._position.release()
+
+    def capture(self, run: Run) -> Mapping[str, Any]:
+        store_run_state(self._trainer, run.state_dict(), by_checkpoint=True)
+        return self._files.capture(run.ranks) | {"position": self._position.gather(run)}
+
+    def restore(self, run: Run) -> None:
+        resumed = self._resumed
+        if resumed and not any(resumed.glob("*optimizer*")) and not any(resumed.glob("global_step*")):
+            say_inexact(run, "the checkpoint holds no optimizer state")
+        self._position.restore(run)
+
+    def write(self, state: Mapping[str, Any], path: Path) -> None:
+        Files.write(state, path)
+        Position.write(state["position"], path)
+
+    def write_with_trainer(self, run: Run, path: Path) -> None:
+        trainer, args, patches = self._trainer, self._trainer.args, Patches()
+        store_run_state(trainer, run.state_dict(), by_checkpoint=True)
+        position, output_dir = self._position.gather(run), Path(args.output_dir)
+        # A subclass finds its folder by `output_dir`, and may go by that one's name too.
+        stand_in = path.parent / "output" / output_dir.resolve().name
+        stand_in.mkdir(parents=True, exist_ok=True)
+        Saving.folder.replace(trainer, patches, str(stand_in))
+        Loop.output_dir.replace(trainer, patches, lambda *args, **kwargs: str(stand_in))
+        Lasting.push_checkpoint.replace(trainer, patches, lambda *args: None)
+        # Or the Trainer would record the hidden folder as its best.
+        Saving.strategy.replace(trainer, patches, type(args.save_strategy)("no"))
+        try:
+            self._save_checkpoint(trainer.model_wrapped, None)
+        finally:
+            patches.undo()
+        run.ranks.gather(None)
+        if self.settings.writes:
+            (stand_in / f"checkpoint-{trainer.state.global_step}").rename(path)
+            commit.move_contents(stand_in, output_dir)
+            Position.write(position, path)
+            if model_files.is_peft(self._files.model) and not run.plan.sharded:
+                model_files.record(self._files.model, args.device).write_trained(path)
+
+    def weights_in(self, state: Mapping[str, Any]) -> Iterable[tuple[str, Any]]:
+        files: model_files.ModelFiles = state["model"]
+        return files.weights()
+
+    def load_weights(self, run: Run, path: Path) -> WeightCheck:
+        trainer, model, device = self._trainer, self._files.model, self._trainer.args.device
+        trainer.state.best_model_checkpoint = str(path)
+        if run.plan.sharded:
+            self._load_best_model()
+            return WeightCheck(compared=False)
+        # The Trainer's own loader drops what it cannot place, and spoils a prompt encoder.
+        loaders = (
+            partial(model_files.load, model, device, path),
+            self._load_best_model,
+            partial(model_files.load_converted, model, path),
+        )
+        for load in loaders:
+            load()
+            check = model_files.compare(model, device, path)
+            if check.differing is None and (check.compared or load is self._load_best_model):
+                break
+        return check
+
+    def point_to(self, run: Run, kept: Kept) -> None:
+        state = self._trainer.state
+        state.best_model_checkpoint = kept.best and str(kept.best)
+        state.best_global_step = kept.best_step
+        if self._trainer.args.metric_for_best_model is None:
+            state.best_metric = kept.best_score
+
+    def announce(self, path: Path) -> None:
+        trainer, patches = self._trainer, Patches()
+        if trainer.args.push_to_hub:
+            Lasting.push_checkpoint.get(trainer)(str(path))
+        if self.settings.must_wait and path.name == f"checkpoint-{trainer.state.global_step}":
+            Saving.folder.replace(trainer, patches, str(path.parent))
+            try:
+                trainer.control = self._on_save(trainer.args, trainer.state, trainer.control)
+            finally:
+                patches.undo()
+
+
+def store_run_state(trainer: Any, state: dict[str, Any], by_checkpoint: bool) -> None:
+    """Put our state where the Trainer saves it."""
+    marks = {"global_step": trainer.state.global_step, _BY_CHECKPOINT: by_checkpoint}
+    trainer.state.stateful_callbacks[STATE_KEY] = state | marks
+
+
+def _settings(trainer: Any, uses_own_writer: bool) -> SaveSettings:
+    args, callbacks = trainer.args, list(trainer.callback_handler.callbacks)
+    is_ranked = args.metric_for_best_model is not None and args.eval_strategy != "no"
+    has_best = args.load_best_model_at_end or args.save_strategy == "best" or is_ranked
+    best = _recorded_best(trainer.state)
+    limit, keep_last = args.save_total_limit, SaveSettings.keep_last
+    if limit is not None and limit > 0:
+        keep_last = limit if args.save_strategy == "no" else min(limit, keep_last)
+    return SaveSettings(
+        writes=bool(args.should_save),
+        suffix="",
+        uses_own_writer=uses_own_writer,
+        must_wait=any(map(_internals.reads_checkpoints, callbacks)),
+        monitored=_best_by(args) if has_best else None,
+        loads_best=args.load_best_model_at_end,
+        earlier_best=None if best is None else (best, _best_by(args)),
+        keep_last=keep_last,
+        limit=limit if limit is not None and limit > 0 else None,
+        folder=Path(args.output_dir, trial_folder(trainer)),
+        callbacks=callbacks,
+    )
+
+
+def _not_yet_saved(args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
+    control.should_save = False
+    return control
+
+
+def _best_by(args: TrainingArguments) -> tuple[str, Mode]:
+    name = f"eval_{(args.metric_for_best_model or 'loss').removeprefix('eval_')}"
+    return name, "max" if args.greater_is_better else "min"
+
+
+def _recorded_best(state: Any) -> Saved | None:
+    path, score = Path(state.best_model_checkpoint or ""), state.best_metric
+    step = path.name.removeprefix("checkpoint-")
+    if not step.isdecimal() or score is None or not math.isfinite(score):
+        return None
+    return Saved(int(step), score, str(path.absolute().parent))
