@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import datetime
-from numbers import Integral
 from typing import Any
+
+from stepmeter.checks import is_count
 
 __all__ = ["RankLogger", "enable_logging", "get_logger"]
 
@@ -104,9 +105,7 @@ def enable_logging(level: str, ranks: Iterable[int] | None = (0,)) -> None:
 
 def _checked_ranks(ranks: object) -> frozenset[int]:
     values = list(ranks) if isinstance(ranks, Iterable) and not isinstance(ranks, bytes) else []
-    if not values or any(
-        isinstance(rank, bool) or not isinstance(rank, Integral) or rank < 0 for rank in values
-    ):
+    if not values or not all(is_count(rank, least=0) for rank in values):
         raise ValueError(
             f"ranks must be some non-negative integers, such as (0, 1), or None for all ranks; "
             f"got {ranks!r}."

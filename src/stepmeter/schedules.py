@@ -370,26 +370,6 @@ class Sequential(Schedule):
         )
 
 
-def _line(start: float, end: float, progress: float) -> float:
-    return start + (end - start) * progress if progress < 1 else end
-
-
-def _cosine(start: float, end: float, progress: float) -> float:
-    return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2 if progress < 1 else end
-
-
-def _invalid(schedule: object, name: str, expected: str) -> ValueError:
-    value = getattr(schedule, name)
-    return ValueError(f"{type(schedule).__name__}: {name} must be {expected}, got {value!r}.")
-
-
-def _is_sized_part(part: object) -> bool:
-    match part:
-        case [Schedule(), length]:
-            return is_count(length, least=1)
-    return False
-
-
 @dataclass(frozen=True)
 class ReduceOnPlateau:
     """Multiply the rate by `factor` after more than `patience` checks without improvement.
@@ -414,6 +394,26 @@ class ReduceOnPlateau:
         check_count("cooldown", self.cooldown, least=0)
         check_number("min_delta", self.min_delta, zero_allowed=True)
         check_number("min_lr", self.min_lr, zero_allowed=True)
+
+
+def _line(start: float, end: float, progress: float) -> float:
+    return start + (end - start) * progress if progress < 1 else end
+
+
+def _cosine(start: float, end: float, progress: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2 if progress < 1 else end
+
+
+def _invalid(schedule: object, name: str, expected: str) -> ValueError:
+    value = getattr(schedule, name)
+    return ValueError(f"{type(schedule).__name__}: {name} must be {expected}, got {value!r}.")
+
+
+def _is_sized_part(part: object) -> bool:
+    match part:
+        case [Schedule(), length]:
+            return is_count(length, least=1)
+    return False
 
 
 def _check_counts(schedule: object, *names: str, least: int = 1) -> None:

@@ -1,13 +1,16 @@
 import inspect
 import pickle
 from pathlib import Path
+from typing import Any
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import stepmeter as sm
-from stepmeter.config import ConfigError, hints
+from stepmeter.config import ConfigError
+from stepmeter.config.building import hint_of
+from stepmeter.config.names import noun
 from stepmeter.lightning import Monitor
 from stepmeter.schedules import Constant, Cosine, ReduceOnPlateau, Sequential, Warmup
 
@@ -220,11 +223,11 @@ def test_a_missing_file_or_a_folder_is_named(tmp_path):
 def test_every_public_constructor_has_hints_that_resolve():
     homes = (sm, sm.schedules)
     public = [getattr(home, name) for home in homes for name in home.__all__ if name[0].isupper()]
-    kinds = [kind for kind in public if hints.noun(kind)]
+    kinds = [kind for kind in public if noun(kind)]
     assert sm.Checkpoint in kinds
     for kind in kinds:
         for parameter in inspect.signature(kind).parameters.values():
-            assert hints.hint_of(kind, parameter) is not hints.Any, (kind, parameter)
+            assert hint_of(kind, parameter) is not Any, (kind, parameter)
 
 
 @given(st.floats(0, 1e300), st.sampled_from(["{!r}", "{:.17e}", "{:.17G}"]))

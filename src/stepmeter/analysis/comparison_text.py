@@ -5,16 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from stepmeter.analysis.summary_text import row
-from stepmeter.text import (
-    amount,
-    counted,
-    join,
-    milliseconds,
-    number,
-    plural,
-    printable,
-    rate,
-)
+from stepmeter.text import amount, counted, join, milliseconds, number, plural, printable, rate
 
 _Figures = Mapping[str, Any]
 _Rows = Iterator[tuple[str, str]]

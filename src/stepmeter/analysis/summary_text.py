@@ -5,17 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from stepmeter.analysis.summary import UNFINISHED
-from stepmeter.text import (
-    amount,
-    counted,
-    duration,
-    join,
-    milliseconds,
-    number,
-    plural,
-    rate,
-    size,
-)
+from stepmeter.text import amount, counted, duration, join, milliseconds, number, plural, rate, size
 
 _Figures = Mapping[str, Any]
 _Rows = Iterator[tuple[str, str]]

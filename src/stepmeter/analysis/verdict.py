@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from stepmeter.analysis.advice import advice
 from stepmeter.records.pace import Pace, Times
 from stepmeter.records.totals import PauseTimes, Totals
 from stepmeter.text import counted, duration, milliseconds
@@ -23,6 +22,56 @@ _FREE_OTHER_MS = 5.0
 _LEAST_PADDING = 0.3
 _FAIR_PAUSE_SHARE = 0.05
 _LEAST_LONE_VALIDATION_SHARE = 1 / 3
+
+
+_ANY = ""
+# The setting to try against each cost, in each trainer's own words.
+_ADVICE = {
+    "data": {
+        "transformers": "dataloader_num_workers={workers}, or less work for each sample",
+        _ANY: "DataLoader(num_workers={workers}, persistent_workers=True), or less work for each "
+        "sample",
+    },
+    "padding": {
+        "transformers": 'train_sampling_strategy="group_by_length" and a collator that pads to '
+        "the longest sample, or packing",
+        _ANY: "a batch_sampler that groups by length and a collate_fn that pads to the longest "
+        "sample, or packing",
+    },
+    "validation": {
+        "lightning": "Trainer(val_check_interval={batches}, check_val_every_n_epoch=None), or "
+        "limit_val_batches",
+        "transformers": 'eval_strategy="steps" with eval_steps={steps}, or a smaller eval_dataset',
+        _ANY: "sm.Validation(..., every_steps={steps}), or fewer validation samples",
+    },
+    "checkpoint": {
+        "lightning": "ModelCheckpoint(every_n_train_steps={steps}), or asynchronous saves with "
+        "sm.Checkpoint",
+        "transformers": 'save_strategy="steps" with save_steps={steps}, or asynchronous saves '
+        "with sm.Checkpoint",
+        _ANY: "sm.Checkpoint(every_steps={steps}), or a faster disk",
+    },
+    "lost": {
+        "lightning": "a lower ModelCheckpoint(every_n_train_steps=...), or "
+        "sm.Checkpoint(every_seconds=...)",
+        "transformers": "a lower save_steps, or sm.Checkpoint(every_seconds=...)",
+        _ANY: "saving more often, with sm.Checkpoint(every_seconds=...)",
+    },
+    "other": {
+        "lightning": 'Trainer(profiler="simple") to find the slow hook, or a higher '
+        "log_every_n_steps",
+        "transformers": "a higher logging_steps; time your callbacks with monitor.section(name)",
+        _ANY: "timing the rest of the loop and your callbacks with loop.section(name)",
+    },
+    "straggler in data": {_ANY: "checking the disk, CPU cores and loader workers of rank {rank}"},
+    "straggler in other": {_ANY: "less logging and other work that only rank {rank} does"},
+    "straggler in compute": {
+        _ANY: "batches of equal length on all ranks; check what else uses rank {rank}'s device"
+    },
+    "thermal throttling": {_ANY: "better cooling; see nvidia-smi -q -d TEMPERATURE,PERFORMANCE"},
+    "power throttling": {_ANY: "a higher power limit; see nvidia-smi -q -d POWER,PERFORMANCE"},
+    "other throttling": {_ANY: "releasing locked clocks; see nvidia-smi -q -d CLOCK,PERFORMANCE"},
+}
 
 
 class _Finding(NamedTuple):
@@ -98,7 +147,7 @@ class _Judge:
         if (seconds := avoidable_ms * self._steps / 1e3) >= _LEAST_STALL_SECONDS:
             evidence = f"{self._of_a_step(stall_ms)} is spent {doing}"
             workers = max(2 * (self._totals.loader_workers or 0), 4)
-            yield _Finding(part, seconds, evidence, advice(part, self._trainer, workers=workers))
+            yield _Finding(part, seconds, evidence, _advice(part, self._trainer, workers=workers))
 
     def _padding(self) -> Iterator[_Finding]:
         totals, usual = self._totals, self._usual
@@ -108,7 +157,7 @@ class _Judge:
             passes_ms = usual.forward + usual.backward if usual.backward > 0 else usual.other
             evidence = f"{share:.0%} of the positions computed are padding"
             seconds = share * passes_ms * self._seconds_per_ms
-            yield _Finding("padding", seconds, evidence, advice("padding", self._trainer))
+            yield _Finding("padding", seconds, evidence, _advice("padding", self._trainer))
 
     def _pause(
         self, cause: str, pauses: PauseTimes, recurring: float, noun: str
@@ -121,7 +170,7 @@ class _Judge:
         evidence = (
             f"{counted(pauses.count, noun)} took {duration(pauses.seconds)}, {share:.0%} of the run"
         )
-        setting = advice(
+        setting = _advice(
             cause,
             "stepmeter" if pauses.by_stepmeter else self._trainer,
             steps=fair_steps,
@@ -135,7 +184,7 @@ class _Judge:
             restarts = counted(totals.attempts - 1, "restart")
             evidence = f"{restarts} threw away {duration(seconds)} of work"
             owner = "stepmeter" if totals.saves.by_stepmeter else self._trainer
-            yield _Finding("lost", seconds, evidence, advice("lost", owner))
+            yield _Finding("lost", seconds, evidence, _advice("lost", owner))
 
     def _hardware(self) -> Iterator[_Finding]:
         slow, throttling = self._totals.slow_rank, self._totals.throttling
@@ -145,7 +194,7 @@ class _Judge:
                 f"the GPU of rank {throttling.rank} lost {throttling.slowdown:.0%} of its clock "
                 f"rate (reason: {throttling.reason})"
             )
-            setting = advice(f"{throttling.reason} throttling", self._trainer)
+            setting = _advice(f"{throttling.reason} throttling", self._trainer)
             yield _Finding("throttling", seconds, evidence, setting)
             explains_it = slow is not None and slow.rank == throttling.rank
             if explains_it and seconds >= LEAST_SHARE * self._all_seconds:
@@ -156,11 +205,16 @@ class _Judge:
                 f"by {self._of_a_step(slow.late_ms)}"
             )
             topic = f"straggler in {slow.phase if slow.phase in ('data', 'other') else 'compute'}"
-            setting = advice(topic, self._trainer, rank=slow.rank)
+            setting = _advice(topic, self._trainer, rank=slow.rank)
             yield _Finding("straggler", seconds, evidence, setting)
 
     def _of_a_step(self, part_ms: float) -> str:
         return f"{milliseconds(part_ms)} ms of each {milliseconds(self._step_ms)} ms step"
+
+
+def _advice(topic: str, trainer: str, **figures: int) -> str:
+    settings = _ADVICE[topic]
+    return settings.get(trainer, settings[_ANY]).format(**figures)
 
 
 def _judged_steps(pace: Pace) -> Times:

@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from stepmeter.engine.counting import IGNORED_LABEL
 
-LOSS, TARGETS, LOGSUMEXP, TOKENS, LARGEST = range(5)
-"""The places in a vector of sums. The last one holds a maximum."""
+LARGEST = 4
+"""A vector of sums holds loss, targets, log-sum-exp and tokens, and at this place a maximum."""
 
 # A CPU wants a chunk that stays in its cache, a GPU few kernels.
 _CPU_CHUNK_ELEMENTS = 2**18
