@@ -25,13 +25,15 @@ _ERASE_TERMINAL_LINE = "\x1b[2K\x1b[G"
 
 @dataclass
 class _Settings:
+    """What `enable_logging` chose for this process."""
+
     level: int = logging.NOTSET
     debug_ranks: frozenset[int] | None = frozenset({0})
     parent_rank: int = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Unpickling in a spawned worker sets its logging up as the parent's is right now."""
-        return _adopt, (self.level, self.debug_ranks, current_rank())
+        return _inherit_settings, (self.level, self.debug_ranks, current_rank())
 
 
 _settings = _Settings()
@@ -124,7 +126,9 @@ def _configure(level: int, debug_ranks: frozenset[int] | None) -> None:
     vars(multiprocessing.current_process())["_config"][__name__] = _settings
 
 
-def _adopt(level: int, debug_ranks: frozenset[int] | None, parent_rank: int) -> _Settings:
+def _inherit_settings(
+    level: int, debug_ranks: frozenset[int] | None, parent_rank: int
+) -> _Settings:
     _settings.parent_rank = parent_rank
     _configure(level, debug_ranks)
     return _settings
@@ -163,6 +167,8 @@ def _progress_bars_cleared() -> Iterator[None]:
 
 
 class _StderrHandler(logging.Handler):
+    """Writes each record with its rank, without breaking a progress bar."""
+
     def emit(self, record: logging.LogRecord) -> None:
         try:
             line = (

@@ -1,7 +1,7 @@
 """Learning-rate schedules: pure, picklable functions of the number of completed steps.
 
-A schedule gives the rate after `s` completed steps, so step 1 uses `schedule(0)`. In the formulas,
-T is `total_steps` and C(a, b, p) = b + (a − b)(1 + cos πp)/2.
+A schedule gives the learning rate after `s` completed steps, so step 1 uses `schedule(0)`. In the
+formulas, T is `total_steps` and C(a, b, p) = b + (a − b)(1 + cos πp)/2.
 """
 
 import math
@@ -34,7 +34,7 @@ class Schedule(ABC):
 
     @abstractmethod
     def __call__(self, completed_steps: int) -> float:
-        """Return the rate for the step that follows `completed_steps` steps."""
+        """Return the learning rate for the step that follows `completed_steps` steps."""
 
     def resolve(self, total_steps: int | None) -> "Schedule":
         """Return this schedule fitted to a run of `total_steps` steps (`None` if unknown).
@@ -220,7 +220,7 @@ class WarmupStableDecay(_WarmedUp):
 
 @dataclass(frozen=True)
 class OneCycle(_Finite):
-    """The rate of PyTorch's `OneCycleLR`; momentum is left alone.
+    """The learning rate of PyTorch's `OneCycleLR`; momentum is left alone.
 
     With first = max/div_factor, last = first/final_div_factor and P = pct_start × T − 1:
     lr(s) = C(first, max, s/P) while s < P, then C(max, last, (s − P)/(T − 1 − P)), then last.
@@ -267,7 +267,7 @@ class OneCycle(_Finite):
 
 @dataclass(frozen=True)
 class Cyclic(Schedule):
-    """The rate of PyTorch's `CyclicLR`: a triangle wave that starts at base and peaks at s = H.
+    """The learning rate of PyTorch's `CyclicLR`: a triangle wave from base, peaking at s = H.
 
     lr(s) = base + (max − base) × (1 − |(s mod 2H)/H − 1|) × scale, where H is `half_period` and
     scale is 1 (triangular), halved in each cycle (triangular2) or gamma^s (exp_range).
@@ -298,7 +298,7 @@ class Cyclic(Schedule):
 
 @dataclass(frozen=True)
 class CosineWarmRestarts(Schedule):
-    """The rate of PyTorch's `CosineAnnealingWarmRestarts`.
+    """The learning rate of PyTorch's `CosineAnnealingWarmRestarts`.
 
     lr(s) = C(max, min, t/P), t steps into cycle i (from 0), which lasts P = period × period_mult^i.
     """
@@ -425,7 +425,7 @@ def _check_counts(schedule: object, *names: str, least: int = 1) -> None:
 
 
 def _check_numbers(schedule: object, *names: str) -> None:
-    """Also stores them as floats: a NumPy float32 would round every rate made from it."""
+    """Also stores them as floats: a NumPy float32 would round every result made from it."""
     for name in names:
         value = getattr(schedule, name)
         if isinstance(value, str):

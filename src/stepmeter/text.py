@@ -1,4 +1,4 @@
-"""How figures and names are written for people."""
+"""Formats numbers, units and names for display."""
 
 import math
 from collections.abc import Iterable

@@ -19,7 +19,7 @@ from support.toy import VOCABULARY, Toy, same_weights, sentences
 from support.trainers import Job, train
 
 
-class Witness(Toy):
+class RecordingToy(Toy):
     """Keeps each token's loss and log-sum-exp, by step and for the validation."""
 
     def __init__(self):
@@ -68,7 +68,7 @@ def one_step(tmp_path, model, batch, loss_of, **options):
 def check_against_the_model(adapter, tmp_path, **settings):
     settings |= {"data": sentences(32), "val_data": sentences(10, seed=1), "accumulate": 2}
     job = train(
-        adapter, tmp_path, sm.LanguageModelStats(3, positions=3), model=Witness(), **settings
+        adapter, tmp_path, sm.LanguageModelStats(3, positions=3), model=RecordingToy(), **settings
     )
     tokens = job.model.tokens
     assert [recorded(job, step) for step in (1, 2, 3, 4)] == [
@@ -101,7 +101,7 @@ def test_figures_cover_both_ranks(trainer, tmp_path):
     def on_rank(rank):
         stats = sm.LanguageModelStats(2, positions=3)
         settings = {"data": sentences(16), "val_data": sentences(16, seed=1)}
-        return train(trainer, tmp_path, stats, model=Witness(), **settings).model.tokens
+        return train(trainer, tmp_path, stats, model=RecordingToy(), **settings).model.tokens
 
     first, second = on_ranks(on_rank)
     job = Job(trainer, tmp_path)
@@ -114,7 +114,9 @@ def test_a_validation_of_the_users_own_is_covered_and_can_be_monitored(tmp_path)
         return sum(model(**batch)["loss"] for batch in Job("", tmp_path).loader(sentences(10)))
 
     callbacks = (sm.Validation(evaluate), sm.EarlyStopping("val_loss_first_3"))
-    job = train("loop", tmp_path, sm.LanguageModelStats(positions=3), *callbacks, model=Witness())
+    job = train(
+        "loop", tmp_path, sm.LanguageModelStats(positions=3), *callbacks, model=RecordingToy()
+    )
     assert recorded(job, 5, "val_") == expected(job.model.tokens["val"], prefix="val_")
 
 

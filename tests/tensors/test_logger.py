@@ -18,7 +18,7 @@ def numbered(count, first=0):
     return [sample | {"index": first + n} for n, sample in enumerate(sentences(count, seed=first))]
 
 
-class Witness(Toy):
+class RecordingToy(Toy):
     """Returns each example's loss, and keeps its own list of them."""
 
     def __init__(self):
@@ -40,7 +40,11 @@ def logger(*args, **options):
 
 
 def job_of(kind, directory, *callbacks, **settings):
-    settings = {"model": Witness(), "data": numbered(10), "val_data": numbered(5, 100)} | settings
+    settings = {
+        "model": RecordingToy(),
+        "data": numbered(10),
+        "val_data": numbered(5, 100),
+    } | settings
     return Job(kind, directory, callbacks, **settings)
 
 

@@ -17,7 +17,7 @@ from support.toy import Toy, same_weights, sentences
 from support.trainers import Job, train
 
 
-class Witness(Toy):
+class RecordingToy(Toy):
     """Keeps copies of what its hidden layer gave, was given back and held, step by step."""
 
     def __init__(self):
@@ -63,7 +63,7 @@ def test_figures_are_those_of_the_sampled_steps(adapter, late, tmp_path, monkeyp
     if late:
         SimulatedQueue().install(monkeypatch)
     settings = {"data": sentences(48), "val_data": sentences(4), "accumulate": 2, "clip": 0.1}
-    job = train(adapter, tmp_path, sm.TensorStats(3), model=Witness(), **settings)
+    job = train(adapter, tmp_path, sm.TensorStats(3), model=RecordingToy(), **settings)
     events = sampled(job)
     assert list(events) == [1, 3, 6]
     for step, modules in events.items():
@@ -77,7 +77,9 @@ def test_figures_are_those_of_the_sampled_steps(adapter, late, tmp_path, monkeyp
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_gradients_are_reported_without_the_loss_scale(fused, tmp_path):
-    job = Job("loop", tmp_path, (sm.TensorStats(),), model=Witness(), precision="fp16", steps=1)
+    job = Job(
+        "loop", tmp_path, (sm.TensorStats(),), model=RecordingToy(), precision="fp16", steps=1
+    )
     job.optimizer = lambda model: torch.optim.SGD(model.parameters(), 0.1, fused=fused)
     assert sampled(job.run())[1]["hidden"] == job.model.figures(1, scale=2**16)
 
@@ -143,7 +145,7 @@ def test_a_compiled_model_stays_as_it_was_compiled(adapter, tmp_path):
 
 def test_with_two_ranks_the_names_are_the_models_own(tmp_path):
     def on_rank(rank):
-        job = train("loop", tmp_path, sm.TensorStats(2), model=Witness())
+        job = train("loop", tmp_path, sm.TensorStats(2), model=RecordingToy())
         return rank or sampled(job)[2]["hidden"] == job.model.figures(2)
 
     assert on_ranks(on_rank) == [True, 1]
@@ -161,7 +163,7 @@ def test_it_pickles_and_checks_its_arguments():
 @pytest.mark.parametrize("precision", [None, "bf16", "fp16"])
 def test_figures_on_a_gpu(adapter, precision, tmp_path):
     settings = {"device": "cuda", "precision": precision, "steps": 2}
-    job = train(adapter, tmp_path, sm.TensorStats(2), model=Witness(), **settings)
+    job = train(adapter, tmp_path, sm.TensorStats(2), model=RecordingToy(), **settings)
     name = "model.hidden" if adapter == "lightning" else "hidden"
     assert sampled(job)[2][name] == job.model.figures(2, 2**16 if precision == "fp16" else 1)
 

@@ -39,7 +39,7 @@ def split_sides(arguments: Sequence[str]) -> tuple[list[Path], list[Path]]:
 
 
 def compare(a_dirs: Sequence[Path], b_dirs: Sequence[Path]) -> dict[str, Any]:
-    """B against A, in JSON-safe figures. Pairs are in that order: A's, then B's."""
+    """B against A, in JSON-safe values. Pairs are in that order: A's, then B's."""
     stored = [[StoredRun(path, _COLUMNS) for path in paths] for paths in (a_dirs, b_dirs)]
     measure = work_column([run.steps for side in stored for run in side])
     sides = a, b = [[_Run(run, measure) for run in side] for side in stored]
@@ -71,6 +71,8 @@ def is_slower(comparison: dict[str, Any], allowed_percent: float) -> bool:
 
 
 class _Run:
+    """One run's throughput, time by part and losses, in the shared measure of work."""
+
     def __init__(self, run: StoredRun, measure: tuple[str, str] | None) -> None:
         self._run, rows = run, run.steps
         all_work = work(rows, measure)

@@ -7,19 +7,19 @@ from typing import Any
 from stepmeter.analysis.summary_text import row
 from stepmeter.text import amount, counted, join, milliseconds, number, plural, printable, rate
 
-_Figures = Mapping[str, Any]
+_Comparison = Mapping[str, Any]
 _Rows = Iterator[tuple[str, str]]
 
 _LONGEST_VALUE = 120
 
 
-def render_comparison(comparison: _Figures) -> str:
+def render_comparison(comparison: _Comparison) -> str:
     rows = [*_sides(comparison), *_parts(comparison), *_losses(comparison)]
     rows += [*_options(comparison), *_caveat(comparison)]
     return "\n".join([_title(comparison), *(row(label, printable(text)) for label, text in rows)])
 
 
-def _title(comparison: _Figures) -> str:
+def _title(comparison: _Comparison) -> str:
     verdict, change = comparison["verdict"], comparison["change_percent"]
     measure = f"{printable(plural(comparison['unit']))}/s"
     if comparison["interval_percent"] is None:
@@ -30,7 +30,7 @@ def _title(comparison: _Figures) -> str:
     return f"No clear difference: B's {measure} are {change:+.1f}% ({interval})"
 
 
-def _sides(comparison: _Figures) -> _Rows:
+def _sides(comparison: _Comparison) -> _Rows:
     unit = comparison["unit"]
     for side, label in enumerate("AB"):
         yield label, join(comparison["runs"][side])
@@ -44,7 +44,7 @@ def _sides(comparison: _Figures) -> _Rows:
         yield "", join(fields)
 
 
-def _parts(comparison: _Figures) -> _Rows:
+def _parts(comparison: _Comparison) -> _Rows:
     work = f"{amount(comparison['work_per_step'][0])} {plural(comparison['unit'])}"
     fields = [
         f"{part} {milliseconds(before)} → {milliseconds(after)}"
@@ -57,14 +57,14 @@ def _parts(comparison: _Figures) -> _Rows:
     yield "parts", join([f"ms for each {work}: {fields[0]}", *fields[1:]])
 
 
-def _losses(comparison: _Figures) -> _Rows:
+def _losses(comparison: _Comparison) -> _Rows:
     for index, (kind, loss) in enumerate(comparison["loss"].items()):
         values = " → ".join(map(number, loss["values"]))
         work = f"{amount(loss['work'])} {plural(comparison['unit'])}"
         yield "" if index else "loss", f"{kind} {values} after {work}"
 
 
-def _options(comparison: _Figures) -> _Rows:
+def _options(comparison: _Comparison) -> _Rows:
     if not comparison["options"]:
         yield "options", "no recorded option differs"
     for index, (name, values) in enumerate(comparison["options"].items()):
@@ -72,10 +72,10 @@ def _options(comparison: _Figures) -> _Rows:
         yield "" if index else "options", f"{name}: {' → '.join(shown)}"
 
 
-def _caveat(comparison: _Figures) -> _Rows:
+def _caveat(comparison: _Comparison) -> _Rows:
     a, b = map(len, comparison["runs"])
     if a + b == 2:
         yield "interval", "with one run a side, drift between runs is unseen; add runs to cover it"
     else:
-        lent = "; the single run is taken to vary as the others do" if min(a, b) == 1 else ""
-        yield "interval", f"between runs, {a} against {b}{lent}"
+        assumption = "; the single run is taken to vary as the others do" if min(a, b) == 1 else ""
+        yield "interval", f"between runs, {a} against {b}{assumption}"

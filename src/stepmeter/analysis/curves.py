@@ -1,4 +1,4 @@
-"""Long series made short enough to draw."""
+"""Downsamples long series for drawing."""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -13,6 +13,8 @@ _MOST_CORRELATION = 0.9
 
 
 class Rate(NamedTuple):
+    """A run's throughput, and how uncertain it is."""
+
     per_second: float
     relative_variance: float | None
     """Of `per_second` as an estimate. `None` with too few steps."""

@@ -1,4 +1,4 @@
-"""The records that a person would want to hear of, in words."""
+"""One line of text for each kind of event that `watch` and the report show."""
 
 from collections import defaultdict
 

@@ -8,7 +8,7 @@ from typing import Any
 from stepmeter.analysis.reading import StoredRun
 from stepmeter.store.events import attempts
 
-_PLACES = ("output_dir", "logging_dir", "run_name", "default_root_dir")
+_LOCATION_OPTIONS = ("output_dir", "logging_dir", "run_name", "default_root_dir")
 """These tell any two runs apart, and change nothing."""
 _UNSET = "unset"
 
@@ -29,7 +29,7 @@ def options_of(run: StoredRun) -> dict[str, str]:
         found |= {name: event.get(name) for name in ("parameters", "trained_parameters")}
         found = (event.get("options") or {}) | found
         found |= {"model_class": event.get("model"), "model": event.get("hyperparameters")}
-    return {name: text for name, text in _flat(found) if name not in _PLACES}
+    return {name: text for name, text in _flat(found) if name not in _LOCATION_OPTIONS}
 
 
 def differences(sides: Sequence[Sequence[StoredRun]]) -> dict[str, list[str]]:

@@ -1,4 +1,4 @@
-"""What the rows of `steps.csv` say beyond their cells."""
+"""What is derived from the rows of `steps.csv`: totals, warm-up, time by part and work done."""
 
 import itertools
 from bisect import bisect_left

@@ -18,12 +18,16 @@ _TAIL_BYTES = 2**16
 
 
 class _End(msgspec.Struct, tag="end", tag_field="kind"):
+    """The `end` record of `events.jsonl`."""
+
     cause: str
     detail: str
     wall_seconds: float = 0.0
 
 
 class _SummaryFile(msgspec.Struct):
+    """The part of `summary.json` from which the rest is computed."""
+
     state: RunState
 
 

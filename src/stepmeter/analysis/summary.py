@@ -1,4 +1,4 @@
-"""The figures of a run's summary, as a pure function of its state."""
+"""The metrics of a run's summary, as a pure function of its state."""
 
 from typing import Any
 

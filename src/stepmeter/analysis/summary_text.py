@@ -7,7 +7,7 @@ from typing import Any
 from stepmeter.analysis.summary import UNFINISHED
 from stepmeter.text import amount, counted, duration, join, milliseconds, number, plural, rate, size
 
-_Figures = Mapping[str, Any]
+_Record = Mapping[str, Any]
 _Rows = Iterator[tuple[str, str]]
 
 _WIDTH = 100
@@ -17,7 +17,7 @@ _MEMORY_PARTS = ("weights", "gradients", "optimizer", "activations")
 _SPARE_MEMORY_PARTS = ("reserve", "other", "free", "pinned", "host")
 
 
-def render_summary(summary: _Figures) -> str:
+def render_summary(summary: _Record) -> str:
     rows = [*_results(summary), *_speed(summary), *_hardware(summary), *_time(summary)]
     rows += _verdict(summary["verdict"])
     return "\n".join([_title(summary), *(row(label, text) for label, text in rows if text)])
@@ -35,27 +35,27 @@ def row(label: str, text: str) -> str:
     return f"  {label:<11} " + f"\n{_INDENT}".join(lines)
 
 
-def memory_text(memory: _Figures, spare: bool = False) -> str:
+def memory_text(memory: _Record, spare: bool = False) -> str:
     names = ("peak", *_MEMORY_PARTS, *(_SPARE_MEMORY_PARTS if spare else ()))
     sizes = ((name, memory[f"{name}_bytes"]) for name in names)
     return join(f"{name} {size(count)}" for name, count in sizes if count is not None)
 
 
-def speed_of_light_text(light: _Figures) -> str:
-    flops, peak, per = light["flops"], light["peak_flops"], light["per"]
+def speed_of_light_text(ideal: _Record) -> str:
+    flops, peak, per = ideal["flops"], ideal["peak_flops"], ideal["per"]
     source = {"datasheet": "dense", "measured": "measured", "user": "given"}
     return join(
         [
-            flops and f"{amount(flops)} FLOPs/{per} ({light['method']})",
+            flops and f"{amount(flops)} FLOPs/{per} ({ideal['method']})",
             peak
-            and f"{source[light['peak_source']]} {light['dtype'] or 'device'} peak "
+            and f"{source[ideal['peak_source']]} {ideal['dtype'] or 'device'} peak "
             f"{amount(peak)} FLOP/s",
-            light["ideal_per_second"] and f"ideal {rate(light['ideal_per_second'], per)}",
+            ideal["ideal_per_second"] and f"ideal {rate(ideal['ideal_per_second'], per)}",
         ]
     )
 
 
-def _title(summary: _Figures) -> str:
+def _title(summary: _Record) -> str:
     cause, detail = summary["ended"]["cause"], summary["ended"]["detail"]
     state = "still going or killed" if cause == UNFINISHED else cause
     title = f"Run {state} after {counted(summary['steps'], 'step')}"
@@ -68,7 +68,7 @@ def _title(summary: _Figures) -> str:
     return line if len(line) <= _WIDTH else f"{title}\n{row('because', detail)}"
 
 
-def _results(summary: _Figures) -> _Rows:
+def _results(summary: _Record) -> _Rows:
     losses = summary["loss"].items()
     yield "loss", join(f"{name} {number(float(v))}" for name, v in losses if v is not None)
     if first := summary["first_non_finite_step"]:
@@ -83,7 +83,7 @@ def _results(summary: _Figures) -> _Rows:
         yield "validation", last
 
 
-def _speed(summary: _Figures) -> _Rows:
+def _speed(summary: _Record) -> _Rows:
     yield "batch", join(_batch_fields(summary))
     if (step_ms := summary["wall_ms_per_step"]) is not None:
         yield "wall", join([f"{milliseconds(step_ms)} ms/step", *_rates(summary, "wall_rates")])
@@ -93,10 +93,10 @@ def _speed(summary: _Figures) -> _Rows:
         yield "GPU", join([*_rates(summary, "gpu_rates"), f"wall-GPU gap {gap:.1f}%"])
 
 
-def _hardware(summary: _Figures) -> _Rows:
+def _hardware(summary: _Record) -> _Rows:
     if (mfu := summary["mfu"]) is not None:
-        light = summary["speed_of_light"]
-        yield "MFU", join([f"{mfu:.1%}", light and speed_of_light_text(light)])
+        ideal = summary["speed_of_light"]
+        yield "MFU", join([f"{mfu:.1%}", ideal and speed_of_light_text(ideal)])
     if (memory := summary["memory"]) and memory["peak_bytes"] is not None:
         yield "memory", memory_text(memory)
     if joules := summary["energy_joules"]:
@@ -107,7 +107,7 @@ def _hardware(summary: _Figures) -> _Rows:
         )
 
 
-def _time(summary: _Figures) -> _Rows:
+def _time(summary: _Record) -> _Rows:
     wall, warmup, steady = summary["wall_seconds"], summary["warmup"], summary["steady"]
     # A part that rounds to nothing would only make the line longer.
     parts = [(name, s) for name, s in summary["seconds"].items() if s and s >= 0.005 * wall > 0]
@@ -118,7 +118,7 @@ def _time(summary: _Figures) -> _Rows:
         yield "warm-up", f"{first}, then a steady {milliseconds(steady['step_ms'])} ms/step"
 
 
-def _verdict(verdict: _Figures) -> _Rows:
+def _verdict(verdict: _Record) -> _Rows:
     if verdict["advice"] is None:
         yield "verdict", verdict["evidence"]
         return
@@ -128,7 +128,7 @@ def _verdict(verdict: _Figures) -> _Rows:
         yield "", f"try {found['advice']}"
 
 
-def _batch_fields(summary: _Figures) -> Iterator[str]:
+def _batch_fields(summary: _Record) -> Iterator[str]:
     if summary["batch_size"] is not None:
         yield f"{round(summary['batch_size'], 1):.10g} samples"
     if summary["sequence_length"] is not None:
@@ -139,6 +139,6 @@ def _batch_fields(summary: _Figures) -> Iterator[str]:
             yield f"{1 - units / padded:.0%} padding"
 
 
-def _rates(summary: _Figures, key: str) -> list[str | None]:
+def _rates(summary: _Record, key: str) -> list[str | None]:
     names = {"samples": "sample", "units": summary["unit"], "source_units": summary["source_unit"]}
     return [rate(value, names[kind]) for kind, value in summary[key].items()]

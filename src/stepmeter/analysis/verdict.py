@@ -75,6 +75,8 @@ _ADVICE = {
 
 
 class _Finding(NamedTuple):
+    """One avoidable cost, with the `seconds` that removing it could save."""
+
     cause: str
     seconds: float
     evidence: str
@@ -82,21 +84,23 @@ class _Finding(NamedTuple):
 
 
 def verdict(totals: Totals, trainer: str) -> dict[str, Any]:
-    """`seconds` is the time to be won. Lesser causes are listed under `also`."""
+    """`seconds` is the time that could be saved. Lesser causes are listed under `also`."""
     if totals.pace.usual.steps < LEAST_STEPS:
         cause = "compute" if totals.steps.amount else "startup"
         findings = [_Finding(cause, 0.0, "too few steps after warm-up to judge", None)]
     else:
-        findings = _Judge(totals, trainer).findings()
+        findings = _CostAnalysis(totals, trainer).findings()
     first, *others = (finding._asdict() for finding in findings)
     return {**first, "also": others}
 
 
-class _Judge:
+class _CostAnalysis:
+    """Estimates each kind of avoidable cost from a run's totals."""
+
     def __init__(self, totals: Totals, trainer: str) -> None:
         self._totals = totals
         self._trainer = trainer
-        self._usual = usual = _judged_steps(totals.pace)
+        self._usual = usual = _representative_steps(totals.pace)
         self._steps = totals.pace.steady.steps
         self._step_ms = usual.step / usual.steps
         self._seconds_per_ms = self._steps / usual.steps / 1e3
@@ -120,9 +124,9 @@ class _Judge:
         if self._usual.backward > 0:
             found += self._stall("other", _FREE_OTHER_MS, "outside the loader, model and optimizer")
         found = [each for each in found if each.seconds >= LEAST_SHARE * self._all_seconds > 0]
-        return sorted(found, key=lambda each: -each.seconds) or [self._healthy()]
+        return sorted(found, key=lambda each: -each.seconds) or [self._no_avoidable_cost()]
 
-    def _healthy(self) -> _Finding:
+    def _no_avoidable_cost(self) -> _Finding:
         totals = self._totals
         beside = {name: totals.seconds[name] for name in ("validation", "checkpoint", "lost")}
         opening = {"startup": totals.seconds["startup"], "warm-up": totals.pace.warmup.step / 1e3}
@@ -142,7 +146,7 @@ class _Judge:
         avoidable_ms = stall_ms - free_ms * self._totals.pace.micro_batches
         slow = self._totals.slow_rank
         if slow is not None and (slow.rank, slow.phase) == (0, part):
-            # These are rank 0's times, and that much is its own trouble.
+            # These are rank 0's times, and that much is reported as a straggler instead.
             avoidable_ms -= slow.late_ms
         if (seconds := avoidable_ms * self._steps / 1e3) >= _LEAST_STALL_SECONDS:
             evidence = f"{self._of_a_step(stall_ms)} is spent {doing}"
@@ -212,23 +216,23 @@ class _Judge:
         return f"{milliseconds(part_ms)} ms of each {milliseconds(self._step_ms)} ms step"
 
 
-def _advice(topic: str, trainer: str, **figures: int) -> str:
+def _advice(topic: str, trainer: str, **values: int) -> str:
     settings = _ADVICE[topic]
-    return settings.get(trainer, settings[_ANY]).format(**figures)
+    return settings.get(trainer, settings[_ANY]).format(**values)
 
 
-def _judged_steps(pace: Pace) -> Times:
-    """The usual steps, and the hiccups that recur in one part or make it outweigh compute."""
-    usual, steady, hiccups = pace.usual, pace.steady, pace.left_out
+def _representative_steps(pace: Pace) -> Times:
+    """The usual steps, and the outliers that recur in one part or make it outweigh compute."""
+    usual, steady, outliers = pace.usual, pace.steady, pace.left_out
     kept: set[int] = set()
     for part in ("data", "other"):
         usual_ms = getattr(usual, part) / usual.steps
-        delays = [(getattr(times, part) - usual_ms) / 1e3 for times in hiccups]
+        delays = [(getattr(times, part) - usual_ms) / 1e3 for times in outliers]
         stalls = [index for index, delay in enumerate(delays) if delay >= _LEAST_STALL_SECONDS]
         outweighs = getattr(steady, part) > steady.compute
         if len(stalls) > 1 or (outweighs and max(delays, default=0) >= _LEAST_ONE_OFF_SECONDS):
             kept.update(stalls)
-    return sum((hiccups[index] for index in kept), usual)
+    return sum((outliers[index] for index in kept), usual)
 
 
 def _validating_seconds(totals: Totals) -> float:

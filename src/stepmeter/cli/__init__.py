@@ -19,6 +19,8 @@ _EXTRAS = {
 
 
 class Format(StrEnum):
+    """What `stepmeter export --to` can write."""
+
     TENSORBOARD = "tensorboard"
     PARQUET = "parquet"
 
@@ -65,8 +67,8 @@ def summary(run_dir: _RunDir, as_json: _Json = False) -> None:
     from stepmeter.analysis.summary_text import render_summary
 
     with _one_line_errors():
-        figures = read_summary(run_dir)
-    _print(_json(figures) if as_json else render_summary(figures))
+        result = read_summary(run_dir)
+    _print(_json(result) if as_json else render_summary(result))
 
 
 @app.command()
@@ -138,9 +140,9 @@ def compare(
     from stepmeter.analysis.comparison_text import render_comparison
 
     with _one_line_errors():
-        figures = comparison.compare(*comparison.split_sides(run_dirs))
-        _print(_json(figures) if as_json else render_comparison(figures))
-        failed = fail_if_slower is not None and comparison.is_slower(figures, fail_if_slower)
+        result = comparison.compare(*comparison.split_sides(run_dirs))
+        _print(_json(result) if as_json else render_comparison(result))
+        failed = fail_if_slower is not None and comparison.is_slower(result, fail_if_slower)
     if failed:
         typer.echo(f"stepmeter: B is slower by more than {fail_if_slower:g}%", err=True)
         raise typer.Exit(1)
@@ -168,12 +170,12 @@ def export(
             _print(f"Wrote {each} to {write(stored, folder)}")
 
 
-def _json(figures: Any) -> str:
+def _json(result: Any) -> str:
     import json
 
     from stepmeter.store.encoding import json_safe
 
-    return json.dumps(json_safe(figures), indent=2)
+    return json.dumps(json_safe(result), indent=2)
 
 
 def _print(text: str) -> None:

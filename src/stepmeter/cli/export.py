@@ -74,29 +74,31 @@ def to_tensorboard(run: StoredRun, folder: Path) -> Path:
 
 def _step_records(steps: pd.DataFrame) -> _Records:
     names = [name for name in steps.columns if name not in _NOT_CURVES]
-    heads = [_head(f"{'train' if name in _TRAINING else 'stepmeter'}/{name}") for name in names]
+    prefixes = [
+        _scalar_prefix(f"{'train' if name in _TRAINING else 'stepmeter'}/{name}") for name in names
+    ]
     for start in range(0, len(steps), _CHUNK_ROWS):
         rows = steps[start : start + _CHUNK_ROWS]
-        cells = (_scalars(head, rows[name]) for head, name in zip(heads, names, strict=True))
+        cells = (_scalars(prefix, rows[name]) for prefix, name in zip(prefixes, names, strict=True))
         joined = pc.binary_join_element_wise(*cells, b"").to_pylist()
         yield from zip(rows["step"].tolist(), rows["time"].tolist(), joined, strict=True)
 
 
 def _metric_records(steps: pd.DataFrame, metrics: pd.DataFrame) -> _Records:
     codes, names = metrics["name"].factorize()
-    heads = pa.array([_head(f"metrics/{name}") for name in names], pa.binary())
+    prefixes = pa.array([_scalar_prefix(f"metrics/{name}") for name in names], pa.binary())
     known = (steps["step"], steps["time"]) if len(steps) else ([0], [0.0])
     times = np.asarray(np.interp(metrics["step"], *known))
     for start in range(0, len(metrics), _CHUNK_ROWS):
         chunk = slice(start, start + _CHUNK_ROWS)
-        cells = _scalars(heads.take(codes[chunk]), metrics[chunk]["value"])
+        cells = _scalars(prefixes.take(codes[chunk]), metrics[chunk]["value"])
         each, firsts = np.unique(metrics[chunk]["step"], return_index=True)
         by_step = pa.ListArray.from_arrays([*firsts.tolist(), len(cells)], cells)
         joined = pc.binary_join(by_step, b"").to_pylist()
         yield from zip(each.tolist(), times[chunk][firsts].tolist(), joined, strict=True)
 
 
-def _head(tag: str) -> bytes:
+def _scalar_prefix(tag: str) -> bytes:
     """An event of one scalar, less the four bytes of its value, which come last."""
     from tensorboard.compat.proto.event_pb2 import Event
 
@@ -104,9 +106,9 @@ def _head(tag: str) -> bytes:
     return event[:-4]
 
 
-def _scalars(heads: Any, column: "pd.Series[Any]") -> Any:
+def _scalars(prefixes: Any, column: "pd.Series[Any]") -> Any:
     """Each cell as an event of one scalar, and no bytes for a blank."""
     with np.errstate(over="ignore"):
         values = pa.array(floats(column).astype("<f4"), mask=column.isna().to_numpy())
-    tails = values.view(pa.binary(4)).cast(pa.binary())
-    return pc.binary_join_element_wise(heads, tails, b"").fill_null(b"")
+    suffixes = values.view(pa.binary(4)).cast(pa.binary())
+    return pc.binary_join_element_wise(prefixes, suffixes, b"").fill_null(b"")

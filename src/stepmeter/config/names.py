@@ -24,13 +24,13 @@ def noun(kind: object) -> str | None:
 def find(name: str, kinds: Sequence[type]) -> type:
     """The subclass of one of `kinds` that has this name. Only its own module is imported."""
     is_callback = noun(kinds[0]) == "callback"
-    home = stepmeter if is_callback else schedules
-    classes = [each for each in home.__all__ if each[0].isupper()]
-    if name in classes and _is_of(found := getattr(home, name), kinds):
+    module = stepmeter if is_callback else schedules
+    classes = [each for each in module.__all__ if each[0].isupper()]
+    if name in classes and _is_of(found := getattr(module, name), kinds):
         return found  # type: ignore[no-any-return]
     if is_callback and (plugin := _plugin(name, kinds)) is not None:
         return plugin
-    valid = [each for each in classes if _is_of(getattr(home, each), kinds)]
+    valid = [each for each in classes if _is_of(getattr(module, each), kinds)]
     if is_callback:
         valid += entry_points(group=PLUGIN_GROUP).names
     raise LookupError(f"there is no {noun(kinds[0])} {name!r} to use here. {suggest(name, valid)}")

@@ -97,9 +97,9 @@ def _choose(
         and (other := _newest_run(command_dir, subdirectory))
     ):
         return _checkpoint_since(_last_fresh_time([*_run_dirs, other.parent]), other)
-    if checkpoint is not None and not choice and (maker := _other_maker(_last_launch(run_dir))):
+    if checkpoint is not None and not choice and (origin := _other_origin(_last_launch(run_dir))):
         raise FileExistsError(
-            f"{checkpoint} was made by {maker}. To go on from it, use {_GO_ON}. To set that run "
+            f"{checkpoint} was made by {origin}. To go on from it, use {_GO_ON}. To set that run "
             f"aside and start over, use {_START_OVER}. To keep both, choose another run directory."
         )
     return checkpoint
@@ -109,8 +109,8 @@ def _newest_run(own: Path, subdirectory: str) -> Path | None:
     """Of the script under other arguments, such as fewer epochs."""
     if subdirectory:
         # A later fold follows the first, and goes to no other run.
-        homes = (Path(each["checkpoint"]).parent for each in launches(own) if each["checkpoint"])
-        others = [home / subdirectory for home in homes if home.name != own.name]
+        folders = (Path(each["checkpoint"]).parent for each in launches(own) if each["checkpoint"])
+        others = [folder / subdirectory for folder in folders if folder.name != own.name]
         return others[-1] if others else None
     runs = own.parent.glob(same_script_pattern(own.name))
     times = {run: each["time"] for run in runs for each in launches(run)}
@@ -133,7 +133,7 @@ def _checkpoint_since(fresh_time: float | None, run_dir: Path) -> str | None:
     return find_latest(run_dir)
 
 
-def _other_maker(launch: Event) -> str | None:
+def _other_origin(launch: Event) -> str | None:
     if not (earlier := launch.get("fingerprint")):
         return "an unknown command"
     if fingerprint(experiment(), like=earlier) == earlier:

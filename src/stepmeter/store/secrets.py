@@ -26,7 +26,7 @@ _SHORTEST_REMEMBERED = 8
 # Every text is searched for each of them.
 _MOST_REMEMBERED = 500
 _LONGEST_NAME = 1000
-_GLIMPSE = 64
+_VALUE_PREFIX_LENGTH = 64
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _ALWAYS_SECRET = re.compile(
@@ -95,14 +95,14 @@ _KNOWN_SHAPES = re.compile(
     re.ASCII,
 )
 
-_of_runs: "weakref.WeakSet[Redactor]" = weakref.WeakSet()
+_run_redactors: "weakref.WeakSet[Redactor]" = weakref.WeakSet()
 _renamed: dict[str, str] = {}
-_stand_ins: set[str] = set()
+_replacement_names: set[str] = set()
 
 
 def hide_secrets(text: str) -> str:
     """Hide what the process's environment and command line, and a live run's options, reveal."""
-    for redactor in (*_of_runs, Redactor()):
+    for redactor in (*_run_redactors, Redactor()):
         text = redactor.text(text)
     return text
 
@@ -117,17 +117,17 @@ def safe_name(name: str) -> str:
 
 
 def _safe_stem(name: str) -> str:
-    if name in _renamed or name in _stand_ins:
+    if name in _renamed or name in _replacement_names:
         return _renamed.get(name, name)
     stem = name
-    for redactor in [*_of_runs] or [Redactor()]:
+    for redactor in [*_run_redactors] or [Redactor()]:
         stem = redactor.text(stem, is_name=True)
     safe = stem = stem[:_LONGEST_NAME]
     if safe != name:
-        if safe in _stand_ins:
-            safe = f"{stem} #{len(_stand_ins) + 1}"
+        if safe in _replacement_names:
+            safe = f"{stem} #{len(_replacement_names) + 1}"
         _renamed[name] = safe
-        _stand_ins.add(safe)
+        _replacement_names.add(safe)
     return safe
 
 
@@ -139,7 +139,7 @@ def is_secret_name(name: str) -> bool:
 
 
 def describe_error(error: BaseException) -> str:
-    """For a file. Another's message may quote a sample, so its place stands in for it."""
+    """For a file. A foreign error's message may quote a sample, so its place is given."""
     kind = type(error)
     if kind.__module__.startswith("stepmeter."):
         return quote_error(error)
@@ -173,10 +173,10 @@ class Redactor:
 
     def share(self) -> None:
         """While this redactor lives, `hide_secrets` and `safe_name` know what it knows."""
-        _of_runs.add(self)
+        _run_redactors.add(self)
 
     def text(self, text: str, is_name: bool = False) -> str:
-        """A name such as `acc:test@best` or `loss/key=noun` gets the benefit of the doubt."""
+        """In a name, such as `acc:test@best` or `loss/key=noun`, only sure secrets are hidden."""
         for known, is_sure in self._known.items():
             if is_sure or not is_name:
                 text = text.replace(known, HIDDEN)
@@ -314,14 +314,14 @@ def _assigns_secret(assignment: re.Match[str], is_name: bool) -> bool:
     name = assignment[1] or assignment[2]
     if not is_secret_name(name) or _MEASUREMENT.match(text, start):
         return False
-    glimpse = found[0] if (found := _VALUE.match(text, end, end + _GLIMPSE)) else ""
-    if assignment[1] and glimpse.startswith("-") and not _is_value(name, glimpse):
+    prefix = found[0] if (found := _VALUE.match(text, end, end + _VALUE_PREFIX_LENGTH)) else ""
+    if assignment[1] and prefix.startswith("-") and not _is_value(name, prefix):
         return False
     if is_name and text[start - 1 : start] not in ("?", "&"):
-        is_label = assignment[0].endswith(":") and _METRIC.fullmatch(glimpse)
-        if is_label or not _is_sure(name, glimpse):
+        is_label = assignment[0].endswith(":") and _METRIC.fullmatch(prefix)
+        if is_label or not _is_sure(name, prefix):
             return False
-    return _is_secret(name, glimpse)
+    return _is_secret(name, prefix)
 
 
 def _as_text(value: Any) -> str | None:

@@ -5,19 +5,19 @@ from pathlib import Path
 
 from stepmeter.store.limits import MOST_LINE_BYTES, check_lines, open_regular
 
-_WITNESS_BYTES = 256
+_COMPARED_BYTES = 256
 _BLOCK_BYTES = 1024 * 1024
 
 
 class Tail:
-    """A missing file counts as empty."""
+    """Reads a growing file from `offset`, in whole lines. A missing file counts as empty."""
 
     def __init__(self, path: Path, offset: int = 0) -> None:
         self.path = path
         self.offset = offset
         self.torn = b""
         """What followed the last line end at the last `read`."""
-        self._witness = b""
+        self._last_bytes = b""
 
     def blocks(self) -> Iterator[bytes]:
         """All the new lines, some at a time."""
@@ -36,13 +36,13 @@ class Tail:
     def take(self, content: bytes) -> bytes:
         """Count the next bytes of the file as read."""
         self.offset += len(content)
-        self._witness = (self._witness + content[-_WITNESS_BYTES:])[-_WITNESS_BYTES:]
+        self._last_bytes = (self._last_bytes + content[-_COMPARED_BYTES:])[-_COMPARED_BYTES:]
         return content
 
     def was_rewound(self) -> bool:
         """Whether what was read is gone, as after a resume or a fresh start."""
-        length = len(self._witness)
-        return self._from(self.offset - length, length) != self._witness
+        length = len(self._last_bytes)
+        return self._from(self.offset - length, length) != self._last_bytes
 
     def _from(self, offset: int, count: int, to_end_line: int = 0) -> bytes:
         """`count` bytes, and up to `to_end_line` more."""

@@ -101,6 +101,8 @@ class Spec:
 
 @dataclass(frozen=True)
 class Header:
+    """A log's first line: the specs of its features, score and advice."""
+
     features: tuple[Spec, ...]
     score: Spec | None = None
     advice: Spec | None = None

@@ -24,6 +24,8 @@ _JOIN_LIMIT_BYTES = 64 * 1024
 
 
 class BinaryOutput(Protocol):
+    """Anything that takes bytes through `write`."""
+
     def write(self, data: Any, /) -> object: ...
 
 

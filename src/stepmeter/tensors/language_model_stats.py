@@ -104,14 +104,14 @@ class LanguageModelStats(Callback):
         if not self._sampling or self._reader is None:
             return None
         self._sampling = False
-        own, has_targets = self._reader.take()
+        local, has_targets = self._reader.take()
         # A rank whose measuring failed must still join in, so its error is only a warning.
-        loss, targets, logsumexp, tokens, largest = self._over_ranks(own)
+        loss, targets, logsumexp, tokens, largest = self._over_ranks(local)
         try:
-            self._reader.taps.check()
+            self._reader.hooks.check()
         except Exception as error:
             return self._warn(f"failed, and leaves such batches out: {error!r}")
-        if own is None:
+        if local is None:
             return self._warn(
                 f"saw no logits in {'validation' if prefix else 'training'}. Name the module that "
                 'gives them with module="...", or, from compiled code, return them as "logits".'
@@ -123,14 +123,14 @@ class LanguageModelStats(Callback):
         self.run.record(f"{prefix}logsumexp_max", largest)
         return self.run.record(f"{prefix}logsumexp_mean", logsumexp / tokens)
 
-    def _over_ranks(self, own: Tensor | None) -> Tensor:
+    def _over_ranks(self, local: Tensor | None) -> Tensor:
         """Each rank fills its own row, so that one sum carries the maximum too."""
         plan = self.run.plan
         table = torch.zeros(plan.world_size, LARGEST + 1, dtype=torch.float64, device=plan.device)
-        if own is None:
+        if local is None:
             table[plan.rank, LARGEST:].fill_(-torch.inf)
         else:
-            table[plan.rank].copy_(own, non_blocking=not table.is_cpu)
+            table[plan.rank].copy_(local, non_blocking=not table.is_cpu)
         if plan.world_size > 1:
             # With NCCL this makes the stream wait, not the host.
             self.run.ranks.start_sum(table).wait()
@@ -140,7 +140,9 @@ class LanguageModelStats(Callback):
         self.run.warn_once(f"LanguageModelStats {text}")
 
 
-class _Found(NamedTuple):
+class _Logits(NamedTuple):
+    """Logits, and the keyword arguments of the modules that returned them."""
+
     logits: Tensor
     arguments: Mapping[str, Any]
 
@@ -164,41 +166,43 @@ class _LogitReader:
             for module in modules.values()
         )
         if (name := module) is None:
-            modules = {name: m for name, m in modules.items() if not name or self._may_give(m)}
+            modules = {
+                name: m for name, m in modules.items() if not name or self._may_return_logits(m)
+            }
         elif name in modules:
             modules = {name: modules[name]}
         else:
             raise ValueError(f"No module is named {name!r}. The last are {list(modules)[-8:]}.")
-        self.taps = LayerHooks(modules, self._hear)
+        self.hooks = LayerHooks(modules, self._on_output)
         self._batch: Any = None
-        self._found: _Found | None = None
-        self._heard: set[str] = set()
+        self._found: _Logits | None = None
+        self._seen_modules: set[str] = set()
         self._sums: Tensor | None = None
         self._has_targets = False
 
     def begin_batch(self, batch: Any) -> None:
-        self.taps.guarded(self._measure)
+        self.hooks.guarded(self._measure)
         # The Trainer may take the labels out of the batch.
         self._batch = dict(batch) if type(batch) is dict else batch
-        self.taps.place()
+        self.hooks.place()
 
     def end_batch(self, batch: Any, outputs: Any) -> None:
         begun = self._batch
         self._batch = batch if begun is None else begun
-        if not self._heard and self._module is None:
-            self.taps.guarded(self._hear, "", {}, outputs)
-        self.taps.guarded(self._measure)
+        if not self._seen_modules and self._module is None:
+            self.hooks.guarded(self._on_output, "", {}, outputs)
+        self.hooks.guarded(self._measure)
         self._batch = begun
 
     def take(self) -> tuple[Tensor | None, bool]:
         """End the sample. Gives its sums, and whether they hold a loss."""
-        self.taps.remove()
-        self.taps.guarded(self._measure)
+        self.hooks.remove()
+        self.hooks.guarded(self._measure)
         taken = self._sums, self._has_targets
         self._sums, self._has_targets, self._batch = None, False, None
         return taken
 
-    def _may_give(self, module: nn.Module) -> bool:
+    def _may_return_logits(self, module: nn.Module) -> bool:
         """A frozen model is a teacher or a reference, not the one being trained."""
         ends = (getattr(module, "out_features", 0), *map(_embedded_tokens, module.modules()))
         return (
@@ -207,31 +211,31 @@ class _LogitReader:
             and any(weight.requires_grad for weight in module.parameters())
         )
 
-    def _hear(self, name: str, arguments: Mapping[str, Any], output: Any) -> None:
+    def _on_output(self, name: str, arguments: Mapping[str, Any], output: Any) -> None:
         if torch._C._current_autograd_node() is not None:
             # Activation checkpointing is running the same tokens again.
             return
-        if name in self._heard:
-            # Another pass has begun without word of the last one's end.
+        if name in self._seen_modules:
+            # Another pass has begun, and no hook reported the end of the last one.
             self._measure()
         given = {key: value for key, value in arguments.items() if value is not None}
         if given.keys() & _CACHES and "labels" not in given:
             # Text is being generated, and its tokens are not the data's.
             self._found = None
-            self._heard.add(name)
+            self._seen_modules.add(name)
             return
         named = output.get("logits") if isinstance(output, Mapping) else None
         trusted = named is not None or self._module is not None
         for tensor in float_tensors(output if named is None else named):
             if tensor.ndim == 3 and (trusted or tensor.shape[2] == self._vocabulary):
                 inner = self._found.arguments if self._found else {}
-                self._found = _Found(tensor.detach(), {**inner, **given})
-                self._heard.add(name)
+                self._found = _Logits(tensor.detach(), {**inner, **given})
+                self._seen_modules.add(name)
                 return
 
     def _measure(self) -> None:
         found, self._found = self._found, None
-        self._heard.clear()
+        self._seen_modules.clear()
         if found is None:
             return
         logits, inputs = found.logits, named_inputs(self._batch) | dict(found.arguments)

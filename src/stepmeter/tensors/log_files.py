@@ -41,7 +41,7 @@ def run_id(run: Run, progress: Mapping[str, Any]) -> str:
 
 def open_log(run: Run, progress: Mapping[str, Any]) -> tuple[Writer, "RankLog | None"]:
     """This rank's file, and a writer that continues whatever it holds from before `run.step`."""
-    saved, stamp, own = progress["writer"], None, None
+    saved, run_tag, rank_log = progress["writer"], None, None
     if run.directory is not None:
         log = run.directory.log(_FILE)
         state = None if log.is_empty else saved
@@ -58,15 +58,15 @@ def open_log(run: Run, progress: Mapping[str, Any]) -> tuple[Writer, "RankLog | 
             is_redone = observation.context == VALIDATION and step != progress["validated_step"]
             return step > run.step or (step == run.step and is_redone)
 
-        path, stamp = run.dir / rank_file(run.rank), Spec(progress["run"], "uint8", (0,))
+        path, run_tag = run.dir / rank_file(run.rank), Spec(progress["run"], "uint8", (0,))
         folders = list(run.plan.checkpoint.resolve().parents)[:2] if run.plan.checkpoint else []
         folders += [Path(progress["directory"])] if progress["directory"] else []
-        own = RankLog(path, stamp, folders, is_later)
-        log, state = own.log, own.state
+        rank_log = RankLog(path, run_tag, folders, is_later)
+        log, state = rank_log.log, rank_log.state
     if saved is not None and saved["size_bytes"] and log.is_empty:
         text = f"found no {log.name} of steps 1 to {run.step}; it starts after them"
         (warnings.warn if run.rank else run.warn)(text)
-    return Writer(log, advice=stamp, state=state), own
+    return Writer(log, advice=run_tag, state=state), rank_log
 
 
 class RankLog:
@@ -78,13 +78,13 @@ class RankLog:
     def __init__(
         self,
         path: Path,
-        stamp: Spec,
+        run_tag: Spec,
         folders: Iterable[Path],
         is_later: Callable[[Observation], bool],
     ) -> None:
         self._path = path
         others = [folder / path.name for folder in (*aside.folders_in(path.parent), *folders)]
-        self._source = next((f for f in (path, *others) if _stamp_of(f) == stamp), None)
+        self._source = next((f for f in (path, *others) if _run_tag_of(f) == run_tag), None)
         self.state: dict[str, Any] | None = None
         """A writer's, for the observations that are kept."""
         self._kept = Mark()
@@ -117,7 +117,7 @@ class RankLog:
             aside.write_pieces([Piece(self._source, 0, self._kept.length)], path)
 
 
-def _stamp_of(path: Path) -> Spec | None:
+def _run_tag_of(path: Path) -> Spec | None:
     if not path.is_file():
         return None
     try:

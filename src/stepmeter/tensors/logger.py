@@ -100,7 +100,7 @@ class TensorLogger(Callback):
     def on_before_update(self, update: Update) -> None:
         # Only the hooks go: in Lightning's manual optimization the outputs come after the update.
         if self._output is not None and self._output.context:
-            self._output.taps.remove()
+            self._output.hooks.remove()
 
     def on_step_end(self, step: Step) -> None:
         if self._output is not None:
@@ -131,26 +131,28 @@ class TensorLogger(Callback):
 
 
 class _TensorOutput:
+    """Takes one rank's tensors from its batches to its log, for the length of one run."""
+
     def __init__(
-        self, settings: TensorLogger, run: Run, writer: Writer, own: RankLog | None
+        self, settings: TensorLogger, run: Run, writer: Writer, rank_log: RankLog | None
     ) -> None:
-        """`own` is the file of a rank other than 0."""
+        """`rank_log` is given on the ranks other than 0."""
         self.writer = writer
         self.context: str | None = None
         """Set while batches are being logged."""
         self._settings = settings
         self._run = run
-        self._own = own
+        self._rank_log = rank_log
         self._first_step = run.step
-        self._ferry = HostTransfer(run.plan.device, settings.budget_bytes, self._write)
+        self._transfer = HostTransfer(run.plan.device, settings.budget_bytes, self._write)
         names = () if callable(settings.tensors) else settings.tensors
         modules = {name: m for name, m in named_modules(run.model).items() if name in names}
-        self.taps = LayerHooks(modules, self._hear)
+        self.hooks = LayerHooks(modules, self._on_output)
         self._weights = {name: w for name, w in named_weights(run.model) if name in names}
         if self._weights and run.plan.sharded:
             raise ValueError(f"TensorLogger cannot log the sharded weights {list(self._weights)}")
         self._per_example = settings.per_example and not self._weights
-        self._heard: dict[str, Tensor] = {}
+        self._module_outputs: dict[str, Tensor] = {}
         self._step = 0
         self._saw_outputs = False
         self._unflushed = False
@@ -159,9 +161,9 @@ class _TensorOutput:
         self.end()
         if wanted:
             if context == TRAIN:
-                self._ferry.discard(step)
+                self._transfer.discard(step)
             self._step, self.context, self._saw_outputs = step, context, False
-            self.taps.place()
+            self.hooks.place()
 
     def end(self) -> None:
         if self.context:
@@ -170,69 +172,69 @@ class _TensorOutput:
                     f"saw no {self.context} outputs. It cannot after model.compile(), where "
                     "torch.compile(model) works, nor in a Validation that is given no data."
                 )
-            self._stop_listening()
+            self._stop_capturing()
 
     def add(self, batch: Any, outputs: Any) -> None:
         self._saw_outputs = True
-        self.taps.check()
+        self.hooks.check()
         try:
-            chosen = self._choose(batch, outputs)
+            selected = self._select(batch, outputs)
         except (LookupError, TypeError, AttributeError) as error:
             # Many validation steps return less than training's, which must not end a long run.
             if self.context == TRAIN:
                 raise
             return self._warn(f"leaves out validation batches that lack its tensors: {error!r}")
         finally:
-            self._heard = {}
-        if chosen is None:
+            self._module_outputs = {}
+        if selected is None:
             return None
-        tensors = {name: _as_tensor(name, value) for name, value in chosen.items()}
-        waited = self._ferry.send(self._step, self.context, tensors)
+        tensors = {name: _as_tensor(name, value) for name, value in selected.items()}
+        waited = self._transfer.send(self._step, self.context, tensors)
         if self.context == VALIDATION:
-            self._ferry.receive(self._step, LAG)
+            self._transfer.receive(self._step, LAG)
         elif waited:
             self._warn("filled budget_bytes and had to wait for the device. Raise the budget.")
         return None
 
     def write_up_to(self, step: int) -> None:
-        self._ferry.receive(step)
-        # The run directory sees to rank 0's file. This one must be whole at any checkpoint too.
-        if self._own is not None and self._unflushed:
+        self._transfer.receive(step)
+        # The run directory flushes rank 0's file. This one must be whole at any checkpoint too.
+        if self._rank_log is not None and self._unflushed:
             self._unflushed = False
             if step > self._first_step:
-                self._own.take_over()
-            self._own.writer.flush()
+                self._rank_log.take_over()
+            self._rank_log.writer.flush()
 
     def close(self, failed: bool) -> None:
         if failed:
-            self._stop_listening()
+            self._stop_capturing()
         self.end()
-        if self._own is not None:
+        if self._rank_log is not None:
             if self._run.step > self._first_step:
-                self._own.take_over()
-            self._own.writer.close()
+                self._rank_log.take_over()
+            self._rank_log.writer.close()
 
-    def _stop_listening(self) -> None:
-        self.context, self._heard = None, {}
-        self.taps.remove()
+    def _stop_capturing(self) -> None:
+        self.context, self._module_outputs = None, {}
+        self.hooks.remove()
 
-    def _hear(self, name: str, kwargs: object, output: Any) -> None:
+    def _on_output(self, name: str, kwargs: object, output: Any) -> None:
         if (tensor := main_output(output)) is not None:
             # The next module may work in place.
-            self._heard[name] = tensor.clone()
+            self._module_outputs[name] = tensor.clone()
 
-    def _choose(self, batch: Any, outputs: Any) -> Mapping[str, Any] | None:
+    def _select(self, batch: Any, outputs: Any) -> Mapping[str, Any] | None:
         tensors = self._settings.tensors
         if callable(tensors):
             with torch.no_grad():
-                chosen = tensors(batch, outputs)
-            if chosen is not None and not isinstance(chosen, Mapping):
+                selected = tensors(batch, outputs)
+            if selected is not None and not isinstance(selected, Mapping):
                 raise TypeError(
                     'The function of a TensorLogger must return a dict such as {"losses": losses}; '
-                    f"got a {type(chosen).__name__}"
+                    f"got a {type(selected).__name__}"
                 )
-            return chosen
-        known: dict[str, Any] = {**self._weights, **self._heard}
+            return selected
+        known: dict[str, Any] = {**self._weights, **self._module_outputs}
         for source in (batch, {"loss": outputs} if _is_scalar(outputs) else outputs):
             known.update(source.items() if isinstance(source, Mapping) else ())
         if missing := [name for name in tensors if name not in known]:

@@ -86,33 +86,35 @@ class TensorStats(Callback):
 
 
 class _LayerSampler:
+    """Measures the activations, weights and gradients of modules during one step."""
+
     def __init__(self, plan: Plan, modules: dict[str, nn.Module]) -> None:
         self.step = 0
         """The step being sampled, or 0."""
         self._plan = plan
         self._modules = modules
-        self._taps = LayerHooks(modules, self._measure_output)
-        self._ferry = HostTransfer(plan.device, _BUDGET_BYTES, self._unload)
+        self._hooks = LayerHooks(modules, self._measure_output)
+        self._transfer = HostTransfer(plan.device, _BUDGET_BYTES, self._on_arrival)
         self._measured: list[_Measured] = []
         self._arrived: dict[tuple[str, str], tuple[float, float, int]] = {}
 
     def start(self, step: int) -> None:
-        self._ferry.discard(step)
+        self._transfer.discard(step)
         self.step = step
         self._measure_all("weight", self._weights())
-        self._taps.place()
+        self._hooks.place()
 
     def stop(self) -> None:
         if self.step:
             self.step = 0
-            self._taps.remove()
+            self._hooks.remove()
             self._measured = []
 
     def send(self, update: Update) -> None:
         """Send off what was measured so far. The last optimizer's update ends the sample."""
         step, optimizers = self.step, self._plan.optimizers
         try:
-            self._taps.check()
+            self._hooks.check()
             updated = {id(p) for group in update.optimizer.param_groups for p in group["params"]}
             grads = [(name, p.grad) for name, p in self._weights() if id(p) in updated]
             self._measure_all("weight_grad", grads)
@@ -126,20 +128,20 @@ class _LayerSampler:
             self.stop()
 
     def receive(self, step: int) -> dict[str, dict[str, float]]:
-        self._ferry.receive(step)
+        self._transfer.receive(step)
         if not self._arrived:
             return {}
         modules: dict[str, dict[str, float]] = {name: {} for name in self._modules}
         for (name, kind), (largest, squares, count) in self._arrived.items():
-            figures = modules[name]
-            figures[f"{kind}_max"] = _rounded(largest)
+            values = modules[name]
+            values[f"{kind}_max"] = _rounded(largest)
             # A mean square does not depend on the batch's size, nor on a pass being recomputed.
             if kind.startswith("activation"):
-                figures[f"{kind}_rms"] = _rounded(math.sqrt(squares / count))
+                values[f"{kind}_rms"] = _rounded(math.sqrt(squares / count))
             else:
-                figures[f"{kind}_norm"] = _rounded(math.sqrt(squares))
+                values[f"{kind}_norm"] = _rounded(math.sqrt(squares))
         self._arrived = {}
-        return {name: figures for name, figures in modules.items() if figures}
+        return {name: values for name, values in modules.items() if values}
 
     def _weights(self) -> list[tuple[str, nn.Parameter]]:
         """One rank's share of a sharded weight says nothing about the whole."""
@@ -154,7 +156,7 @@ class _LayerSampler:
             self._measure(name, "activation", tensor)
             # A hook on a weight that a module returns as it is would outlive the step.
             if tensor.grad_fn is not None:
-                tensor.register_hook(partial(self._taps.guarded, self._measure_grad, name))
+                tensor.register_hook(partial(self._hooks.guarded, self._measure_grad, name))
 
     def _measure_grad(self, name: str, grad: Tensor | None) -> None:
         for tensor in float_tensors(grad) if self.step else ():
@@ -180,12 +182,12 @@ class _LayerSampler:
 
     def _send(self, step: int, measured: list[_Measured], update: Update) -> None:
         device, scaler = self._plan.device, self._plan.scaler
-        figures = [
-            figure if figure.device == device else figure.to(device, non_blocking=True)
+        values = [
+            value if value.device == device else value.to(device, non_blocking=True)
             for entry in measured
-            for figure in entry[1:]
+            for value in entry[1:]
         ]
-        tensors = {"figures": torch.stack(figures).view(-1, 3)}
+        tensors = {"values": torch.stack(values).view(-1, 3)}
         scaled_kinds = []
         if scaler is not None and scaler.is_enabled():
             # `get_scale()` would wait for the device.
@@ -193,15 +195,15 @@ class _LayerSampler:
             optimizer = getattr(update.optimizer, "optimizer", update.optimizer)
             stage = scaler._per_optimizer_states[id(optimizer)]["stage"]
             scaled_kinds = ["activation_grad", *(["weight_grad"] * (stage is OptState.READY))]
-        self._ferry.send(step, ([entry[0] for entry in measured], scaled_kinds), tensors)
+        self._transfer.send(step, ([entry[0] for entry in measured], scaled_kinds), tensors)
 
-    def _unload(
-        self, step: int, note: tuple[list[_Label], list[str]], tensors: dict[str, Tensor]
+    def _on_arrival(
+        self, step: int, metadata: tuple[list[_Label], list[str]], tensors: dict[str, Tensor]
     ) -> None:
-        labels, scaled_kinds = note
-        for (name, kind, count), figures in zip(labels, tensors["figures"].tolist(), strict=True):
+        labels, scaled_kinds = metadata
+        for (name, kind, count), values in zip(labels, tensors["values"].tolist(), strict=True):
             scale = tensors["scale"].item() if kind in scaled_kinds else 1.0
-            low, high, norm = (figure / scale for figure in figures)
+            low, high, norm = (value / scale for value in values)
             earlier, squares, elements = self._arrived.get((name, kind), (0.0, 0.0, 0))
             largest = max(earlier, -low, high, key=_nan_as_largest)
             self._arrived[name, kind] = (largest, squares + norm * norm, elements + count)

@@ -1,4 +1,4 @@
-"""Carries whole tensors to the host without a wait, in reused pinned memory under a budget."""
+"""Copies whole tensors to the host without a wait, in reused pinned memory under a budget."""
 
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -15,21 +15,26 @@ _WORD_BYTES = 8
 
 
 class _Slot(NamedTuple):
+    """A pinned buffer, and the event that marks the end of the copy into it."""
+
     memory: Tensor
     filled: Event
 
 
-class _Parcel(NamedTuple):
+class _Pending(NamedTuple):
+    """Tensors that were sent and not yet delivered. `slot` is `None` if all were on the host."""
+
     step: int
-    note: Any
+    metadata: Any
     tensors: dict[str, Tensor]
     size_bytes: int
     slot: _Slot | None
 
 
 class HostTransfer:
-    """Calls `unload(step, note, tensors)` in the order of sending. The tensors are only lent to it.
+    """Calls `on_arrival(step, metadata, tensors)` in the order of sending.
 
+    The memory of those tensors is reused afterwards, so it must not keep them.
     Call `receive` from `on_step_end`: the device is past that step by then, so nothing waits.
     """
 
@@ -37,23 +42,23 @@ class HostTransfer:
         self,
         device: torch.device,
         budget_bytes: int,
-        unload: Callable[[int, Any, dict[str, Tensor]], None],
+        on_arrival: Callable[[int, Any, dict[str, Tensor]], None],
     ) -> None:
         self._device = device
         self._queue = devices.queue_of(device)
         self._budget_bytes = budget_bytes
-        self._unload = unload
-        self._parcels: deque[_Parcel] = deque()
+        self._on_arrival = on_arrival
+        self._pending: deque[_Pending] = deque()
         self._free: list[_Slot] = []
         self._held_bytes = 0
 
-    def send(self, step: int, note: Any, tensors: Mapping[str, Tensor]) -> bool:
+    def send(self, step: int, metadata: Any, tensors: Mapping[str, Tensor]) -> bool:
         """Copy `tensors` as they are now. Returns whether a full budget made that wait."""
-        remote = {name: t for name, t in tensors.items() if self._is_remote(t)}
-        packed_bytes = sum(map(_padded_bytes, remote.values()))
+        on_device = {name: t for name, t in tensors.items() if self._is_on_device(t)}
+        packed_bytes = sum(map(_padded_bytes, on_device.values()))
         # Pinned memory comes in powers of two, which also lets a smaller batch reuse a slot.
-        slot_bytes = 1 << max(packed_bytes - 1, _WORD_BYTES).bit_length() if remote else 0
-        size_bytes = slot_bytes + sum(t.nbytes for n, t in tensors.items() if n not in remote)
+        slot_bytes = 1 << max(packed_bytes - 1, _WORD_BYTES).bit_length() if on_device else 0
+        size_bytes = slot_bytes + sum(t.nbytes for n, t in tensors.items() if n not in on_device)
         if size_bytes > self._budget_bytes:
             raise ValueError(
                 f"{list(tensors)} need {size_bytes:,} bytes on their way to the host, and the "
@@ -61,34 +66,34 @@ class HostTransfer:
             )
         waited = False
         while self._held_bytes + size_bytes > self._budget_bytes:
-            oldest = self._parcels[0].slot
+            oldest = self._pending[0].slot
             waited |= oldest is not None and not oldest.filled.query()
-            self._unload_oldest()
+            self._deliver_oldest()
 
         slot, arriving = None, {}
-        if remote:
+        if on_device:
             slot = self._take_slot(slot_bytes, self._budget_bytes - self._held_bytes - size_bytes)
-            arriving = self._download(remote, packed_bytes, slot)
+            arriving = self._download(on_device, packed_bytes, slot)
         copies = {
-            name: arriving[name] if name in remote else tensor.detach().to("cpu", copy=True)
+            name: arriving[name] if name in on_device else tensor.detach().to("cpu", copy=True)
             for name, tensor in tensors.items()
         }
-        self._parcels.append(_Parcel(step, note, copies, size_bytes, slot))
+        self._pending.append(_Pending(step, metadata, copies, size_bytes, slot))
         self._held_bytes += size_bytes
         return waited
 
     def receive(self, last_step: int, lag: int = 0) -> None:
-        """Unload what was sent for the steps up to `last_step`, except the newest `lag`."""
-        while len(self._parcels) > lag and self._parcels[0].step <= last_step:
-            self._unload_oldest()
+        """Deliver what was sent for the steps up to `last_step`, except the newest `lag`."""
+        while len(self._pending) > lag and self._pending[0].step <= last_step:
+            self._deliver_oldest()
 
     def discard(self, step: int) -> None:
         """Forget what was sent for `step`, which the trainer gave up and begins again."""
-        while self._parcels and self._parcels[-1].step >= step:
+        while self._pending and self._pending[-1].step >= step:
             # Its slot is not reused, since the device may still be writing to it.
-            self._held_bytes -= self._parcels.pop().size_bytes
+            self._held_bytes -= self._pending.pop().size_bytes
 
-    def _is_remote(self, tensor: Tensor) -> bool:
+    def _is_on_device(self, tensor: Tensor) -> bool:
         return self._queue is not None and tensor.device.type == self._device.type
 
     def _take_slot(self, size_bytes: int, spare_bytes: int) -> _Slot:
@@ -117,13 +122,13 @@ class HostTransfer:
         self._queue.record(slot.filled)
         return views
 
-    def _unload_oldest(self) -> None:
-        parcel = self._parcels.popleft()
-        self._held_bytes -= parcel.size_bytes
-        if parcel.slot is not None:
-            parcel.slot.filled.synchronize()
-            self._free.append(parcel.slot)
-        self._unload(parcel.step, parcel.note, parcel.tensors)
+    def _deliver_oldest(self) -> None:
+        oldest = self._pending.popleft()
+        self._held_bytes -= oldest.size_bytes
+        if oldest.slot is not None:
+            oldest.slot.filled.synchronize()
+            self._free.append(oldest.slot)
+        self._on_arrival(oldest.step, oldest.metadata, oldest.tensors)
 
 
 def _padded_bytes(tensor: Tensor) -> int:

@@ -45,6 +45,8 @@ _MEMORY = ("weights", "gradients", "optimizer", "activations", "reserve", "other
 
 
 class Charts:
+    """Builds every chart of the report, with the traces of all `runs` overlaid."""
+
     def __init__(self, runs: dict[str, StoredRun]) -> None:
         self._charts: dict[str, dict[str, Any]] = {}
         self._several = len(runs) > 1
@@ -160,9 +162,9 @@ class Charts:
         by_rank = defaultdict(list)
         for event in run.events_of("gpu_state"):
             by_rank[event["rank"]].append(event)
-        # The rank that was held back is the one to look at.
-        held_back = (run.summary["throttling"] or {}).get("rank")
-        ranks = sorted(by_rank, key=lambda rank: (rank != held_back, rank))
+        # The rank that was throttled is the one to look at.
+        throttled = (run.summary["throttling"] or {}).get("rank")
+        ranks = sorted(by_rank, key=lambda rank: (rank != throttled, rank))
         ranks = ranks[: 1 if self._several else _MOST_RANKS]
         for place, rank in enumerate(ranks):
             events = by_rank[rank]

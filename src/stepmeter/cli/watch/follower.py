@@ -21,11 +21,13 @@ _LEAST_SILENCE_SECONDS = 30.0
 
 
 class Follower:
+    """A run's summary, recent rows and latest events, which `poll` brings up to date."""
+
     recent: pd.DataFrame
     _steps: StepReader
     _events: EventReader
     _stored_time: float
-    _heard_at: float | None
+    _last_write_at: float | None
     """On the monotonic clock."""
 
     def __init__(self, run_dir: Path) -> None:
@@ -42,11 +44,11 @@ class Follower:
 
     @property
     def silent_seconds(self) -> float:
-        return 0.0 if self._heard_at is None else time.monotonic() - self._heard_at
+        return 0.0 if self._last_write_at is None else time.monotonic() - self._last_write_at
 
     @property
     def usual_silence_seconds(self) -> float:
-        """The longest that this run could write nothing and be well."""
+        """The longest that this run could write nothing and still be healthy."""
         pauses = (self._state.totals[name]["longest_seconds"] for name in ("validations", "saves"))
         step_seconds = float(self.recent["step_ms"].to_numpy().max(initial=0)) / 1e3
         return max(_LEAST_SILENCE_SECONDS, 3 * step_seconds, 2 * float(max(pauses)))
@@ -55,17 +57,17 @@ class Follower:
         if self._steps.tail.was_rewound() or self._events.tail.was_rewound():
             self._start_over()
             return
-        before, stored = self._place(), read_state(self.path)
+        before, stored = self._position(), read_state(self.path)
         if stored is not None and stored.time != self._stored_time:
             if len(self.recent) and stored.totals["last_step"] < self.recent["step"].iat[0] - 1:
                 self._start_over()
                 return
             self._state, self._stored_time = stored, stored.time
-        self._take(pd.concat([self.recent, self._steps.read()], ignore_index=True))
-        if self._place() != before:
-            self._heard_at = time.monotonic()
+        self._add_rows_and_events(pd.concat([self.recent, self._steps.read()], ignore_index=True))
+        if self._position() != before:
+            self._last_write_at = time.monotonic()
 
-    def _place(self) -> tuple[float, ...]:
+    def _position(self) -> tuple[float, ...]:
         return self._stored_time, self._steps.tail.offset, self._events.tail.offset
 
     def _start_over(self) -> None:
@@ -76,12 +78,14 @@ class Follower:
         self._stored_time = state.time
         self._events = EventReader(layout.locate(self.path, layout.EVENTS))
         self._steps = StepReader(self.path, (*TOTALS_COLUMNS, "lr", "grad_norm"))
-        self._take(self._steps.read_from(state.totals["last_step"], state.steps_bytes))
+        self._add_rows_and_events(
+            self._steps.read_from(state.totals["last_step"], state.steps_bytes)
+        )
         # By the records, since copying a run changes its files' times.
         last = max([state.time, *(float(event["time"]) for event in self.latest.values())])
-        self._heard_at = time.monotonic() - max(time.time() - last, 0.0) if last else None
+        self._last_write_at = time.monotonic() - max(time.time() - last, 0.0) if last else None
 
-    def _take(self, rows: pd.DataFrame) -> None:
+    def _add_rows_and_events(self, rows: pd.DataFrame) -> None:
         if not self.has_ended:
             catch_up(self._state, rows)
         self.recent = rows[-_RECENT_ROWS:]

@@ -45,6 +45,8 @@ def follow(run_dir: str | os.PathLike[str], once: bool, silent_after_seconds: fl
 
 
 class View:
+    """Formats a followed run as one status line or as a whole screen."""
+
     def __init__(self, run: Follower, silent_after_seconds: float | None = None) -> None:
         self.run = run
         self._silent_after_seconds = silent_after_seconds

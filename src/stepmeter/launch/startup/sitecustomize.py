@@ -14,6 +14,8 @@ from typing import Any
 
 
 class _TrainerFinder:
+    """An import hook that loads the adapter right after `transformers.trainer`."""
+
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         # The script's children inherit this folder, and may run in another environment.
         if name != "transformers.trainer" or find_spec("stepmeter") is None:
@@ -30,7 +32,7 @@ class _TrainerFinder:
         return spec
 
 
-def _run_hidden_namesake() -> None:
+def _run_shadowed_sitecustomize() -> None:
     sys.path[:] = [entry for entry in sys.path if Path(entry) != Path(__file__).parent]
     if PathFinder.find_spec("sitecustomize") is not None:
         del sys.modules["sitecustomize"]
@@ -39,4 +41,4 @@ def _run_hidden_namesake() -> None:
 
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _TrainerFinder())
-    _run_hidden_namesake()
+    _run_shadowed_sitecustomize()
