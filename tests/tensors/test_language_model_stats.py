@@ -167,7 +167,7 @@ def test_a_plain_model_with_pairs_of_inputs_and_targets(tmp_path):
     assert list(figures) == ["logsumexp_max", "logsumexp_mean"]
     assert one_step(tmp_path, model, text, loss_of, targets=lambda batch: batch)[0] == {}
     assert any(
-        "ValueError at logit_reader.py" in e["text"]
+        "ValueError at language_model_stats.py" in e["text"]
         for e in Job("loop", tmp_path).events("warning")
     )
 
