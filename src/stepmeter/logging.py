@@ -41,7 +41,20 @@ _loggers: set[logging.Logger] = set()
 
 
 class RankLogger(logging.LoggerAdapter[logging.Logger]):
-    """A logger whose DEBUG records pass only on the ranks given to `enable_logging`."""
+    """A logger whose DEBUG records pass only on the ranks given to `enable_logging`.
+
+    Get one from `get_logger`.
+
+    Args:
+        logger: The standard logger that it wraps.
+        extra: Accepted as by `logging.LoggerAdapter`, and not used.
+
+    Example:
+        ```python
+        log = sm.get_logger("train")
+        log.debug("shown on any rank while DEBUG is on", enabled=True)
+        ```
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A dataset that holds a logger takes it to spawned workers, where it must be known."""
@@ -81,7 +94,17 @@ class RankLogger(logging.LoggerAdapter[logging.Logger]):
 
 
 def get_logger(name: str) -> RankLogger:
-    """Return a rank-aware adapter around `logging.getLogger(name)`."""
+    """Return a rank-aware adapter around `logging.getLogger(name)`.
+
+    Args:
+        name: The logger's name, usually `__name__`. The root logger is refused.
+
+    Example:
+        ```python
+        log = sm.get_logger("train")
+        log.info("loaded %d samples", 1000)
+        ```
+    """
     if not isinstance(name, str) or name in ("", logging.root.name):
         raise ValueError(
             f"name must name a logger other than the root, got {name!r}. Use get_logger(__name__)."
@@ -95,10 +118,21 @@ def get_logger(name: str) -> RankLogger:
 
 
 def enable_logging(level: str, ranks: Iterable[int] | None = (0,)) -> None:
-    """Print records of `level` and above to stderr, from every logger that `get_logger` makes.
+    """Print records to stderr from every logger that `get_logger` makes.
 
-    DEBUG lines come only from `ranks` (`None` for all). A later call replaces the settings, and
-    worker processes started afterwards inherit them.
+    A later call replaces the settings, and worker processes started afterwards inherit them.
+
+    Args:
+        level: The lowest level to print: `"debug"`, `"info"` or `"warn"`.
+        ranks: The ranks whose DEBUG lines are printed, or `None` for all. Higher levels are printed
+            on every rank.
+
+    Example:
+        ```python
+        def main():
+            sm.enable_logging("debug", ranks=(0, 1))
+            sm.get_logger(__name__).debug("printed on ranks 0 and 1")
+        ```
     """
     if not isinstance(level, str) or level.lower() not in _LEVELS:
         raise ValueError(f"level must be 'debug', 'info' or 'warn', got {level!r}.")

@@ -30,7 +30,17 @@ __all__ = [
 
 
 class Schedule(ABC):
-    """Base class of schedules. A subclass needs only `__call__`."""
+    """Base class of schedules. A subclass needs only `__call__`.
+
+    Example:
+        ```python
+        class InverseSqrt(sm.schedules.Schedule):
+            def __call__(self, completed_steps: int) -> float:
+                return 1e-3 / (completed_steps + 1) ** 0.5
+
+        scheduler = sm.LearningRateScheduler(InverseSqrt())
+        ```
+    """
 
     @abstractmethod
     def __call__(self, completed_steps: int) -> float:
@@ -46,7 +56,17 @@ class Schedule(ABC):
 
 @dataclass(frozen=True)
 class Constant(Schedule):
-    """lr(s) = lr."""
+    """lr(s) = lr.
+
+    Args:
+        lr: The learning rate of every step.
+
+    Example:
+        ```python
+        schedule = sm.schedules.Constant(1e-3)
+        assert schedule(0) == schedule(500) == 1e-3
+        ```
+    """
 
     lr: float
 
@@ -88,7 +108,19 @@ class _Finite(Schedule):
 
 @dataclass(frozen=True)
 class Linear(_Finite):
-    """lr(s) = start + (end − start) × s/T, then end."""
+    """lr(s) = start + (end − start) × s/T, then end.
+
+    Args:
+        start_lr: The learning rate of step 1.
+        end_lr: The learning rate from `total_steps` on.
+        total_steps: The length of the schedule, T. By default, the steps that the run has for it.
+
+    Example:
+        ```python
+        schedule = sm.schedules.Linear(1e-3, total_steps=100)
+        assert schedule(50) == 5e-4
+        ```
+    """
 
     start_lr: float
     end_lr: float = 0.0
@@ -104,7 +136,19 @@ class Linear(_Finite):
 
 @dataclass(frozen=True)
 class Cosine(_Finite):
-    """lr(s) = C(max, min, s/T), then min."""
+    """lr(s) = C(max, min, s/T), then min.
+
+    Args:
+        max_lr: The learning rate of step 1.
+        min_lr: The learning rate from `total_steps` on.
+        total_steps: The length of the schedule, T. By default, the steps that the run has for it.
+
+    Example:
+        ```python
+        schedule = sm.schedules.Cosine(1e-3, min_lr=1e-5, total_steps=100)
+        assert schedule(100) == 1e-5
+        ```
+    """
 
     max_lr: float
     min_lr: float = 0.0
@@ -120,7 +164,20 @@ class Cosine(_Finite):
 
 @dataclass(frozen=True)
 class Warmup(Schedule):
-    """lr(s) = target × (s + 1)/steps while s < steps; after that then(s − steps), or target."""
+    """lr(s) = target × (s + 1)/steps while s < steps; after that then(s − steps), or target.
+
+    Args:
+        target_lr: The learning rate at the end of the warm-up.
+        steps: The length of the linear warm-up.
+        then: The schedule that follows, counting its steps from 0. By default the learning rate
+            stays at `target_lr`.
+
+    Example:
+        ```python
+        schedule = sm.schedules.Warmup(1e-3, steps=100, then=sm.schedules.Linear(1e-3))
+        assert schedule(99) == 1e-3
+        ```
+    """
 
     target_lr: float
     steps: int
@@ -175,7 +232,21 @@ class _WarmedUp(_Finite):
 
 @dataclass(frozen=True)
 class WarmupCosine(_WarmedUp):
-    """lr(s) = max × (s + 1)/W while s < W, then C(max, min, (s − W)/(T − W)), then min."""
+    """lr(s) = max × (s + 1)/W while s < W, then C(max, min, (s − W)/(T − W)), then min.
+
+    Args:
+        max_lr: The learning rate at the end of the warm-up.
+        warmup_steps: The length of the linear warm-up, W.
+        min_lr: The learning rate at the end.
+        total_steps: The length of the warm-up and the decay together, T. By default, the steps that
+            the run has for them.
+
+    Example:
+        ```python
+        schedule = sm.schedules.WarmupCosine(3e-4, warmup_steps=100, min_lr=3e-5)
+        scheduler = sm.LearningRateScheduler(schedule)
+        ```
+    """
 
     max_lr: float
     warmup_steps: int
@@ -190,7 +261,19 @@ class WarmupCosine(_WarmedUp):
 class WarmupStableDecay(_WarmedUp):
     """lr(s) = max × (s + 1)/W while s < W, then max, then C(max, min, (s − T + D)/D), then min.
 
-    The decay takes the last D = `decay_steps` steps, along a line with `decay="linear"`.
+    Args:
+        max_lr: The learning rate between the warm-up and the decay.
+        warmup_steps: The length of the linear warm-up, W.
+        decay_steps: The length of the decay, D, which takes the last steps.
+        min_lr: The learning rate at the end.
+        total_steps: The length of the schedule, T. By default, the steps that the run has for it.
+        decay: The shape of the decay: `"cosine"` as in the formula, or `"linear"`.
+
+    Example:
+        ```python
+        schedule = sm.schedules.WarmupStableDecay(3e-4, 100, decay_steps=200, total_steps=1000)
+        assert schedule(500) == 3e-4
+        ```
     """
 
     max_lr: float
@@ -224,7 +307,21 @@ class OneCycle(_Finite):
 
     With first = max/div_factor, last = first/final_div_factor and P = pct_start × T − 1:
     lr(s) = C(first, max, s/P) while s < P, then C(max, last, (s − P)/(T − 1 − P)), then last.
-    `three_phase` returns to first over P more steps before it falls to last.
+
+    Args:
+        max_lr: The learning rate at the peak.
+        total_steps: The length of the schedule, T. By default, the steps that the run has for it.
+        pct_start: The fraction of the steps in which the learning rate rises.
+        anneal_strategy: The shape of each phase: `"cos"` as in the formula, or `"linear"`.
+        div_factor: `max_lr` divided by the first learning rate.
+        final_div_factor: The first learning rate divided by the last.
+        three_phase: Whether to return to first over P more steps before falling to last.
+
+    Example:
+        ```python
+        schedule = sm.schedules.OneCycle(1e-2, pct_start=0.1)
+        scheduler = sm.LearningRateScheduler(schedule)
+        ```
     """
 
     max_lr: float
@@ -271,6 +368,19 @@ class Cyclic(Schedule):
 
     lr(s) = base + (max − base) × (1 − |(s mod 2H)/H − 1|) × scale, where H is `half_period` and
     scale is 1 (triangular), halved in each cycle (triangular2) or gamma^s (exp_range).
+
+    Args:
+        base_lr: The learning rate at the start and end of each cycle.
+        max_lr: The learning rate at a peak, before scaling.
+        half_period: The steps from the start of a cycle to its peak.
+        mode: How the peaks shrink: `"triangular"`, `"triangular2"` or `"exp_range"`.
+        gamma: The factor for each step, above 0 and at most 1. Only for `"exp_range"`.
+
+    Example:
+        ```python
+        schedule = sm.schedules.Cyclic(1e-4, 1e-3, half_period=50)
+        assert schedule(0) == schedule(100) == 1e-4
+        ```
     """
 
     base_lr: float
@@ -301,6 +411,18 @@ class CosineWarmRestarts(Schedule):
     """The learning rate of PyTorch's `CosineAnnealingWarmRestarts`.
 
     lr(s) = C(max, min, t/P), t steps into cycle i (from 0), which lasts P = period × period_mult^i.
+
+    Args:
+        max_lr: The learning rate at the start of each cycle.
+        period: The steps in the first cycle (PyTorch's `T_0`).
+        period_mult: How many times longer each cycle is than the one before (PyTorch's `T_mult`).
+        min_lr: The learning rate that each cycle falls towards.
+
+    Example:
+        ```python
+        schedule = sm.schedules.CosineWarmRestarts(1e-3, period=100, period_mult=2)
+        assert schedule(0) == schedule(100) == schedule(300)
+        ```
     """
 
     max_lr: float
@@ -324,9 +446,18 @@ class CosineWarmRestarts(Schedule):
 
 @dataclass(frozen=True)
 class Sequential(Schedule):
-    """(schedule, length) pairs in turn: lr(s) = schedule(s − the lengths before it).
+    """Schedules in turn: lr(s) = schedule(s − the lengths before it).
 
-    The last schedule goes on to the end of the run; a last length of `None` fits it to that end.
+    Args:
+        parts: (schedule, length in steps) pairs. The last schedule goes on to the end of the run; a
+            last length of `None` fits it to that end.
+
+    Example:
+        ```python
+        hold, decay = sm.schedules.Constant(1e-3), sm.schedules.Cosine(1e-3)
+        schedule = sm.schedules.Sequential([(hold, 100), (decay, None)])
+        assert schedule.resolve(total_steps=1000)(1000) == 0
+        ```
     """
 
     parts: tuple[tuple[Schedule, int | None], ...]
@@ -372,10 +503,25 @@ class Sequential(Schedule):
 
 @dataclass(frozen=True)
 class ReduceOnPlateau:
-    """Multiply the rate by `factor` after more than `patience` checks without improvement.
+    """Multiply the learning rate by `factor` when a metric stops improving.
 
-    It is not a schedule of the step: it scales whatever else sets the rate. `cooldown` checks after
-    a reduction are not counted, and the first group's rate is taken no lower than `min_lr`.
+    It is not a schedule of the step: it scales whatever else sets the learning rate.
+
+    Args:
+        monitor: A validation metric, `"loss"` for the mean training loss of each epoch, or a
+            function of the run.
+        factor: What each reduction multiplies the learning rate by, above 0 and below 1.
+        patience: How many checks without improvement are tolerated. One more reduces.
+        min_delta: The absolute amount by which a value must beat the best to be an improvement.
+        mode: `"min"` or `"max"`. By default it is inferred from the name of the metric.
+        cooldown: How many checks after a reduction are not counted.
+        min_lr: The lowest that a reduction takes the first parameter group's learning rate.
+
+    Example:
+        ```python
+        plateau = sm.schedules.ReduceOnPlateau("val_loss", factor=0.5, patience=2)
+        scheduler = sm.LearningRateScheduler(plateau)
+        ```
     """
 
     monitor: Monitored = "val_loss"

@@ -22,7 +22,22 @@ from stepmeter.store.tables import StepReader, floats, read_metrics
 
 
 class StoredRun:
-    """A finished, live or killed run. Each file is read once, when it is first asked for."""
+    """A finished, live or killed run. Each file is read once, when it is first asked for.
+
+    Get one from `read_run`, which also finds and checks the directory.
+
+    Args:
+        path: The run directory itself.
+        columns: The columns of `steps.csv` to read; `step` and `time` always are. By default, all.
+
+    Example:
+        ```python
+        def best_validation_loss(run_dir):
+            run = sm.read_run(run_dir)
+            steps, losses = run.metric(run.validation_loss_name())
+            return steps[losses.argmin()], losses.min()
+        ```
+    """
 
     def __init__(self, path: Path, columns: Sequence[str] = layout.STEP_COLUMNS) -> None:
         self.path = path
@@ -43,10 +58,12 @@ class StoredRun:
 
     @cached_property
     def events(self) -> list[Event]:
+        """The records of `events.jsonl`, in order."""
         return EventReader(layout.locate(self.path, layout.EVENTS)).read()
 
     @cached_property
     def summary(self) -> dict[str, Any]:
+        """What `read_summary` returns."""
         state = written_state(self.path)
         if state.time or not {*TOTALS_COLUMNS} <= {*self._columns} or self.steps.empty:
             return read_summary(self.path)
@@ -65,9 +82,11 @@ class StoredRun:
         return self.metrics["step"].to_numpy()[places], floats(self.metrics["value"].iloc[places])
 
     def validation_loss_name(self) -> str | None:
+        """The name under which the trainer logged the validation loss, if it did."""
         return find_metric("val_loss", self.metric_names)
 
     def events_of(self, *kinds: str) -> list[Event]:
+        """The events of these kinds, in order."""
         return [event for event in self.events if event["kind"] in kinds]
 
     @cached_property
@@ -80,5 +99,18 @@ class StoredRun:
 
 
 def read_run(run_dir: str | os.PathLike[str]) -> StoredRun:
-    """The `.steps`, `.metrics`, `.events` and `.summary` of a run. It needs no torch."""
+    """The `.steps`, `.metrics`, `.events` and `.summary` of a run. It needs no torch.
+
+    Args:
+        run_dir: A run directory, or a trainer's log directory that holds one.
+
+    Raises:
+        FileNotFoundError: There is no run at `run_dir`.
+
+    Example:
+        ```python
+        def recent_loss(run_dir):
+            return sm.read_run(run_dir).steps["loss"].tail(100).mean()
+        ```
+    """
     return StoredRun(find_run(run_dir))

@@ -55,7 +55,22 @@ def written_state(run_dir: Path) -> RunState:
 
 
 def read_summary(run_dir: str | os.PathLike[str]) -> dict[str, Any]:
-    """What `summary.json` holds, brought up to the last whole row of `steps.csv`."""
+    """What `summary.json` holds, brought up to the last whole row of `steps.csv`.
+
+    Args:
+        run_dir: A run directory, or a trainer's log directory that holds one.
+
+    Raises:
+        FileNotFoundError: There is no run at `run_dir`.
+
+    Example:
+        ```python
+        from stepmeter.analysis.stored import read_summary
+
+        def has_ended(run_dir):
+            return read_summary(run_dir)["ended"]["cause"] != "unfinished"
+        ```
+    """
     path = find_run(run_dir)
     state = starting_state(path)
     if state.cause == UNFINISHED:

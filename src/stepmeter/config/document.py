@@ -24,7 +24,25 @@ Scalar = str | float | bool | None
 
 
 class ConfigError(ValueError):
-    """A config cannot be used. The message starts with the file, line and column."""
+    """A config cannot be used. The message starts with the file, line and column.
+
+    Args:
+        *args: The message, as for `ValueError`.
+
+    Example:
+        ```python
+        from pathlib import Path
+
+        from stepmeter.config import ConfigError
+        from stepmeter.lightning import Monitor
+
+        Path("monitor.yaml").write_text("verbosty: silent")
+        try:
+            Monitor(config="monitor.yaml")
+        except ConfigError as error:
+            print(error)
+        ```
+    """
 
 
 class _Loader(yaml.BaseLoader):

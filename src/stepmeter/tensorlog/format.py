@@ -41,9 +41,20 @@ def stored_type(dtype: object) -> str | None:
 
 @dataclass(frozen=True)
 class Spec:
-    """The name, type and shape of one tensor. `port` is carried for LLVM's tools.
+    """The name, type and shape of one tensor in a log.
 
-    `type` is the format's name (`"float"` is 32 bits), or a NumPy or torch dtype or its name.
+    Args:
+        name: The tensor's name, which is its key in an observation.
+        type: The format's name for the type (`"float"` is 32 bits), or a NumPy or torch dtype or
+            its name.
+        shape: The size of each dimension. The default is a scalar.
+        port: A number that is only carried along, for LLVM's tools.
+
+    Example:
+        ```python
+        spec = sm.tensorlog.Spec("logits", "float32", (2, 3))
+        assert spec.size_bytes == 24
+        ```
     """
 
     name: str

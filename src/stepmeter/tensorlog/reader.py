@@ -29,16 +29,62 @@ _RELEASE_EVERY_BYTES = 16 * 2**20
 
 
 class DamagedLogError(ValueError):
-    """The file breaks the format's rules. The message gives the byte offset."""
+    """The file breaks the format's rules. The message gives the byte offset.
+
+    Args:
+        *args: The message, as for `ValueError`.
+
+    Example:
+        ```python
+        from pathlib import Path
+
+        Path("notes.txt").write_text("not a tensor log")
+        try:
+            sm.tensorlog.read("notes.txt")
+        except sm.tensorlog.DamagedLogError as error:
+            print(error)
+        ```
+    """
 
 
 class TruncatedLogWarning(UserWarning):
-    """The file ends part way through an observation, as it does when its writer is killed."""
+    """The file ends part way through an observation, as it does when its writer is killed.
+
+    Args:
+        *args: The message, as for `UserWarning`.
+
+    Example:
+        ```python
+        import warnings
+
+        def read_whole_observations(path):
+            category = sm.tensorlog.TruncatedLogWarning
+            with warnings.catch_warnings(action="ignore", category=category):
+                return list(sm.tensorlog.read(path))
+        ```
+    """
 
 
 @dataclass(slots=True, eq=False)
 class Observation:
-    """The arrays are read-only views of the file. `context` is "" until the log names one."""
+    """One record of a log, as a `Reader` yields it.
+
+    The arrays are read-only views of the file.
+
+    Args:
+        context: The context that it was written to, which is `""` until the log names one.
+        index: Its number within that context, from 0.
+        features: The array of each feature, by name.
+        score: Its reward, or `None` in a log without a score.
+
+    Example:
+        ```python
+        with sm.tensorlog.Writer("losses.log", overwrite=True) as writer:
+            writer.write({"loss": 2.5})
+        observation = next(sm.tensorlog.read("losses.log"))
+        assert (observation.index, observation.features["loss"]) == (0, 2.5)
+        ```
+    """
 
     context: str
     index: int
@@ -47,7 +93,22 @@ class Observation:
 
 
 def read(path: str | os.PathLike[str]) -> "Reader":
-    """Check the log's header now, and return an iterator over its observations."""
+    """Check the log's header now, and return an iterator over its observations.
+
+    Args:
+        path: The log's file. It is memory-mapped, so it may be larger than memory.
+
+    Raises:
+        DamagedLogError: The header is not valid. Later damage is raised when it is reached.
+
+    Example:
+        ```python
+        with sm.tensorlog.Writer("losses.log", overwrite=True) as writer:
+            writer.write({"loss": 2.5})
+        for observation in sm.tensorlog.read("losses.log"):
+            print(observation.index, observation.features["loss"])
+        ```
+    """
     path = Path(path)
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):
@@ -59,7 +120,25 @@ def read(path: str | os.PathLike[str]) -> "Reader":
 
 
 class Reader(Iterator[Observation]):
-    """An iterator over observations. `features`, `score` and `advice` are the header's specs."""
+    """An iterator over observations. `features`, `score` and `advice` are the header's specs.
+
+    For a file, get one from `read`.
+
+    Args:
+        data: The whole log, as bytes or a memory map.
+        name: What errors and warnings call the log.
+
+    Example:
+        ```python
+        import io
+
+        buffer = io.BytesIO()
+        with sm.tensorlog.Writer(buffer) as writer:
+            writer.write({"loss": 2.5})
+        reader = sm.tensorlog.Reader(buffer.getvalue(), "the buffer")
+        assert [spec.name for spec in reader.features] == ["loss"]
+        ```
+    """
 
     def __init__(self, data: mmap.mmap | bytes, name: str) -> None:
         self._data = data

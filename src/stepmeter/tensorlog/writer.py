@@ -30,10 +30,22 @@ class BinaryOutput(Protocol):
 
 
 class Writer:
-    """Streams observations to a path, or to a binary object with `write`, which it never closes.
+    """Streams observations to a tensor log.
 
-    Specs that are left out come from the first observation. `state`, from `state_dict`, continues
-    a log. A path that holds anything else is refused, unless `overwrite` allows dropping that.
+    Args:
+        target: A path, or a binary object with `write`, which is never closed.
+        features: The specs of an observation's tensors. By default, those of the first one.
+        score: The spec of the reward. By default, that of the first observation's, if it has one.
+        advice: A spec that is only stored in the header, for LLVM's tools.
+        state: What `state_dict` returned, to continue that log from that place.
+        overwrite: Whether to drop what the path already holds, beyond what `state` covers.
+            Otherwise such a path is refused.
+
+    Example:
+        ```python
+        with sm.tensorlog.Writer("rewards.log", overwrite=True) as writer:
+            writer.write({"state": [0.5, 1.5], "action": 1}, score=0.25, context="train")
+        ```
     """
 
     def __init__(

@@ -27,13 +27,20 @@ _CACHES = frozenset({"past_key_values", "cache", "cache_params"})
 class LanguageModelStats(Callback):
     """Record `loss_first_1024`, `logsumexp_max` and `logsumexp_mean`, over all ranks' tokens.
 
-    They cover step 1 and every `every_steps`, and with the prefix `val_` each whole validation.
-
     Args:
+        every_steps: The steps between samples. Step 1 is sampled too.
         positions: How many of each sequence's first positions the loss covers.
+        validation: Whether to record them for each whole validation too, with the prefix `val_`.
         module: The name of the module that returns the logits, where it is not found.
         targets: A function of the batch that gives the token each position should predict, or a
             negative number for none. The default is the batch's labels.
+
+    Example:
+        ```python
+        from stepmeter.lightning import Monitor
+
+        monitor = Monitor(sm.LanguageModelStats(every_steps=50, positions=512))
+        ```
     """
 
     optional = True

@@ -29,15 +29,24 @@ Chooser = Callable[[Any, Any], Mapping[str, Any] | None]
 
 
 class TensorLogger(Callback):
-    """Write tensors from each batch of every `every_steps`, and of each validation.
+    """Write tensors from training and validation batches to `tensors.log`.
 
     Args:
         tensors: Names of entries in the outputs or the batch, of modules (for their output) or of
             weights. Or `function(batch, outputs)`, which returns a dict, or `None` to skip a batch.
+        every_steps: The steps between logged steps. Each batch of such a step is written.
+        validation: Whether the batches of each validation are written too.
         per_example: Whether each row is an observation of its own, so that batches can differ in
             size. Otherwise, or when a weight is named, a batch is one observation.
         all_ranks: Whether the other ranks write too, to `tensors-rank1.log` and so on.
         budget_bytes: The most host memory for tensors that are on their way to the file.
+
+    Example:
+        ```python
+        from stepmeter.lightning import Monitor
+
+        monitor = Monitor(sm.TensorLogger(["input_ids", "losses"], every_steps=10))
+        ```
     """
 
     passive = True

@@ -29,10 +29,20 @@ _Measured = tuple[_Label, Tensor, Tensor, Tensor]
 
 
 class TensorStats(Callback):
-    """Write an `abs_max` event for step 1 and every `every_steps`, from rank 0.
+    """Record the size of each module's activations, weights and gradients on sampled steps.
+
+    Rank 0 writes them as an `abs_max` event.
 
     Args:
+        every_steps: The steps between samples. Step 1 is sampled too.
         modules: Patterns such as `"*.mlp"` for the names of the modules. The default is all.
+
+    Example:
+        ```python
+        from stepmeter.lightning import Monitor
+
+        monitor = Monitor(sm.TensorStats(every_steps=200, modules=["*.attn", "*.mlp"]))
+        ```
     """
 
     optional = True
