@@ -61,16 +61,14 @@ def memory_breakdown(
         optimizer_bytes=unseen_bytes([(each.state, each.param_groups) for each in optimizers]),
         host_bytes=psutil.Process().memory_info().rss,
     )
-    return _with_cuda_figures(held, device) if device.type == "cuda" else held
+    return _with_cuda_stats(held, device) if device.type == "cuda" else held
 
 
-def _with_cuda_figures(held: MemoryBreakdown, device: torch.device) -> MemoryBreakdown:
+def _with_cuda_stats(held: MemoryBreakdown, device: torch.device) -> MemoryBreakdown:
     stats = torch.cuda.memory_stats(device)
     held_bytes = held.weights_bytes + held.gradients_bytes + held.optimizer_bytes
-    peak_bytes, peak_reserved_bytes = (
-        stats["allocated_bytes.all.peak"],
-        stats["reserved_bytes.all.peak"],
-    )
+    peak_bytes = stats["allocated_bytes.all.peak"]
+    peak_reserved_bytes = stats["reserved_bytes.all.peak"]
     free_bytes = other_bytes = total_bytes = None
     # The only call to the driver, which may refuse all calls after a failure.
     with contextlib.suppress(RuntimeError):

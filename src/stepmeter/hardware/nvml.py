@@ -19,7 +19,7 @@ _THERMAL_BITS = 0x20 | 0x40  # software and hardware thermal slowdown
 _POWER_BITS = 0x4 | 0x80  # software power cap, hardware power brake
 _IDLE_BIT = 0x1
 
-_LASTING_ERRORS = (
+_PERMANENT_ERRORS = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
     pynvml.NVML_ERROR_NO_PERMISSION,
@@ -28,7 +28,7 @@ _LASTING_ERRORS = (
 
 
 class GpuModel(msgspec.Struct, frozen=True):
-    """What does not change during a run."""
+    """The properties of a GPU that do not change during a run."""
 
     name: str
     uuid: str
@@ -75,8 +75,8 @@ class Gpu:
         self._handle = self._board = handle
         if uuid.startswith("MIG-"):
             self._board = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle)
-        self._start_millijoules = self._ask("nvmlDeviceGetTotalEnergyConsumption", self._board)
-        ecc_modes = self._ask("nvmlDeviceGetEccMode", self._board)  # current, pending
+        self._start_millijoules = self._query("nvmlDeviceGetTotalEnergyConsumption", self._board)
+        ecc_modes = self._query("nvmlDeviceGetEccMode", self._board)  # current, pending
         self.model = GpuModel(
             name=properties.name,
             uuid=uuid,
@@ -85,67 +85,67 @@ class Gpu:
             compute_capability=f"{properties.major}.{properties.minor}",
             memory_bytes=properties.total_memory,
             ecc=None if ecc_modes is None else bool(ecc_modes[0]),
-            driver_version=self._ask("nvmlSystemGetDriverVersion"),
+            driver_version=self._query("nvmlSystemGetDriverVersion"),
             runtime_version=torch.version.cuda,
         )
 
     def energy_joules(self) -> float | None:
         """Energy used since `open_gpu`. The counter moves coarsely, so compare over seconds."""
-        millijoules: int | None = self._ask("nvmlDeviceGetTotalEnergyConsumption", self._board)
+        millijoules: int | None = self._query("nvmlDeviceGetTotalEnergyConsumption", self._board)
         start = self._start_millijoules
         if millijoules is None or start is None or millijoules < start:  # It restarts at a reload.
             return None
         return _from_milli(millijoules - start)
 
     def state(self) -> GpuState:
-        """A sample. Takes over 40 ms, as NVML watches each PCIe direction for 20."""
+        """A sample. Takes over 40 ms, as NVML samples each PCIe direction for 20."""
 
-        def ask(function: str, *selector: int) -> Any:
-            return self._ask(f"nvmlDeviceGet{function}", self._board, *selector)
+        def get(function: str, *selector: int) -> Any:
+            return self._query(f"nvmlDeviceGet{function}", self._board, *selector)
 
-        def ask_new_or_old(function: str, deprecated_function: str, *selector: int) -> Any:
-            value = ask(function, *selector)
-            return ask(deprecated_function, *selector) if value is None else value
+        def get_new_or_old(function: str, deprecated_function: str, *selector: int) -> Any:
+            value = get(function, *selector)
+            return get(deprecated_function, *selector) if value is None else value
 
-        utilization = ask("UtilizationRates")
-        memory = self._ask("nvmlDeviceGetMemoryInfo", self._handle)
+        utilization = get("UtilizationRates")
+        memory = self._query("nvmlDeviceGetMemoryInfo", self._handle)
         return GpuState(
             time=time.time(),
-            sm_clock_mhz=ask("ClockInfo", pynvml.NVML_CLOCK_SM),
-            max_sm_clock_mhz=ask("MaxClockInfo", pynvml.NVML_CLOCK_SM),
+            sm_clock_mhz=get("ClockInfo", pynvml.NVML_CLOCK_SM),
+            max_sm_clock_mhz=get("MaxClockInfo", pynvml.NVML_CLOCK_SM),
             throttle=_throttle(
-                ask_new_or_old("CurrentClocksEventReasons", "CurrentClocksThrottleReasons")
+                get_new_or_old("CurrentClocksEventReasons", "CurrentClocksThrottleReasons")
             ),
-            power_watts=_from_milli(ask("PowerUsage")),
-            power_limit_watts=_from_milli(ask("EnforcedPowerLimit")),
+            power_watts=_from_milli(get("PowerUsage")),
+            power_limit_watts=_from_milli(get("EnforcedPowerLimit")),
             energy_joules=self.energy_joules(),
-            temperature_celsius=ask_new_or_old(
+            temperature_celsius=get_new_or_old(
                 "TemperatureV", "Temperature", pynvml.NVML_TEMPERATURE_GPU
             ),
-            slowdown_temperature_celsius=ask(
+            slowdown_temperature_celsius=get(
                 "TemperatureThreshold", pynvml.NVML_TEMPERATURE_THRESHOLD_SLOWDOWN
             ),
-            fan_percent=ask("FanSpeed"),
+            fan_percent=get("FanSpeed"),
             gpu_utilization_percent=None if utilization is None else utilization.gpu,
             memory_utilization_percent=None if utilization is None else utilization.memory,
             free_memory_bytes=None if memory is None else memory.free,
-            pcie_rx_kb_per_second=ask("PcieThroughput", pynvml.NVML_PCIE_UTIL_RX_BYTES),
-            pcie_tx_kb_per_second=ask("PcieThroughput", pynvml.NVML_PCIE_UTIL_TX_BYTES),
+            pcie_rx_kb_per_second=get("PcieThroughput", pynvml.NVML_PCIE_UTIL_RX_BYTES),
+            pcie_tx_kb_per_second=get("PcieThroughput", pynvml.NVML_PCIE_UTIL_TX_BYTES),
         )
 
     def close(self) -> None:
         """Release NVML, once. It counts its users, so others in the process keep it."""
-        self._ask("nvmlShutdown")
+        self._query("nvmlShutdown")
 
-    def _ask(self, function: str, *arguments: Any) -> Any:
-        query = (function, arguments[1:])  # less the handle, which does not hash
-        if query in self._unsupported or not hasattr(pynvml, function):
+    def _query(self, function: str, *arguments: Any) -> Any:
+        key = (function, arguments[1:])  # less the handle, which does not hash
+        if key in self._unsupported or not hasattr(pynvml, function):
             return None
         try:
             return getattr(pynvml, function)(*arguments)
         except pynvml.NVMLError as error:
-            if error.value in _LASTING_ERRORS:
-                self._unsupported.add(query)
+            if error.value in _PERMANENT_ERRORS:
+                self._unsupported.add(key)
             return None
 
 
@@ -162,7 +162,7 @@ def open_gpu(device: "torch.device") -> Gpu | None:
     properties = torch.cuda.get_device_properties(device)
     # By UUID, since NVML's indices ignore CUDA_VISIBLE_DEVICES and CUDA's order of devices.
     uuids = [f"MIG-{properties.uuid}", f"GPU-{properties.uuid}"]
-    # On a MIG slice torch may report the board's UUID, so the variable is the better witness.
+    # On a MIG slice torch may report the board's UUID, so the variable is tried first.
     index = torch.cuda.current_device() if device.index is None else device.index
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[index : index + 1]
     for uuid in [entry for entry in visible if entry.startswith("MIG-")] + uuids:
@@ -191,10 +191,7 @@ class GpuPoller:
 
     def take(self) -> list[GpuState]:
         """The samples since the last call, oldest first. Never waits."""
-        samples = []
-        while self._samples:
-            samples.append(self._samples.popleft())
-        return samples
+        return [self._samples.popleft() for _ in range(len(self._samples))]
 
     def stop(self) -> None:
         """Wait for the sample in progress, but not for a driver that hangs."""

@@ -76,9 +76,19 @@ _TERAFLOPS_BY_NAMES = {
 
 
 def peak_flops(device_name: str, dtype: MatmulDtype) -> float | None:
-    """Dense peak FLOP/s of the device that `torch.cuda.get_device_name` calls `device_name`.
+    """A GPU's dense peak FLOP/s with FP32 accumulation, from its maker's figures.
 
-    None for a name that is not listed whole (so for a MIG slice), or a dtype that the device lacks.
+    Args:
+        device_name: The whole of `torch.cuda.get_device_name()`.
+        dtype: The format of the matmuls: `"fp32"`, `"tf32"`, `"bf16"`, `"fp16"` or `"fp8"`.
+
+    Returns:
+        None for a name that is not listed (so for a MIG slice), or a dtype that the device lacks.
+
+    Example:
+        ```python
+        peak_flops("NVIDIA H200", "bf16")  # 989.4e12
+        ```
     """
     for names, rates in _TERAFLOPS_BY_NAMES.items():
         if device_name in names:
@@ -88,6 +98,7 @@ def peak_flops(device_name: str, dtype: MatmulDtype) -> float | None:
 
 
 def device_name(device: "torch.device") -> str:
+    """The name that `peak_flops` takes for a CUDA `device`; for another, its type, as `"cpu"`."""
     import torch
 
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
@@ -102,9 +113,20 @@ def matmul_dtype(
 ) -> MatmulDtype | None:
     """The format in which `device` multiplies a model's matrices; None for one with no listed peak.
 
-    Set `convolutions` for a model whose FLOPs are mostly convolutions: they have a TF32 switch of
-    their own, which is on by default. Never "fp8", which neither dtype reveals: FP8 weights may be
-    widened before the product, and FP8 products may be made from wider weights.
+    Never "fp8", which neither dtype reveals: FP8 weights may be widened before the matmul, and FP8
+    matmuls may be made from wider weights.
+
+    Args:
+        autocast_dtype: The dtype of the autocast region, or None without one.
+        weight_dtype: The dtype of most of the model's weights.
+        device: The device that the model runs on.
+        convolutions: Whether the FLOPs are mostly convolutions. They have a TF32 switch of their
+            own, which is on by default.
+
+    Example:
+        ```python
+        matmul_dtype(torch.bfloat16, torch.float32, torch.device("cpu"))  # "bf16"
+        ```
     """
     import torch
 
@@ -123,9 +145,19 @@ def matmul_dtype(
 
 
 def measure_peak_flops(device: "torch.device", dtype: MatmulDtype, seconds: float = 0.5) -> float:
-    """The best FLOP/s that large square matrix products reach on `device` in about `seconds`.
+    """The best FLOP/s that large square matmuls reach on a device.
 
     Waits for the device, and takes up to 768 MiB on a GPU. The global RNG is not used.
+
+    Args:
+        device: The device to measure.
+        dtype: The format of the matmuls: `"fp32"`, `"tf32"`, `"bf16"` or `"fp16"`.
+        seconds: About how long to measure.
+
+    Example:
+        ```python
+        measure_peak_flops(torch.device("cpu"), "fp32", seconds=0.1)
+        ```
     """
     import torch
 
@@ -139,7 +171,7 @@ def measure_peak_flops(device: "torch.device", dtype: MatmulDtype, seconds: floa
         (3, size, size), dtype=torch_dtype, device=device, generator=generator
     )
 
-    def time_products(count: int) -> float:
+    def time_matmuls(count: int) -> float:
         start = time.perf_counter()
         for _ in range(count):
             torch.mm(left, right, out=product)
@@ -150,9 +182,9 @@ def measure_peak_flops(device: "torch.device", dtype: MatmulDtype, seconds: floa
     users_precision = matmul.fp32_precision
     matmul.fp32_precision = "tf32" if dtype == "tf32" else "ieee"
     try:
-        time_products(1)  # Loads the kernel and drains earlier work.
+        time_matmuls(1)  # Loads the kernel and drains earlier work.
         rounds = 5
-        count = max(1, round(seconds / rounds / time_products(1)))
-        return 2 * size**3 / min(time_products(count) for _ in range(rounds))
+        count = max(1, round(seconds / rounds / time_matmuls(1)))
+        return 2 * size**3 / min(time_matmuls(count) for _ in range(rounds))
     finally:
         matmul.fp32_precision = users_precision
