@@ -138,7 +138,7 @@ def test_a_transformer_that_does_not_pass_each_position_once_is_counted(adapter,
     assert job.summary["speed_of_light"]["method"] == "operator count"
 
 
-def test_watched_steps_are_blank_and_the_formula_then_holds_for_any_size(adapter, tmp_path):
+def test_counted_steps_are_blank_and_the_formula_then_holds_for_any_size(adapter, tmp_path):
     model, data = llama(), sentences(4 * STEPS - 1)
     truth = truth_of(model, data)
     flops, job = measured(adapter, tmp_path, model, data)
@@ -147,19 +147,19 @@ def test_watched_steps_are_blank_and_the_formula_then_holds_for_any_size(adapter
     assert [event["method"] for event in job.events("speed_of_light")] == ["formula"]
 
 
-def test_cuda_graphs_are_captured_unwatched_and_keep_the_formula(tmp_path, monkeypatch):
-    data, model, watched = sentences(4 * STEPS), llama(), []
+def test_cuda_graphs_are_captured_uncounted_and_keep_the_formula(tmp_path, monkeypatch):
+    data, model, in_mode = sentences(4 * STEPS), llama(), []
     plain, _ = measured("loop", tmp_path / "plain", llama(), data)
-    model.register_forward_pre_hook(lambda *_: watched.append(is_in_torch_dispatch_mode()))
+    model.register_forward_pre_hook(lambda *_: in_mode.append(is_in_torch_dispatch_mode()))
     for module in ("mfu.counting_pass", "mfu.observer"):
-        monkeypatch.setattr(f"stepmeter.{module}.uses_cuda_graphs", lambda: bool(watched))
+        monkeypatch.setattr(f"stepmeter.{module}.uses_cuda_graphs", lambda: bool(in_mode))
     graphed, _ = measured("loop", tmp_path, model, data)
-    assert watched == [True] + [False] * (STEPS - 1)
+    assert in_mode == [True] + [False] * (STEPS - 1)
     assert graphed.steps == plain.steps
     assert graphed.steps[-1]
 
 
-def test_watched_steps_are_warm_up_in_the_summary_and_in_a_comparison(tmp_path):
+def test_counted_steps_are_warm_up_in_the_summary_and_in_a_comparison(tmp_path):
     _, job = measured("loop", tmp_path, toy(), sentences(4 * STEPS))
     assert job.summary["warmup"]["steps"] == 6
     assert compare([job.run_dir], [job.run_dir])["steady_steps"] == [STEPS - 6] * 2
@@ -174,21 +174,21 @@ def test_padding_now_and_then_and_a_batch_of_one_keep_the_formula(tmp_path):
 
 
 def test_a_second_compiled_pass_is_not_taken_for_a_change_of_padding():
-    def fits(watched_nodes, nodes):
+    def fits(counted_nodes, nodes):
         model, batch = llama(), default_collate(sentences(4))
-        evidence = Evidence(transformer_flops(model), ranks_per_batch=1)
-        micro = evidence.measure(4, 32, batch, watched=True)
+        estimator = Evidence(transformer_flops(model), ranks_per_batch=1)
+        micro = estimator.read(4, 32, batch, counted=True)
         with OperatorObserver() as seen:
             model(**batch).loss.backward()
-        micro.kind = (watched_nodes, 0)
-        evidence.learn(micro, seen)
+        micro.kind = (counted_nodes, 0)
+        estimator.learn(micro, seen)
         micro.kind = (nodes, 0)
-        return evidence.flops(micro) is not None
+        return estimator.flops(micro) is not None
 
     assert (fits(100, 120), fits(100, 200), fits(10, 12)) == (True, False, False)
 
 
-def test_a_short_last_batch_is_watched_once(tmp_path):
+def test_a_short_last_batch_is_counted_once(tmp_path):
     def script(network, batch, index):
         loss = once(network, batch, index)
         return loss if len(batch["input_ids"]) == 4 else loss / 2
@@ -276,7 +276,7 @@ def test_a_gan_that_updates_its_generator_now_and_then(period, tmp_path, monkeyp
     assert same_weights(gan, plain)
 
 
-def test_a_rare_kind_of_step_is_blank_until_it_has_been_watched(adapter, tmp_path):
+def test_a_rare_kind_of_step_is_blank_until_it_has_been_counted(adapter, tmp_path):
     model, data = Scripted(toy(), every(8, twice)), sentences(4 * 34)
     truth = truth_of(model, data)
     flops, job = measured(adapter, tmp_path, model, data)

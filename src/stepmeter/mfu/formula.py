@@ -8,85 +8,91 @@ from torch import Tensor, nn
 
 from stepmeter.engine.counting import IGNORED_LABEL
 from stepmeter.mfu.description import TOLERANCE, FlopDescription
-from stepmeter.mfu.layout import Layout, read_layout
-from stepmeter.mfu.observer import OperatorObserver
+from stepmeter.mfu.layout import Layout, UnsupportedModel, read_layout
+from stepmeter.mfu.observer import OperatorObserver, sum_flops
 
-_Skips = Callable[[int, int, object], Tensor | float]
+_SkippedPositions = Callable[[int, int, object], Tensor | float]
 
 
 class TransformerFlops:
-    """FLOPs per token = 6 × matrix weights + 6 × layers × query heads × head size × length.
+    """A transformer's training FLOPs as a function of the batch. See `transformer_flops`.
 
-    The last term is doubled where attention is not causal. A frozen weight costs 4 instead of 6,
-    and everything below the lowest trained layer costs 2.
+    FLOPs per token = 6 × matrix weights + 6 × layers × query heads × head size × length. The last
+    term is doubled where attention is not causal. A frozen weight costs 4 instead of 6, and
+    everything below the lowest trained layer costs 2.
     """
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._parameters = [each for layer in layout.layers for each in layer.parameters]
         self._trained: list[bool] | None = None
-        self._head_skips: _Skips | None = None
+        self._head_skips: _SkippedPositions | None = None
         self.refresh()
 
     def __call__(self, samples: int, positions: int, batch: object) -> Tensor | float | None:
-        """The training FLOPs of a micro-batch of `positions` positions, padding included.
+        """The training FLOPs of a micro-batch; None if it has no samples or no positions.
 
-        Where they depend on the lengths of packed samples, they stay on the batch's device.
+        Where they depend on the batch's values, they are a tensor on the batch's device.
+
+        Args:
+            samples: The number of rows.
+            positions: The number of tokens in all rows, padding included.
+            batch: The micro-batch, read for packed `position_ids` and for `labels`; or None.
         """
         if not (samples and positions):
             return None
-        weights = self._layer_flops(samples, positions, batch)
-        return weights + self._attention_flops(samples, positions, batch)
+        linear = self._linear_flops(samples, positions, batch)
+        return linear + self._attention_flops(samples, positions, batch)
 
-    def check(
-        self, samples: int, positions: int, batch: object, seen: OperatorObserver, ranks: int
+    def matches(
+        self, samples: int, positions: int, batch: object, observer: OperatorObserver, ranks: int
     ) -> bool | None:
-        """Whether a micro-batch ran as the formula assumes; None if too little of it showed.
+        """Whether a counted micro-batch ran as the formula assumes; None if too little was visible.
 
         It also notes which positions the head leaves out. Attention is not compared, since kernels
         differ in how much of a masked square they compute. `ranks` may share the batch.
         """
         if not (samples and positions):
             return False
-        forward, total = seen.products.of_layers()
-        spared = (
-            positions * self._forward_flops + samples * self._forward_flops_per_sample - forward
-        )
-        if spared > self._head_forward_flops / 2 > 0:
-            skipped = spared / self._head_forward_flops
+        layout = self._layout
+        head = 2 * layout.weights(part="head")
+        forward = 2 * (positions * layout.weights() + samples * layout.weights(per_sample=True))
+        missing = forward - sum_flops(observer.forward, "mm")
+        if missing > head / 2 > 0:
             for skips in (self._head_skips, _last_of_each_row, _unlabelled):
-                if skips and abs(float(skips(samples, positions, batch)) - skipped) < 0.5:
+                if skips and abs(float(skips(samples, positions, batch)) - missing / head) < 0.5:
                     self._head_skips = skips
                     break
-        expected = float(self._layer_flops(samples, positions, batch))
-        if any(math.isclose(total * share, expected, rel_tol=TOLERANCE) for share in (1, ranks)):
+        counted = observer.linear_flops()
+        expected = float(self._linear_flops(samples, positions, batch))
+        if any(math.isclose(counted * share, expected, rel_tol=TOLERANCE) for share in (1, ranks)):
             return True
         # A fused loss, such as Cut Cross-Entropy, runs the whole head in a kernel of its own.
         labels = _labels(batch)
         needs_head = labels is not None and labels.numel() == positions
         without_head = expected - positions * self._weight_flops_by_part["head"]
-        if needs_head and math.isclose(total, without_head, rel_tol=TOLERANCE):
+        if needs_head and math.isclose(counted, without_head, rel_tol=TOLERANCE):
             return True
-        if total > expected or not seen.blind_spot:
+        if counted > expected or not observer.incomplete_reason:
             return False
-        looked_up = seen.looked_up.get(self._layout.vocabulary_size)
-        return None if looked_up is None else looked_up == positions
+        embedded = observer.embedded_positions.get(layout.vocabulary_size)
+        return None if embedded is None else embedded == positions
 
-    def shows_its_blocks(self, positions: int, seen: OperatorObserver) -> bool:
-        """An extension's kernel multiplies without an operator, and a count would miss it."""
-        positions = seen.looked_up.get(self._layout.vocabulary_size, positions)
-        least = positions * (self._forward_flops - self._head_forward_flops)
-        return seen.products.forward_flops() >= least * (1 - TOLERANCE)
+    def blocks_were_counted(self, positions: int, observer: OperatorObserver) -> bool:
+        """False where an extension's kernel multiplies without an operator that could be seen."""
+        layout = self._layout
+        positions = observer.embedded_positions.get(layout.vocabulary_size, positions)
+        least = 2 * positions * (layout.weights() - layout.weights(part="head"))
+        return sum_flops(observer.forward) >= least * (1 - TOLERANCE)
 
     def describe(self, samples: int, positions: int, batch: object) -> FlopDescription | None:
-        """FLOPs per token by part, at the lengths of this micro-batch."""
+        """FLOPs per token by part, for the same arguments as a call."""
         if not (samples and positions):
             return None
         attention = float(self._attention_flops(samples, positions, batch)) / positions
         parts = {**self._weight_flops_by_part, "attention": attention}
-        parts["head"] += (
-            float(self._layer_flops(samples, positions, batch)) / positions - self._weight_flops
-        )
+        linear = float(self._linear_flops(samples, positions, batch)) / positions
+        parts["head"] += linear - self._weight_flops
         return FlopDescription("formula", "token", {k: v for k, v in parts.items() if v})
 
     def refresh(self) -> None:
@@ -97,29 +103,25 @@ class TransformerFlops:
         self._trained = trained
         by_part = dict.fromkeys((layer.part for layer in self._layout.layers), 0.0)
         by_window: dict[int | None, float] = defaultdict(float)
-        self._flops_per_sample = self._forward_flops_per_sample = 0.0
-        forward = dict.fromkeys(by_part, 0.0)
-        reached = False  # by the backward pass
+        self._flops_per_sample = 0.0
+        has_backward = False
         for layer in self._layout.layers:
-            reached = reached or any(parameter.requires_grad for parameter in layer.parameters)
+            has_backward |= any(parameter.requires_grad for parameter in layer.parameters)
             for matrix in layer.matrices:
                 is_trained = matrix.parameter is not None and matrix.parameter.requires_grad
-                flops = matrix.weights * (6 if is_trained else 4 if reached else 2)
+                flops = matrix.weights * (6 if is_trained else 4 if has_backward else 2)
                 if matrix.per_sample:
                     self._flops_per_sample += flops
-                    self._forward_flops_per_sample += 2 * matrix.weights
                 else:
                     by_part[layer.part] += flops
-                    forward[layer.part] += 2 * matrix.weights
             if attention := layer.attention:
                 sides = 1 if attention.causal else 2
-                by_window[attention.window] += attention.width * sides * (6 if reached else 2)
+                by_window[attention.window] += attention.width * sides * (6 if has_backward else 2)
         self._weight_flops_by_part = by_part
         self._weight_flops = sum(by_part.values())
-        self._forward_flops, self._head_forward_flops = sum(forward.values()), forward["head"]
         self._attention_flops_by_window = list(by_window.items())
 
-    def _layer_flops(self, samples: int, positions: int, batch: object) -> Tensor | float:
+    def _linear_flops(self, samples: int, positions: int, batch: object) -> Tensor | float:
         flops = positions * self._weight_flops + samples * self._flops_per_sample
         if self._head_skips is None:
             return flops
@@ -127,31 +129,46 @@ class TransformerFlops:
         return flops - skipped * self._weight_flops_by_part["head"]
 
     def _attention_flops(self, samples: int, positions: int, batch: object) -> Tensor | float:
-        places = _packed_places(batch) if self._layout.skips_across_packed_samples else None
-        if places is None:
-            return positions * self._attention_flops_per_token(positions / samples)
+        ids = _packed_position_ids(batch) if self._layout.skips_across_packed_samples else None
+        flops: Tensor | float = 0.0
+        if ids is None:
+            length = positions / samples
+            for window, flops_per_length in self._attention_flops_by_window:
+                if window is None or length <= window:
+                    flops += flops_per_length * length
+                else:  # A band of the causal triangle.
+                    flops += flops_per_length * window * (2 - window / length)
+            return positions * flops
         # The first n odd numbers add up to n², so this sums the squares of the samples' lengths.
-        odd = 2 * places.double() + 1
-        flops = sum(
-            (odd if window is None else odd.clamp(max=2 * window)).mean() * flops_per_length
-            for window, flops_per_length in self._attention_flops_by_window
-        )
-        return positions * flops
-
-    def _attention_flops_per_token(self, length: float) -> float:
-        flops = 0.0
+        odd = 2 * ids.double() + 1
         for window, flops_per_length in self._attention_flops_by_window:
-            if window is None or length <= window:
-                flops += flops_per_length * length
-            else:  # A band of the causal triangle.
-                flops += flops_per_length * window * (2 - window / length)
-        return flops
+            lengths = odd if window is None else odd.clamp(max=2 * window)
+            flops = flops + lengths.mean() * flops_per_length
+        return positions * flops
 
 
 def transformer_flops(model: nn.Module) -> TransformerFlops | None:
-    """The formula for the `transformers` model at or inside `model`; None where it does not fit."""
-    layout = read_layout(model)
-    return None if layout is None else TransformerFlops(layout)
+    """The training FLOPs of a `transformers` text model, from its shape. The model is not run.
+
+    Args:
+        model: The model, or a module that holds it, such as a `LightningModule` or a PEFT, DDP,
+            FSDP or `torch.compile` wrapper.
+
+    Returns:
+        The formula, or None where it would be wrong, as for an encoder-decoder or a vision model.
+
+    Example:
+        ```python
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        flops = transformer_flops(GPT2LMHeadModel(GPT2Config(n_layer=2, n_embd=64, n_head=4)))
+        print(flops(samples=8, positions=8 * 128, batch=None))
+        ```
+    """
+    try:
+        return TransformerFlops(read_layout(model))
+    except UnsupportedModel:
+        return None
 
 
 def _last_of_each_row(samples: int, positions: int, batch: object) -> float:
@@ -170,7 +187,7 @@ def _labels(batch: object) -> Tensor | None:
     return labels if isinstance(labels, Tensor) else None
 
 
-def _packed_places(batch: object) -> Tensor | None:
+def _packed_position_ids(batch: object) -> Tensor | None:
     if isinstance(batch, Mapping) and batch.get("attention_mask") is None:
-        return places if isinstance(places := batch.get("position_ids"), Tensor) else None
+        return ids if isinstance(ids := batch.get("position_ids"), Tensor) else None
     return None

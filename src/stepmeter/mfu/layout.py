@@ -12,7 +12,7 @@ _NEGLIGIBLE_SHARE = 0.01
 
 @dataclass(frozen=True)
 class Matrix:
-    """A matrix of which each token (or sample) meets `weights` weights."""
+    """A weight matrix, of which each token (or sample) uses `weights` elements."""
 
     weights: float
     parameter: nn.Parameter | None  # None for a quantised one that is kept in buffers
@@ -21,6 +21,8 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Attention:
+    """What sets the FLOPs of one block's attention."""
+
     width: float  # query heads × head size
     causal: bool
     window: int | None  # positions seen to one side
@@ -38,29 +40,29 @@ class Layer:
 
 @dataclass(frozen=True)
 class Layout:
+    """All that the formula needs to know of a model."""
+
     layers: list[Layer]  # from the input up
     skips_across_packed_samples: bool
     vocabulary_size: int
 
+    def weights(self, part: str | None = None, per_sample: bool = False) -> float:
+        """The matrix weights that each token uses, or each sample, in one `part` or in all."""
+        matrices = (m for each in self.layers if part in (None, each.part) for m in each.matrices)
+        return sum(matrix.weights for matrix in matrices if matrix.per_sample == per_sample)
 
-class _DoesNotFit(Exception):
-    """The formula would give a wrong figure for this model."""
 
-
-def read_layout(root: nn.Module) -> Layout | None:
-    """The layout of the one transformer at or inside `root`; None if the formula does not fit."""
-    try:
-        return _read_layout(root)
-    except _DoesNotFit:
-        return None
+class UnsupportedModel(Exception):
+    """The formula would give wrong FLOPs for this model."""
 
 
 def _require(condition: object) -> None:
     if not condition:
-        raise _DoesNotFit
+        raise UnsupportedModel
 
 
-def _read_layout(root: nn.Module) -> Layout:
+def read_layout(root: nn.Module) -> Layout:
+    """The layout of the one transformer at or inside `root`. Raises `UnsupportedModel`."""
     models = _outermost_transformers(root)
     _require(len(models) == 1)
     (model,) = models

@@ -1,4 +1,4 @@
-"""Watches the operators of a real forward and backward pass, and changes none of them.
+"""Counts the matmul FLOPs of a real forward and backward pass, without changing its results.
 
 Torch's `FlopCounterMode` will not do: it decomposes operators, which changes their rounding, and it
 leaves a compiled model eager for good. A pass on meta tensors would run the user's step twice.
@@ -6,18 +6,18 @@ leaves a compiled model eager for good. A pass on meta tensors would run the use
 
 import sys
 import traceback
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode
 
-from stepmeter.mfu.operators import UnknownFlops, product_of
-from stepmeter.mfu.products import Products, Stage
+from stepmeter.mfu.description import TOLERANCE
+from stepmeter.mfu.operators import Matmul, UnknownFlops, as_matmul
 
 # Under any dispatch mode, autograd differentiates these in another way.
-_SHY_OPERATORS = {
+_MODE_SENSITIVE = {
     getattr(torch.ops.aten, name)
     for name in (
         *("prod", "cumprod", "_linalg_det"),  # with other rounding
@@ -28,22 +28,26 @@ _SHY_OPERATORS = {
 
 
 class OperatorObserver(TorchDispatchMode):
-    """A context in which matrix FLOPs are added up, without those recomputed by checkpointing."""
+    """A dispatch mode that adds up matmul FLOPs, less those that checkpointing recomputes.
+
+    `ignores_cpu` leaves out what a loader does on the host beside a model on a device.
+    """
 
     supports_higher_order_operators = True
 
     def __init__(self, ignores_cpu: bool = False) -> None:
-        """`ignores_cpu` leaves out what a loader does on the host beside a model on a device."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self._ignores_cpu = ignores_cpu
         self.updating = False
         """While an optimizer steps, only the passes of its closure count."""
-        self.products = Products()
-        self.looked_up: dict[int, int] = defaultdict(int)
+        self.embedded_positions: Counter[int] = Counter()
         """The positions that went through embedding tables, by a table's number of entries."""
         self.flops_by_dtype: dict[torch.dtype, float] = defaultdict(float)
+        self.forward: Counter[Matmul] = Counter()
+        self._backward: Counter[Matmul] = Counter()
+        self._custom_backward: Counter[Matmul] = Counter()  # compiled, or an `autograd.Function`
+        self._ignores_cpu = ignores_cpu
         self._unknown: str | None = None
-        self._shy_result: torch.Tensor | None = None
+        self._sensitive_result: torch.Tensor | None = None
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -51,65 +55,100 @@ class OperatorObserver(TorchDispatchMode):
         return True
 
     @property
-    def blind_spot(self) -> str | None:
-        """Why some products may be missing."""
+    def incomplete_reason(self) -> str | None:
+        """Why some matmuls may be missing from the count."""
         if self._unknown is None and (hidden := _hidden_kernels()):
             return f"there is no FLOP formula for {hidden}"
         return self._unknown
 
     def flops_by_part(self) -> dict[str, float]:
-        """The total so far. Raises `UnknownFlops` rather than give a part of it."""
-        if reason := self.blind_spot:
+        """The total so far. Raises `UnknownFlops` rather than give a wrong one."""
+        if reason := self.incomplete_reason:
             raise UnknownFlops(reason)
-        return self.products.by_part()
+        if not self.forward and (self._backward or self._custom_backward):
+            raise UnknownFlops("the forward pass ran in another thread")
+        gradients = self._custom_gradients()
+        parts: dict[str, float] = defaultdict(float)
+        for matmul, times in (self.forward + self._backward + gradients).items():
+            parts[matmul.part] += matmul.flops * times
+        # A bmm looks alike in both passes. It has two gradients, and one recomputation at most.
+        bmm = sum_flops(gradients, "bmm")
+        most = min(bmm, 2 * sum_flops(self.forward, "bmm"))
+        if most < bmm:
+            parts["matmul"] -= bmm - most
+        ambiguous = most - bmm * 2 / 3 + sum_flops(gradients & self.forward, "mm")
+        if gradients != self._custom_backward and ambiguous > TOLERANCE * sum(parts.values()):
+            raise UnknownFlops("the backward pass does not show how much of it is recomputation")
+        return dict(parts)
+
+    def linear_flops(self) -> float:
+        """The forward and backward FLOPs of the matmuls with weight matrices."""
+        return sum_flops(self.forward + self._backward + self._custom_gradients(), "mm")
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        self._step_aside_for_shy_gradient()
+        # A result has its node only once its operator has returned, so it is hooked one call later.
+        previous, self._sensitive_result = self._sensitive_result, None
+        if previous is not None and previous.grad_fn is not None:
+            previous.grad_fn.register_prehook(self._exit_for_this_node)
+        del previous  # It must not hold memory while the next operator runs.
         result = func(*args, **kwargs)
         # A backward pass is compiled when first needed; what the compiler tries is not training.
         if torch._guards.TracingContext.try_get() is not None:
             return result
         # Without grad mode, the result may get the node of a whole custom function.
-        if getattr(func, "overloadpacket", None) in _SHY_OPERATORS and torch.is_grad_enabled():
-            self._shy_result = result[0] if isinstance(result, tuple) else result
+        if getattr(func, "overloadpacket", None) in _MODE_SENSITIVE and torch.is_grad_enabled():
+            self._sensitive_result = result[0] if isinstance(result, tuple) else result
         try:
-            if func is torch.ops.aten.embedding.default and self._stage(args) == "forward":
-                self.looked_up[len(args[0])] += args[1].numel()
-            elif (product := product_of(func, args, kwargs, result)) and (
-                stage := self._stage(args)
+            if func is torch.ops.aten.embedding.default and self._pass_of(args) is self.forward:
+                self.embedded_positions[len(args[0])] += args[1].numel()
+            elif (matmul := as_matmul(func, args, kwargs, result)) and (
+                (calls := self._pass_of(args)) is not None
             ):
-                self.products.add(stage, product)
-                self.flops_by_dtype[args[0].dtype] += product.flops
+                calls[matmul] += 1
+                self.flops_by_dtype[args[0].dtype] += matmul.flops
         except Exception as error:  # A formula that fails must not fail the user's step.
-            if self._stage(args):
+            if self._pass_of(args) is not None:
                 known = isinstance(error, UnknownFlops)
                 self._unknown = str(error) if known else f"the FLOP formula for {func} failed"
         return result
 
-    def _stage(self, args: tuple[Any, ...]) -> Stage | None:
-        """None for a call that is no part of the model's work."""
+    def _pass_of(self, args: tuple[Any, ...]) -> Counter[Matmul] | None:
+        """Where the current call is counted; None if it is no part of the model's work."""
         if self._ignores_cpu and _is_on_cpu(args):
             return None
         node = torch._C._current_autograd_node()
         if node is None:
-            return None if self.updating and not torch.is_grad_enabled() else "forward"
+            return None if self.updating and not torch.is_grad_enabled() else self.forward
         if _is_recomputing():
             return None
-        return "opaque backward" if isinstance(node, BackwardCFunction) else "backward"
+        return self._custom_backward if isinstance(node, BackwardCFunction) else self._backward
 
-    def _step_aside_for_shy_gradient(self) -> None:
-        # A result has its node only once its operator has returned, so this runs one call later.
-        result, self._shy_result = self._shy_result, None
-        if result is not None and result.grad_fn is not None:
-            result.grad_fn.register_prehook(self._leave_for_this_node)
+    def _custom_gradients(self) -> Counter[Matmul]:
+        """The calls of custom backward functions, less those that surely are recomputation.
 
-    def _leave_for_this_node(self, gradients: object) -> None:
+        Such functions do not mark what they recompute. It shows all the same: a gradient
+        multiplies by the transposed weight, and a recomputation by the weight as it was.
+        """
+        transposed = {each.shape.transposed() for each in self.forward if each.shape}
+        recomputed = {
+            each: times
+            for each, times in self.forward.items()
+            if each.kind != "bmm" and each.shape not in transposed
+        }
+        return self._custom_backward - Counter(recomputed)
+
+    def _exit_for_this_node(self, gradients: object) -> None:
         # Autograd restores the mode stack after each node.
         if _get_current_dispatch_mode() is self:
             _pop_mode()
+
+
+def sum_flops(calls: Counter[Matmul], kind: str | None = None) -> float:
+    """The FLOPs of all calls, or of those of one `kind`."""
+    return sum(each.flops * times for each, times in calls.items() if kind in (None, each.kind))
 
 
 def _is_on_cpu(args: tuple[Any, ...]) -> bool:

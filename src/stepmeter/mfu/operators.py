@@ -14,42 +14,42 @@ _Arguments = dict[str, Any]
 _MULTIPLIES_MATRICES = re.compile(
     r"(^|_)((add|badd)?b?mm|matmul|attention|rnn|conv(olution|\dd)?|(tri)?linear|cdist)(_|$)"
 )
-_NAMESPACES_WITHOUT_PRODUCTS = re.compile(r"prims?|profiler|inductor|fsdp|_dtensor|_?c10d.*")
-_LAYER_OPERATORS = ("mm", "addmm", "_grouped_mm", "_scaled_mm")
+_NAMESPACES_WITHOUT_MATMULS = re.compile(r"prims?|profiler|inductor|fsdp|_dtensor|_?c10d.*")
+_MM_OPERATORS = ("mm", "addmm", "_grouped_mm", "_scaled_mm")
 _FUSED_ATTENTION = re.compile(r"_scaled_dot_product_(flash|efficient|cudnn)_attention")
 
 
 class UnknownFlops(Exception):
-    """The FLOPs cannot be told, for the reason given."""
+    """The FLOPs cannot be determined, for the reason given."""
 
 
-class Layer(NamedTuple):
-    """The shape of a product of rows with a weight matrix, and how that matrix lies in memory."""
+class LinearShape(NamedTuple):
+    """The sizes of `rows @ weight`, and the weight's memory layout."""
 
     rows: int
     inputs: int
     outputs: int
     row_major: bool
 
-    def transposed(self) -> "Layer":
-        """The product that gives the gradient of the rows."""
-        return Layer(self.rows, self.outputs, self.inputs, not self.row_major)
+    def transposed(self) -> "LinearShape":
+        """The shape of the matmul that gives the gradient of the rows."""
+        return LinearShape(self.rows, self.outputs, self.inputs, not self.row_major)
 
 
-class Product(NamedTuple):
-    """One call that multiplies matrices. A call and its recomputation are equal."""
+class Matmul(NamedTuple):
+    """One operator call that multiplies matrices. A call and its recomputation are equal."""
 
     part: str
     flops: float
     kind: str
-    """`"layer"` for two matrices, `"batched"` for two stacks of them, or the operator's name."""
-    layer: Layer | None = None
+    """`"mm"` for two matrices, `"bmm"` for two batches of them, or the operator's name."""
+    shape: LinearShape | None = None
 
 
-def product_of(
+def as_matmul(
     operator: Any, args: tuple[Any, ...], kwargs: _Arguments, result: Any
-) -> Product | None:
-    """None if the call multiplies no matrices."""
+) -> Matmul | None:
+    """None if the call multiplies no matrices. Raises `UnknownFlops` if it has no formula."""
     if (found := _formula_of(operator)) is None:
         return None
     name, part, formula = found
@@ -58,13 +58,13 @@ def product_of(
         raise _no_formula(f"{name} of a sparse or nested tensor")
     flops = float(formula(args, kwargs, result))
     if name in ("bmm", "baddbmm"):
-        return Product(part, flops, "batched")
-    if name not in _LAYER_OPERATORS:
-        return Product(part, flops, name)
+        return Matmul(part, flops, "bmm")
+    if name not in _MM_OPERATORS:
+        return Matmul(part, flops, name)
     rows, weight = tensors[1:3] if name == "addmm" else tensors[:2]
-    layer = Layer(rows.size(-2), weight.size(-2), weight.size(-1), weight.stride(-1) == 1)
+    shape = LinearShape(rows.size(-2), weight.size(-2), weight.size(-1), weight.stride(-1) == 1)
     # A weight's gradient starts from transposed rows.
-    return Product(part, flops, "layer", layer if rows.stride(-1) == 1 else None)
+    return Matmul(part, flops, "mm", shape if rows.stride(-1) == 1 else None)
 
 
 @functools.cache
@@ -77,13 +77,13 @@ def _formula_of(operator: Any) -> tuple[str, str, Callable[..., float]] | None:
         part, formula = own
         names = [argument.name for argument in operator._schema.arguments]
         return name, part, lambda args, kw, _: formula(dict(zip(names, args, strict=False)) | kw)
-    if torchs := flop_registry.get(operator.overloadpacket):
+    if registered := flop_registry.get(operator.overloadpacket):
         part = "convolution" if "conv" in name else "attention" if "att" in name else "matmul"
-        return name, part, lambda args, kw, result: torchs(*args, **kw, out_val=result)
+        return name, part, lambda args, kw, result: registered(*args, **kw, out_val=result)
     if operator.namespace == "aten":
         if _MULTIPLIES_MATRICES.search(name) and "flatten_weight" not in name:
             raise _no_formula(name)
-    elif not _NAMESPACES_WITHOUT_PRODUCTS.fullmatch(operator.namespace):
+    elif not _NAMESPACES_WITHOUT_MATMULS.fullmatch(operator.namespace):
         raise _no_formula(f"{operator.namespace}.{name}")
     return None
 
@@ -99,7 +99,7 @@ def _matrices(arguments: _Arguments) -> float:
         for name in ("self", "mat1", "mat2", "batch1", "batch2")
         if name in arguments
     )
-    # In a grouped product, each row or column meets just one matrix of a stack.
+    # In a grouped matmul, each row or column meets just one matrix of a stack.
     stacked = first.shape[0] if first.dim() == second.dim() == 3 else 1
     return float(2 * stacked * math.prod(first.shape[-2:]) * second.shape[-1])
 
@@ -135,11 +135,8 @@ def _matrix_vector(arguments: _Arguments) -> float:
 
 _OWN_FORMULAS: dict[str, tuple[str, Callable[[_Arguments], float]]] = {
     "convolution_backward": ("convolution", _convolution_backward),
-    "mkldnn_rnn_layer": ("recurrent", _recurrent),
-    "mkldnn_rnn_layer_backward": ("recurrent", _recurrent),
-    "_cudnn_rnn": ("recurrent", _recurrent),
-    "_cudnn_rnn_backward": ("recurrent", _recurrent),
+    **dict.fromkeys(("mkldnn_rnn_layer", "mkldnn_rnn_layer_backward"), ("recurrent", _recurrent)),
+    **dict.fromkeys(("_cudnn_rnn", "_cudnn_rnn_backward"), ("recurrent", _recurrent)),
     **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm", "_grouped_mm"), ("matmul", _matrices)),
-    "mv": ("matmul", _matrix_vector),
-    "addmv": ("matmul", _matrix_vector),
+    **dict.fromkeys(("mv", "addmv"), ("matmul", _matrix_vector)),
 }
