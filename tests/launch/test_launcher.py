@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from stepmeter.cli import app
 from support.trainers import read_csv
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 RUN = (sys.executable, "-m", "stepmeter", "run")
 HEAVY = {"torch", "lightning", "transformers", "pandas", "numpy"}
 
@@ -116,7 +116,7 @@ def test_the_choices_reach_a_script_that_changes_its_directory(flag, value, monk
 def test_torchrun_records_unchanged_scripts_of_both_trainers_over_two_ranks(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    monkeypatch.setenv("PYTHONPATH", str(TESTS))
+    monkeypatch.setenv("PYTHONPATH", str(TESTS), prepend=os.pathsep)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     Path("config.yaml").write_text("callbacks:\n  - Checkpoint: {every_steps: 2}")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]

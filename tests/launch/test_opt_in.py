@@ -80,7 +80,8 @@ before = set(sys.modules)
 print([point.load()() for point in points], sorted(set(sys.modules) - before - {"typing"}))
 """
     printed = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert printed == "[[], []] ['stepmeter', 'stepmeter.launch.environment']\n"
+    small = ["stepmeter", "stepmeter.discovery", "stepmeter.launch", "stepmeter.launch.environment"]
+    assert printed == f"[[], []] {small}\n"
 
 
 @pytest.mark.parametrize("switch", ["", "0", "False"])
