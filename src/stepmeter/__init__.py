@@ -16,14 +16,14 @@ if TYPE_CHECKING:
     from stepmeter.callbacks.early_stopping import EarlyStopping as EarlyStopping
     from stepmeter.callbacks.gpu_monitor import GpuMonitor as GpuMonitor
     from stepmeter.callbacks.lr_scheduler import LearningRateScheduler as LearningRateScheduler
+    from stepmeter.callbacks.memory_report import MemoryReport as MemoryReport
     from stepmeter.callbacks.nan_guard.callback import NanGuard as NanGuard
     from stepmeter.callbacks.nan_guard.callback import NonFiniteError as NonFiniteError
-    from stepmeter.callbacks.memory_report import MemoryReport as MemoryReport
-    from stepmeter.callbacks.slow_rank_detector import SlowRankDetector as SlowRankDetector
     from stepmeter.callbacks.phases import Phase as Phase
     from stepmeter.callbacks.phases import Phases as Phases
     from stepmeter.callbacks.progress_bar.callback import ProgressBar as ProgressBar
     from stepmeter.callbacks.run_log.callback import RunLog as RunLog
+    from stepmeter.callbacks.slow_rank_detector import SlowRankDetector as SlowRankDetector
     from stepmeter.callbacks.summary import Summary as Summary
     from stepmeter.callbacks.validation import Validation as Validation
     from stepmeter.checkpoint.callback import Checkpoint as Checkpoint

@@ -13,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stepmeter as sm
-from stepmeter.engine.adapter import Plan
 from stepmeter.engine.counting import Counting
 from stepmeter.engine.engine import Engine
+from stepmeter.engine.plan import Plan
 from stepmeter.records.types import Part
 from support.simulated_device import SimulatedQueue
 from support.trainers import read_csv

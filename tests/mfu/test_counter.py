@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from hardware.cuda import CUDA_MARKS, needs_cuda
-from stepmeter.mfu.evidence import CountedFlops, sample_sizes
+from stepmeter.mfu.estimator import CountedFlops, sample_sizes
 from stepmeter.mfu.observer import OperatorObserver
 
 DEVICES = ["cpu", pytest.param("cuda", marks=CUDA_MARKS)]

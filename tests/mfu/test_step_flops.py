@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import stepmeter as sm
 from stepmeter.analysis.comparison import compare
 from stepmeter.loop import Loop
-from stepmeter.mfu.evidence import Evidence
+from stepmeter.mfu.estimator import FlopEstimator
 from stepmeter.mfu.formula import transformer_flops
 from stepmeter.mfu.observer import OperatorObserver
 from support.simulated_device import SimulatedQueue
@@ -176,7 +176,7 @@ def test_padding_now_and_then_and_a_batch_of_one_keep_the_formula(tmp_path):
 def test_a_second_compiled_pass_is_not_taken_for_a_change_of_padding():
     def fits(counted_nodes, nodes):
         model, batch = llama(), default_collate(sentences(4))
-        estimator = Evidence(transformer_flops(model), ranks_per_batch=1)
+        estimator = FlopEstimator(transformer_flops(model), ranks_per_batch=1)
         micro = estimator.read(4, 32, batch, counted=True)
         with OperatorObserver() as seen:
             model(**batch).loss.backward()

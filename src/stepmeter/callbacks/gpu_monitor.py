@@ -8,9 +8,9 @@ from typing import NamedTuple
 from msgspec.structs import asdict
 
 from stepmeter.analysis.summary_text import row
+from stepmeter.callbacks.periodic_gather import PeriodicGather
 from stepmeter.checks import check_number
 from stepmeter.engine.callback import Callback
-from stepmeter.callbacks.periodic_gather import PeriodicGather
 from stepmeter.engine.guard import WarnOnError
 from stepmeter.engine.run import Run
 from stepmeter.hardware.nvml import Gpu, GpuModel, GpuPoller, GpuState, open_gpu

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from stepmeter.callbacks.schedule_length import check_length_holds
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.run import Run
-from stepmeter.callbacks.schedule_length import check_length_holds
 from stepmeter.engine.tracking import MetricTracker
 from stepmeter.records.types import Epoch, Evaluation
 from stepmeter.schedules import ReduceOnPlateau, Schedule

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from stepmeter.checks import check_count
-from stepmeter.engine.plan import Plan
-from stepmeter.engine.callback import Callback
-from stepmeter.engine.run import Run
 from stepmeter.callbacks.schedule_length import check_length_holds
+from stepmeter.checks import check_count
+from stepmeter.engine.callback import Callback
+from stepmeter.engine.plan import Plan
+from stepmeter.engine.run import Run
 from stepmeter.schedules import Schedule
 from stepmeter.text import join
 

@@ -116,8 +116,12 @@ class Checkpoint(Callback):
         self._exit_signal: int | None = None
         self._has_requested, self._saved_at, self._settle = False, time.monotonic(), None
         ranked = self._tracker is not None
-        self._manager = manager = CheckpointManager(run, state, self._retention, self._saved, ranked)
-        self._signals = Signals(self.signals, run, settings.shield_workers, lambda: manager.is_writing)
+        self._manager = manager = CheckpointManager(
+            run, state, self._retention, self._saved, ranked
+        )
+        self._signals = Signals(
+            self.signals, run, settings.shield_workers, lambda: manager.is_writing
+        )
 
     def on_validation_begin(self, run: Run) -> None:
         # Once a validation has given the score, a later one at this step must not replace it.
@@ -169,7 +173,9 @@ class Checkpoint(Callback):
         if boundary.inside_step:
             self._save_scored_weights(manager, began, not self.asynchronous, inside_step=True)
             return
-        caught = self._exit_signal = next(filter(None, run.ranks.gather(self._signals.received)), None)
+        caught = self._exit_signal = next(
+            filter(None, run.ranks.gather(self._signals.received)), None
+        )
         self._stop = stored_stop(run, decision.stop_reasons)
         wait = boundary.final or bool(caught) or not self.asynchronous
         began = self._save_scored_weights(manager, began, wait, inside_step=False)
@@ -177,7 +183,9 @@ class Checkpoint(Callback):
         record, replaced = self._record_of_step(manager, decision)
         # What can change between two boundaries of one step.
         place = [run.step, run.epoch_open, run.totals.validations.count, bool(self._stop)]
-        is_new = place != self._saved_place or (replaced and record.for_trainer > replaced.for_trainer)
+        is_new = place != self._saved_place or (
+            replaced and record.for_trainer > replaced.for_trainer
+        )
         is_timed = self._has_requested and run.plan.world_size == 1
         is_due = decision.requested or caught or is_timed or self._is_due(boundary)
         if saves := self._is_new_best(manager) or bool(is_due and is_new):
@@ -230,7 +238,12 @@ class Checkpoint(Callback):
 
     def _begin_tracking(self, settings: SaveSettings) -> None:
         ours, trainers = self.monitored, settings.monitored
-        if ours and trainers and settings.loads_best and not _alike([name_of(ours[0]), ours[1]], trainers):
+        if (
+            ours
+            and trainers
+            and settings.loads_best
+            and not _alike([name_of(ours[0]), ours[1]], trainers)
+        ):
             raise ValueError(
                 f"Checkpoint keeps the {ours[1]} of {name_of(ours[0])!r}, but the trainer is to "
                 f"load the {trainers[1]} of {trainers[0]!r} at the end. Name one metric in both."
@@ -273,7 +286,9 @@ class Checkpoint(Callback):
 
     def _is_due(self, boundary: Boundary) -> bool:
         run, saved_step = self.run, self._saved_place[0]
-        return boundary.final or self.policy.is_due_by_count(run.step, not run.epoch_open, saved_step)
+        return boundary.final or self.policy.is_due_by_count(
+            run.step, not run.epoch_open, saved_step
+        )
 
     def _is_new_best(self, manager: CheckpointManager, best_only: bool = False) -> bool:
         step, score = self.run.step, self._step_score()
@@ -298,7 +313,9 @@ class Checkpoint(Callback):
         if has_changed:
             # This step's checkpoint may be about to be replaced by one with other weights.
             manager.saved = [
-                each._replace(score=None) if each.place == (run.step, False) and not inside_step else each
+                each._replace(score=None)
+                if each.place == (run.step, False) and not inside_step
+                else each
                 for each in manager.saved
             ]
         is_best, self._score = self._is_new_best(manager, best_only=True), None
@@ -330,7 +347,9 @@ class Checkpoint(Callback):
             return
         assert self._tracker is not None
         score = f"{self._tracker.name} {number(kept.best_score)}"
-        best = BestWeights(run, self._state, kept.best, f"the weights of step {kept.best_step} ({score})")
+        best = BestWeights(
+            run, self._state, kept.best, f"the weights of step {kept.best_step} ({score})"
+        )
         best.restore()
         self._settle = best.settle
 

@@ -134,7 +134,9 @@ class CheckpointManager:
         self._report(write, outcome)
         if outcome.rescued_to is not None:
             path = self.storage.path(write.record)
-            self._run.warn(f"{outcome.failure} The last checkpoint is {path} instead. Move it soon.")
+            self._run.warn(
+                f"{outcome.failure} The last checkpoint is {path} instead. Move it soon."
+            )
         elif outcome.failure:
             raise failure_error(outcome.failure) from self._writer.error
 

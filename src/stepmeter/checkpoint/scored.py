@@ -12,8 +12,8 @@ from torch import Tensor
 
 from stepmeter.checkpoint.snapshot import Snapshot
 from stepmeter.checkpoint.weights import Digest, digest, local_weights, trained_names
-from stepmeter.engine.plan import Plan
 from stepmeter.engine.layer_hooks import LayerHooks
+from stepmeter.engine.plan import Plan
 
 
 class ScoredWeights:

@@ -23,7 +23,10 @@ def stay_stopped(run: Run, stored: list[Any] | None, trainer_callbacks: Iterable
         return
     first, digest, *others = stored
     # Format version 1 can have the trainer's callbacks in its digest too.
-    if digest not in (_digest(run, run.callbacks), _digest(run, [*run.callbacks, *trainer_callbacks])):
+    if digest not in (
+        _digest(run, run.callbacks),
+        _digest(run, [*run.callbacks, *trainer_callbacks]),
+    ):
         return
     for reason in (first, *others):
         if reason != _TRAINERS_STOP:

@@ -50,7 +50,7 @@ class Writer:
     def write(
         self, record: Saved, released: Sequence[Saved], wait: bool, is_last: bool
     ) -> Future[Outcome]:
-        """Commit `record`, and only then delete the `released` checkpoints. Call it on all ranks."""
+        """Commit `record`, and then delete the `released` checkpoints. Call it on all ranks."""
         if self._state.settings.uses_own_writer:
             return _done(self._write_with_trainer(record, released))
         state = self._state.capture(self._run)
@@ -130,7 +130,8 @@ class Writer:
 
 def failure_error(failure: str) -> CheckpointError:
     return CheckpointError(
-        f"{failure} Earlier checkpoints are untouched: remove the cause, and resume from the latest."
+        f"{failure} Earlier checkpoints are untouched: remove the cause, and resume from the "
+        "latest."
     )
 
 

@@ -99,9 +99,7 @@ class ReadBack:
             work = self._ranks.start_sum(vector)
             self.in_flight.append(_InFlight(step, vector, work.is_completed, work.wait))
             return
-        summed = (
-            self._ring.fetch(self._sum_over_ranks(self._queue, step)) if self._shared else None
-        )
+        summed = self._ring.fetch(self._sum_over_ranks(self._queue, step)) if self._shared else None
         step.marks = self.clock.cut()
         last_event = step.marks[-1][2]
         self.in_flight.append(_InFlight(step, summed, last_event.query, last_event.synchronize))

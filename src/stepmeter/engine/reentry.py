@@ -8,7 +8,9 @@ _PACKAGES = tuple(
     for name in ("engine", "records", "callbacks", "checkpoint", "store", "tensors", "mfu")
 )
 # Less than that: a run is often stuck in a loader or a collective that the engine called.
-_WRITERS_OF_ROWS = tuple(f"stepmeter.{name}" for name in ("engine.delivery", "callbacks.", "tensors.", "store."))
+_WRITERS_OF_ROWS = tuple(
+    f"stepmeter.{name}" for name in ("engine.delivery", "callbacks.", "tensors.", "store.")
+)
 _STEP_WRAPPERS = tuple(f"stepmeter.{name}.steps" for name in ("lightning", "transformers"))
 
 

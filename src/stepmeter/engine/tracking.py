@@ -8,7 +8,14 @@ from typing import Any
 from stepmeter.checks import check_number
 from stepmeter.engine.run import Run
 from stepmeter.engine.status import TRAINER
-from stepmeter.records.improvement import Mode, Monitored, choose_mode, find_metric, improves, name_of
+from stepmeter.records.improvement import (
+    Mode,
+    Monitored,
+    choose_mode,
+    find_metric,
+    improves,
+    name_of,
+)
 from stepmeter.records.types import Epoch, Evaluation
 from stepmeter.store.secrets import safe_name
 

@@ -64,7 +64,9 @@ class Metric:
 class Saving:
     """From the trainer: what only a run with a `Checkpoint` needs."""
 
-    dump: Private[Callable[[bool], dict[str, Any]]] = Private("_checkpoint_connector.dump_checkpoint")
+    dump: Private[Callable[[bool], dict[str, Any]]] = Private(
+        "_checkpoint_connector.dump_checkpoint"
+    )
     checkpoint_io = Patch("strategy._checkpoint_io")
     sigterm = Patch("_signal_connector._sigterm_notifier_fn")
     requeue = Patch("_signal_connector._slurm_sigusr_handler_fn")
@@ -100,7 +102,14 @@ class AtImport:
     parse_path = Patch("checkpoint_connector._CheckpointConnector._parse_ckpt_path")
 
 
-_BAR_SETTINGS = ("refresh_rate", "process_position", "theme", "is_enabled", "_leave", "_console_kwargs")
+_BAR_SETTINGS = (
+    "refresh_rate",
+    "process_position",
+    "theme",
+    "is_enabled",
+    "_leave",
+    "_console_kwargs",
+)
 
 
 def check(trainer: Any, pl: ModuleType, saves: bool) -> None:
@@ -132,8 +141,8 @@ def unscales_itself(optimizer: Optimizer) -> bool:
 def note_choices(pl: ModuleType) -> None:
     """Note two of the user's choices that Lightning has forgotten by the time of its first hook.
 
-    They are which callbacks the Trainer was given, and whether `ckpt_path` was `"last"`. No callback
-    has a trainer that early, so this wraps two methods on Lightning's classes, for good.
+    They are which callbacks the Trainer was given, and whether `ckpt_path` was `"last"`. No
+    callback has a trainer that early, so this wraps two methods on Lightning's classes, for good.
     """
     connectors, for_good = import_module(f"{pl.__name__}.trainer.connectors"), Patches()
     configure = AtImport.add_default_callbacks.get(connectors)

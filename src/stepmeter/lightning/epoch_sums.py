@@ -61,7 +61,9 @@ class EpochSums:
         self._is_resumed = True
         if self._unclaimed:
             # Lightning makes a name's sums only when the name is first logged.
-            Results.update.wrap(Loop.training_results.get(self._trainer), self._patches, self._claim)
+            Results.update.wrap(
+                Loop.training_results.get(self._trainer), self._patches, self._claim
+            )
 
     @contextlib.contextmanager
     def ending_epoch(self) -> Iterator[None]:

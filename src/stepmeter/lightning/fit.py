@@ -13,8 +13,8 @@ from stepmeter.engine.patches import Patches
 from stepmeter.engine.run import Replay, TakeMetrics
 from stepmeter.lightning import _internals
 from stepmeter.lightning._internals import Hook, Loop
-from stepmeter.lightning.loggers import LoggerFeed
 from stepmeter.lightning.logged import LoggedValues, validation_metrics
+from stepmeter.lightning.loggers import LoggerFeed
 from stepmeter.lightning.plan import Preview, describe, make_plan, scheduler_name
 from stepmeter.lightning.signals import LightningSignals
 from stepmeter.lightning.state import LightningState
@@ -54,7 +54,9 @@ class Fit:
         self._signals: LightningSignals | None = None
         if saving is not None:
             self.state = LightningState(trainer, pl, saving.signals, self._patches)
-            self._signals = LightningSignals(trainer, saving.signals, monitor.verbosity, self._patches)
+            self._signals = LightningSignals(
+                trainer, saving.signals, monitor.verbosity, self._patches
+            )
             Loop.run.wrap(trainer, self._patches, self._run)
 
     @property
@@ -66,7 +68,9 @@ class Fit:
         self._ran_out = Loop.ran_out.get(trainer)
         self._optimizers[:] = trainer.optimizers
         wants_bar = self._default_bar is not None
-        plan = make_plan(trainer, self._pl, monitor, self._optimizers, self.preview, wants_bar, state)
+        plan = make_plan(
+            trainer, self._pl, monitor, self._optimizers, self.preview, wants_bar, state
+        )
         self.engine = monitor.make_engine(plan, self)
         with self._signals.held(self.engine.run) if self._signals else nullcontext():
             monitor.begin_run(self.engine)

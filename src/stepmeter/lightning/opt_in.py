@@ -8,8 +8,8 @@ from stepmeter.checkpoint.callback import has_checkpoint
 from stepmeter.engine.ranks import Ranks
 from stepmeter.launch import auto_resume, environment
 from stepmeter.launch.fingerprint import command_name
-from stepmeter.lightning.monitor import LightningMonitor
 from stepmeter.lightning._internals import choose_checkpoint
+from stepmeter.lightning.monitor import LightningMonitor
 
 
 class LightningOptIn:

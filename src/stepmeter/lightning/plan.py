@@ -68,7 +68,9 @@ def make_plan(
     if trainer.max_steps > 0 and not counts_alike:
         total_steps = None
     total_is_estimate = total_steps != trainer.max_steps
-    if trainer.reload_dataloaders_every_n_epochs or _has(trainer, pl, "GradientAccumulationScheduler"):
+    if trainer.reload_dataloaders_every_n_epochs or _has(
+        trainer, pl, "GradientAccumulationScheduler"
+    ):
         # Lightning takes every epoch to be like the first.
         steps_per_epoch, total_steps = None, None if total_is_estimate else total_steps
     if total_steps and steps_per_epoch and trainer.max_steps > 0 and module.automatic_optimization:

@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from stepmeter.engine.run import Replay
-from stepmeter.engine.recorder import Recorder
-from stepmeter.lightning import _internals
-from stepmeter.lightning._internals import Hook, Loop, Step
 from stepmeter.engine.gradients import gradient_norm, whole
 from stepmeter.engine.patches import Patches
+from stepmeter.engine.recorder import Recorder
+from stepmeter.engine.run import Replay
 from stepmeter.engine.step_sums import Value
+from stepmeter.lightning import _internals
+from stepmeter.lightning._internals import Hook, Loop, Step
 from stepmeter.records.types import Part
 
 _DATA, _FORWARD, _BACKWARD, _OPTIMIZER, _OTHER, _PAUSE = Part
@@ -90,7 +90,9 @@ class Steps:
 
     def _replay(self, *args: Any) -> Tensor | None:
         strategy, losses, patches = self._trainer.strategy, [], Patches()
-        Step.backward.replace(self._trainer, patches, lambda loss, *args, **kwargs: losses.append(loss))
+        Step.backward.replace(
+            self._trainer, patches, lambda loss, *args, **kwargs: losses.append(loss)
+        )
         Step.optimizer_step.replace(self._trainer, patches, lambda *args, **kwargs: None)
         for optimizer in self._trainer.optimizers:
             Hook.optimizer_step.replace(optimizer, patches, lambda *args, **kwargs: None)

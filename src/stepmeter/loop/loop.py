@@ -122,7 +122,9 @@ class Loop(BaseMonitor):
     ) -> None:
         try:
             if (engine := self.engine) is not None and engine.run.total_steps is not None:
-                self.stopped_early &= engine.run.step + engine.recorder.updated < engine.run.total_steps
+                self.stopped_early &= (
+                    engine.run.step + engine.recorder.updated < engine.run.total_steps
+                )
             self.end_run(error)
         finally:
             if self._steps is not None:

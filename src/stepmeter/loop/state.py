@@ -12,7 +12,7 @@ from stepmeter.checkpoint.portable import save_loadable
 from stepmeter.checkpoint.trainer_state import SaveSettings, TrainerState, WeightCheck
 from stepmeter.checkpoint.weights import first_difference
 from stepmeter.engine.plan import Plan
-from stepmeter.run import Run
+from stepmeter.engine.run import Run
 from stepmeter.loop.plan import LoopSettings
 
 

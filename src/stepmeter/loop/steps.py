@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
-from stepmeter.engine.run import Replay
-from stepmeter.engine.recorder import Recorder
 from stepmeter.engine.gradients import gradient_norm
 from stepmeter.engine.model_hooks import OutputHook
+from stepmeter.engine.recorder import Recorder
+from stepmeter.engine.run import Replay
 from stepmeter.engine.step_sums import Value
 from stepmeter.loop.plan import LoopSettings, hides_gradients
 from stepmeter.records.types import Part

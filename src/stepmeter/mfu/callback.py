@@ -14,10 +14,10 @@ from stepmeter.engine.run import Run
 from stepmeter.engine.step_sums import Value
 from stepmeter.mfu.counting_pass import CountingPass
 from stepmeter.mfu.description import FlopDescription
-from stepmeter.mfu.evidence import Evidence
+from stepmeter.mfu.estimator import FlopEstimator
 from stepmeter.mfu.formula import transformer_flops
 from stepmeter.mfu.peak import PeakThroughput
-from stepmeter.mfu.step_flops import IN_A_ROW, StepFlops
+from stepmeter.mfu.step_flops import COUNTS_IN_A_ROW, StepFlops
 from stepmeter.records.types import Update
 
 _RECHECK_SECONDS = 2.0
@@ -152,7 +152,7 @@ class _InferredFlops(Callback):
             self._fail(error)
             return
         self.run.record_flops(flops)
-        if flops is math.nan and opened.can_watch():
+        if flops is math.nan and opened.can_count():
             self._recheck()
 
     def _note_update(self, update: Update) -> None:
@@ -177,8 +177,8 @@ class _InferredFlops(Callback):
         if trained not in self._by_trained:
             self._by_trained[trained] = StepFlops(
                 self.run,
-                Evidence(self._formula, self.run.plan.ranks_per_batch),
-                1 if self._by_trained else IN_A_ROW,
+                FlopEstimator(self._formula, self.run.plan.ranks_per_batch),
+                1 if self._by_trained else COUNTS_IN_A_ROW,
                 self._peak.announce,
                 self._peak.hint,
             )

@@ -6,8 +6,8 @@ from torch._C._autograd import _get_sequence_nr
 
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.run import Run
-from stepmeter.records.types import Ending, Update
 from stepmeter.mfu.observer import OperatorObserver, uses_cuda_graphs
+from stepmeter.records.types import Ending, Update
 
 autograd_nodes = _get_sequence_nr
 """How many nodes autograd has made in this thread. Reading it is one cheap call."""

@@ -8,13 +8,13 @@ from stepmeter.engine.run import Run
 from stepmeter.engine.step_sums import Value
 from stepmeter.mfu.counting_pass import CountingPass, autograd_nodes
 from stepmeter.mfu.description import FlopDescription
-from stepmeter.mfu.evidence import Evidence, Kind, MicroBatch
+from stepmeter.mfu.estimator import FlopEstimator, Kind, MicroBatch
 from stepmeter.mfu.observer import OperatorObserver
 
-IN_A_ROW = 5
+COUNTS_IN_A_ROW = 5
 """Counting so many micro-batches in a row finds what is done on every n-th one, up to this n."""
 _MAX_COUNTS = 48
-_SHORT_RUN_STEPS = IN_A_ROW + 1
+_SHORT_RUN_STEPS = COUNTS_IN_A_ROW + 1
 """A run of so few steps would have none left that was not counted."""
 
 
@@ -30,7 +30,7 @@ class StepFlops:
     def __init__(
         self,
         run: Run,
-        estimator: Evidence,
+        estimator: FlopEstimator,
         initial_counts: int,
         on_description: Callable[[FlopDescription, OperatorObserver], None],
         on_unknown: Callable[[str], None],
@@ -51,21 +51,21 @@ class StepFlops:
         self._expects_last_kind = False
         self._missed_at: dict[Kind, int] = {}
 
-    def can_watch(self) -> bool:
+    def can_count(self) -> bool:
         """Whether another count is allowed, and could help."""
         return self._counts < _MAX_COUNTS and self._estimator.unknown_reason is None
 
     def begin(self, samples: int, positions: int, batch: Any) -> None:
         """Read the batch, and start counting if that is scheduled or its FLOPs are unknown."""
         self._index += 1
-        counted = self._index in self._scheduled and self.can_watch()
+        counted = self._index in self._scheduled and self.can_count()
         self._micro = micro = self._estimator.read(samples, positions, batch, counted)
         self._predicted = None
         if micro.sizes and self._expects_last_kind and not counted:
             # A short last batch can be of another kind than its neighbours.
             micro.kind = self._last_kind_by_samples.get(samples, self._last_kind)
             self._predicted = self._estimator.flops(micro)
-            counted = self._predicted is None and self.can_watch()
+            counted = self._predicted is None and self.can_count()
         if counted:
             if isinstance(batch, Mapping):
                 micro.batch = dict(batch)  # The step may pop its labels.
@@ -109,12 +109,12 @@ class StepFlops:
     def _schedule_count(self, kind: Kind) -> None:
         """For a kind that ran uncounted. Its second occurrence shows its period, if it has one."""
         index = self._index
-        if not self.can_watch():
+        if not self.can_count():
             reason = self._estimator.unknown_reason
             self._on_unknown(reason or "the FLOPs do not follow from the sizes of the batch")
             return
         if (before := self._missed_at.get(kind)) is None:
-            self._scheduled.update(range(index + 1, index + IN_A_ROW + 1))
+            self._scheduled.update(range(index + 1, index + COUNTS_IN_A_ROW + 1))
         else:
             self._scheduled.add(2 * index - before)
         self._missed_at[kind] = index

@@ -45,6 +45,7 @@ class LanguageModelStats(Callback):
 
     optional = True
 
+    run_attributes = ("_reader",)
     _reader: "_LogitReader | None" = None
 
     def __init__(
@@ -97,9 +98,6 @@ class LanguageModelStats(Callback):
     def on_train_end(self, ending: Ending) -> None:
         self._begin(False)
         self._reader = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_reader": None}
 
     def _begin(self, sampling: bool) -> None:
         if self._reader is not None:

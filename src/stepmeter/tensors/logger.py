@@ -51,6 +51,7 @@ class TensorLogger(Callback):
 
     passive = True
 
+    run_attributes = ("_output",)
     _output: "_TensorOutput | None" = None
 
     def __init__(
@@ -134,9 +135,6 @@ class TensorLogger(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._progress = state
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_output": None}
 
 
 class _TensorOutput:

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import OptState
 
 from stepmeter.checks import check_count
-from stepmeter.engine.adapter import Plan
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.layer_hooks import LayerHooks, float_tensors, main_output, named_modules
+from stepmeter.engine.plan import Plan
 from stepmeter.engine.run import Run
 from stepmeter.records.types import Ending, Step, Update
 from stepmeter.store.events import TENSOR_KINDS
@@ -48,6 +48,7 @@ class TensorStats(Callback):
     optional = True
     passive = True
 
+    run_attributes = ("_sampler",)
     _sampler: "_LayerSampler | None" = None
 
     def __init__(self, every_steps: int = 500, modules: str | Sequence[str] = "*") -> None:
@@ -90,9 +91,6 @@ class TensorStats(Callback):
         if self._sampler is not None:
             self._sampler.stop()
         self._sampler = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_sampler": None}
 
 
 class _LayerSampler:

@@ -8,7 +8,6 @@ from stepmeter.engine.patches import Patches
 from stepmeter.transformers._internals import Hook
 
 
-
 def silence_default_bar(trainer: Any, patches: Patches) -> bool:
     """Silence the default bar for one training. False if the user removed it or added another."""
     bars = [callback for callback in trainer.callback_handler.callbacks if _is_bar(callback)]

@@ -26,7 +26,9 @@ def connect_loggers(
     if not recorder.run.ranks.sum([len(loggers)])[0]:
         return False
 
-    def log(original: Callable[..., Any], args: Any, state: Any, control: Any, *rest: Any, **kw: Any) -> Any:
+    def log(
+        original: Callable[..., Any], args: Any, state: Any, control: Any, *rest: Any, **kw: Any
+    ) -> Any:
         # Evaluations and a script's own `trainer.log` calls come with this flag down.
         if control.should_log and state.global_step == recorder.status.step:
             recorder.deliver_all()

@@ -7,9 +7,9 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
+from stepmeter.engine.patches import Patches
 from stepmeter.engine.ranks import Ranks
 from stepmeter.launch import auto_resume, environment
-from stepmeter.engine.patches import Patches
 from stepmeter.transformers import _internals
 from stepmeter.transformers.monitor import Monitor
 

@@ -14,7 +14,9 @@ STATE_KEY = "stepmeter"
 """Our entry in `TrainerState.stateful_callbacks`."""
 
 
-def make_plan(trainer: Any, monitor: BaseMonitor, began: float, wants_bar: bool, checkpoint: Path | None) -> Plan:
+def make_plan(
+    trainer: Any, monitor: BaseMonitor, began: float, wants_bar: bool, checkpoint: Path | None
+) -> Plan:
     args, state, accelerator = trainer.args, trainer.state, trainer.accelerator
     batches = length_of(trainer.callback_handler.train_dataloader)
     steps_per_epoch = batches and math.ceil(batches / args.gradient_accumulation_steps)

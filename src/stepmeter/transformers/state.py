@@ -56,7 +56,11 @@ class TransformersState(TrainerState):
 
     def restore(self, run: Run) -> None:
         resumed = self._resumed
-        if resumed and not any(resumed.glob("*optimizer*")) and not any(resumed.glob("global_step*")):
+        if (
+            resumed
+            and not any(resumed.glob("*optimizer*"))
+            and not any(resumed.glob("global_step*"))
+        ):
             say_inexact(run, "the checkpoint holds no optimizer state")
         self._position.restore(run)
 

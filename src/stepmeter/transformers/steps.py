@@ -7,14 +7,14 @@ from typing import Any
 from torch import Tensor, is_grad_enabled, nn
 from transformers import Trainer
 
-from stepmeter.engine.run import Replay
-from stepmeter.engine.recorder import Recorder
-from stepmeter.transformers._internals import Step
 from stepmeter.engine.gradients import gradient_norm, whole
 from stepmeter.engine.model_hooks import OutputHook
 from stepmeter.engine.patches import Patches
+from stepmeter.engine.recorder import Recorder
+from stepmeter.engine.run import Replay
 from stepmeter.engine.step_sums import Value
 from stepmeter.records.types import Part
+from stepmeter.transformers._internals import Step
 
 _DATA, _FORWARD, _BACKWARD, _OPTIMIZER, _OTHER, _PAUSE = Part
 

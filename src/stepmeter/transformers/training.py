@@ -47,7 +47,9 @@ class Training:
         self.started = True
         trainer, monitor, patches = self.trainer, self._monitor, self._patches
         _internals.check(trainer, saves := has_checkpoint(monitor.callbacks))
-        plan = make_plan(trainer, monitor, self._began, self._wants_bar, Path(checkpoint) if checkpoint else None)
+        plan = make_plan(
+            trainer, monitor, self._began, self._wants_bar, Path(checkpoint) if checkpoint else None
+        )
         Loop.between_steps.wrap(trainer, patches, self._between_steps)
         Loop.evaluate.wrap(trainer, patches, self._evaluate)
         Loop.predict.wrap(trainer, patches, self._predict)

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from stepmeter.callbacks.nan_guard.culprit import Finding, find_culprit
 from stepmeter.checks import check_count
-from stepmeter.engine.run import Replay
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.gradients import gradient_norm
 from stepmeter.engine.rng import set_rng_state, torch_rng_state
-from stepmeter.engine.run import Run
+from stepmeter.engine.run import Replay, Run
 from stepmeter.records.types import Ending, Update
 
 

@@ -41,7 +41,7 @@ class MicroBatch(msgspec.Struct):
         return (*self.kind, self.samples, *self.sizes) if self.sizes else ()
 
 
-class Evidence:
+class FlopEstimator:
     """Uses the formula for the kinds of micro-batch that matched it, and counts for the rest."""
 
     def __init__(self, formula: TransformerFlops | None, ranks_per_batch: int) -> None:
