@@ -23,9 +23,9 @@ def resident_megabytes(steps: int, directory: Path) -> tuple[float, float]:
     with Loop(model, optimizer, run_dir=directory) as loop:
         # The engine is driven directly: real updates would measure torch instead.
         for step, _ in enumerate(loop.batches((batch for _ in range(steps)), steps=steps), 1):
-            loop.engine.add_loss(losses[step % len(losses)])
-            loop.engine.before_update(optimizer, 1.0)
-            loop.engine.after_update(optimizer)
+            loop.engine.recorder.add_loss(losses[step % len(losses)])
+            loop.engine.recorder.before_update(optimizer, 1.0)
+            loop.engine.recorder.after_update(optimizer)
             loop.record("accuracy", 0.5)
             if step in (steps // 10, steps):
                 sizes.append(psutil.Process().memory_info().rss / 1e6)

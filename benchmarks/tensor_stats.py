@@ -36,7 +36,7 @@ def step_times_ms(model, batch, callback, steps):
             loop.backward(loss)
             optimizer.step()
             optimizer.zero_grad()
-            loop.engine.drain()
+            loop.engine.recorder.drain()
             times_ms.append((time.perf_counter() - began) * 1e3)
             began = time.perf_counter()
     return times_ms

@@ -126,9 +126,11 @@ def test_logging_adds_no_wait_for_the_device(trainer, tmp_path, monkeypatch):
 def test_without_a_logger_no_hook_runs_in_a_step(adapter, tmp_path):
     class Spy(sm.Callback):
         def on_epoch_end(self, epoch):
-            self.hooks = self.run.hooks.passive_step_end + self.run.hooks.after_update
+            hooks = job.monitor.engine.hooks
+            self.hooks = hooks.passive_step_end + hooks.after_update
 
-    Job(adapter, tmp_path, (Dashboard(), spy := Spy()), options={"defaults": False}).run()
+    job = Job(adapter, tmp_path, (Dashboard(), spy := Spy()), options={"defaults": False})
+    job.run()
     assert spy.hooks == []
 
 

@@ -102,7 +102,7 @@ def test_an_evaluation_from_elsewhere_need_not_hold_the_metric(tmp_path):
     class Aside(pl.Callback):
         def on_train_epoch_start(self, trainer, module):
             engine = job.monitor.engine
-            engine.run.unheard_validators.clear()
+            engine.status.unheard_validators.clear()
             engine.begin_validation()
             engine.end_validation({"test_loss": 1.0}, source="evaluate")
 

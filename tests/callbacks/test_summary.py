@@ -305,6 +305,17 @@ def test_the_slow_rank_and_its_phase_are_named(kind, rank, phase, tmp_path, monk
     assert job.events("slow_rank")
 
 
+@pytest.mark.parametrize(("callback", "found"), [(sm.SlowRankDetector, {1}), (sm.Summary, set())])
+def test_slow_ranks_are_found_by_their_own_callback_alone(callback, found, tmp_path, clock):
+    def on_rank(own):
+        clock.become_a_ranks(model := Toy())
+        settings = stalled(20, model, forward=Stall(0.05 * own))
+        train("loop", tmp_path, sm.RunLog(), callback(), options={"defaults": False}, **settings)
+
+    on_ranks(on_rank)
+    assert {event["rank"] for event in Job("loop", tmp_path).events("slow_rank")} == found
+
+
 def test_even_ranks_raise_no_alarm_and_are_gathered_seldom(tmp_path, clock):
     def on_rank(rank):
         steps = []

@@ -97,7 +97,7 @@ def test_aliases_and_merges_share_options(load):
           - EarlyStopping: {<<: *shared, patience: 7}
         """
     )
-    assert [(c.patience, c.watch.min_delta) for c in monitor.callbacks] == [(2, 0.5), (7, 0.5)]
+    assert [(c.patience, c.tracker.min_delta) for c in monitor.callbacks] == [(2, 0.5), (7, 0.5)]
 
 
 def test_code_adds_to_the_file_and_wins_over_it(load):
@@ -234,7 +234,7 @@ def test_every_public_constructor_has_hints_that_resolve():
 def test_any_spelling_of_a_number_reads_back_exactly(tmp_path, value, spelling):
     path = tmp_path / "config.yaml"
     path.write_text(entry(f"EarlyStopping: {{min_delta: {spelling.format(value)}}}"))
-    assert one(Monitor(config=path), sm.EarlyStopping).watch.min_delta == value
+    assert one(Monitor(config=path), sm.EarlyStopping).tracker.min_delta == value
 
 
 _PIECES = "callbacks|Phases|phases|NanGuard|unit|: |- |\n|  |[|]|{|}|, |&a |*a|<<|1e999|~|'|!|?"

@@ -282,4 +282,4 @@ def test_a_monitor_pickles_before_and_after_a_run_and_writes_nothing_until_then(
     job.monitor = pickle.loads(pickle.dumps(job.build().monitor))
     assert not (tmp_path / "x").exists()
     job.build().run()
-    assert pickle.loads(pickle.dumps(job.monitor)).callbacks[-1].watch.best_step == 5
+    assert pickle.loads(pickle.dumps(job.monitor)).callbacks[-1].tracker.best_step == 5

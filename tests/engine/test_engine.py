@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stepmeter as sm
+from stepmeter.checkpoint.resume import resume
 from stepmeter.engine.counting import Counting
 from stepmeter.engine.engine import Engine
 from stepmeter.engine.plan import Plan
@@ -24,7 +25,8 @@ from support.trainers import read_csv
 class Script:
     """The least that an adapter does."""
 
-    stopped_early = False
+    wants_to_stop = stopped_early = False
+    state = None
 
     def __init__(self, directory, callbacks, queue):
         model = torch.nn.Linear(1, 1)
@@ -39,7 +41,7 @@ class Script:
             validates=True,
         )
         self.engine = Engine(plan, self, callbacks, Counting(), "silent", queue)
-        self.engine.start()
+        resume(self.engine)
         self.engine.begin_epoch(1)
 
     def stop(self):
@@ -51,19 +53,21 @@ class Script:
     def step(self, losses, validation=None):
         engine = self.engine
         for loss in losses:
-            engine.begin_step()
-            engine.begin_batch({"input_ids": torch.ones(2, 3), "attention_mask": torch.eye(2, 3)})
-            engine.add_loss(torch.tensor(loss))
-            engine.scalars.record("x", torch.tensor(loss))
-            engine.enter(Part.BACKWARD)
-        engine.before_update(self.optimizer, torch.tensor(2.0))
-        engine.after_update(self.optimizer)
-        engine.end_step()
+            engine.recorder.begin_step()
+            engine.recorder.begin_batch(
+                {"input_ids": torch.ones(2, 3), "attention_mask": torch.eye(2, 3)}
+            )
+            engine.recorder.add_loss(torch.tensor(loss))
+            engine.recorder.scalars.record("x", torch.tensor(loss))
+            engine.recorder.enter(Part.BACKWARD)
+        engine.recorder.before_update(self.optimizer, torch.tensor(2.0))
+        engine.recorder.after_update(self.optimizer)
+        engine.recorder.end_step()
         if validation is not None:
             engine.begin_validation()
-            engine.scalars.record("y", torch.tensor(validation))
+            engine.recorder.scalars.record("y", torch.tensor(validation))
             engine.end_validation({"val_loss": validation})
-        engine.settle(drained=validation is not None)
+        engine.after_batch(epoch_ends_next=False)
 
 
 class StopAbove(sm.Callback):
@@ -81,7 +85,7 @@ def outcome(steps, queue):
     callbacks = [sm.CsvLogger(), StopAbove(), sm.EarlyStopping(patience=3), plateau]
     with tempfile.TemporaryDirectory() as directory:
         script = Script(directory, callbacks, queue)
-        for step in itertools.takewhile(lambda _: not script.engine.stopping, steps):
+        for step in itertools.takewhile(lambda _: not script.engine.is_over, steps):
             script.step(*step)
         script.engine.finish()
         columns = ("step", "loss", "lr", "grad_norm", "batch_size", "units")
@@ -130,7 +134,7 @@ def test_events_slots_and_memory_are_reused(tmp_path):
     def after(steps):
         for _ in range(steps):
             script.step([1.0])
-        script.engine.drain()
+        script.engine.recorder.drain()
         return queue.events_made, queue.slots_made, tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()
@@ -145,9 +149,9 @@ def test_events_slots_and_memory_are_reused(tmp_path):
 def test_hundreds_of_names_outgrow_a_slot_safely(tmp_path):
     script = Script(tmp_path, [sm.CsvLogger()], SimulatedQueue())
     for step in range(1, 6):
-        script.engine.begin_step()
+        script.engine.recorder.begin_step()
         for index in range(100 * step):
-            script.engine.scalars.record(f"n{index}", torch.tensor(step * index))
+            script.engine.recorder.scalars.record(f"n{index}", torch.tensor(step * index))
         script.step([1.0])
     script.engine.finish()
     rows = [row for row in read_csv(tmp_path / "metrics.csv") if row["name"] != "x"]
@@ -157,4 +161,4 @@ def test_hundreds_of_names_outgrow_a_slot_safely(tmp_path):
 @pytest.mark.parametrize(("name", "value"), [("x", torch.ones(2)), ("x", "1"), ("", 1), (3, 1)])
 def test_a_bad_scalar_is_refused(name, value, tmp_path):
     with pytest.raises(TypeError, match=r"one number|some text"):
-        Script(tmp_path, [], None).engine.scalars.record(name, value)
+        Script(tmp_path, [], None).engine.recorder.scalars.record(name, value)

@@ -216,9 +216,10 @@ def test_products_in_fp8_are_not_held_to_a_wider_peak(device_named, tmp_path):
 def test_a_cpu_is_blank_quiet_and_counts_nothing_in_a_step(adapter, tmp_path):
     class Idle(sm.Callback):
         def on_step_end(self, step):
-            assert self.run.count_flops is None
+            assert job.monitor.engine.hooks.step_close == []
 
-    job = train(adapter, tmp_path, Idle(), model=llama())
+    job = Job(adapter, tmp_path, (Idle(),), model=llama())
+    job.run()
     assert job.column("mfu") == [None] * 5
     assert job.events("warning") == []
     (light,) = job.events("speed_of_light")

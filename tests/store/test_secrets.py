@@ -316,7 +316,7 @@ def test_no_name_or_reason_takes_a_secret_into_a_log_or_checkpoint(adapter, tmp_
     )
     job = Job(adapter, tmp_path, callbacks, model=Toy(log), steps=5, options={"unit": url})
     job.run()
-    assert stopping.watch.best_step == 1
+    assert stopping.tracker.best_step == 1
     assert job.summary["ended"]["detail"] == f"https://<hidden>@{adapter}.example.com is down"
     files = [path for path in job.run_dir.rglob("*") if path.is_file()]
     assert any("checkpoint" in str(path.relative_to(job.run_dir)) for path in files)

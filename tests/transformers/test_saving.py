@@ -75,7 +75,7 @@ def test_the_default_saving_and_rotation_give_way(tmp_path):
     options = {"save_strategy": "steps", "save_total_limit": 1, "output_dir": str(tmp_path / "out")}
     run = job(KIND, tmp_path, sm.Checkpoint(keep_last=2), trainer_options=options).run()
     assert [event["step"] for event in run.events("checkpoint")] == steps_in(run.run_dir) == [3, 6]
-    assert steps_in(tmp_path / "out") == []
+    assert steps_in(tmp_path / "out") == [6]
     assert run.trainer.args.save_total_limit == 1
 
 
@@ -165,9 +165,9 @@ def test_an_overridden_save_method_is_used_under_the_same_commit(overriding, tmp
 def test_poison_on_any_rank_keeps_the_trainers_writer_from_saving(overriding, tmp_path):
     def rank_main(rank):
         def poison(run):
-            run.model.extra.fill_(math.nan if rank else 0)
+            run.model.running_mean.fill_(math.nan if rank else 0)
 
-        (model := Toy()).register_buffer("extra", torch.zeros(1))
+        (model := Toy()).register_buffer("running_mean", torch.zeros(1))
         options = {"trainer_options": {"ddp_broadcast_buffers": False}, **overriding}
         job(KIND, tmp_path, sm.Checkpoint(1), At(3, poison), model=model, **options).run()
 

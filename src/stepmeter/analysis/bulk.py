@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepmeter.analysis.curves import Floats
-from stepmeter.records.pace import MOST_HICCUPS, OPENING_STEPS, Pace, Times
+from stepmeter.records.pace import MOST_SLOW_STEPS, OPENING_STEPS, Pace, Times
 from stepmeter.records.totals import Totals, Work
 from stepmeter.records.types import PARTS, Step
 
@@ -59,7 +59,7 @@ def _add_pace(pace: Pace, columns: Columns) -> None:
     # Of all the steps, `Pace` can keep only the first few and the slowest few.
     places = list(range(min(OPENING_STEPS, len(step_ms))))
     later_ms = step_ms[OPENING_STEPS:].copy()
-    for _ in range(min(MOST_HICCUPS, len(later_ms))):
+    for _ in range(min(MOST_SLOW_STEPS, len(later_ms))):
         places.append(OPENING_STEPS + (slowest := int(later_ms.argmax())))
         later_ms[slowest] = -1.0
     for place in places:

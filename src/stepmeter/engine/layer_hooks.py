@@ -116,11 +116,11 @@ def main_output(output: Any) -> Tensor | None:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _hear(
-    taps: LayerHooks, name: str, module: nn.Module, args: Any, *kwargs_and_output: Any
+    hooks: LayerHooks, name: str, module: nn.Module, args: Any, *kwargs_and_output: Any
 ) -> None:
     # A hook that an earlier one has just removed is still called, without the keyword arguments.
     if len(kwargs_and_output) == 2:
-        taps.guarded(taps._listener, name, *kwargs_and_output)
+        hooks.guarded(hooks._listener, name, *kwargs_and_output)
 
 
 def _can_take_hook(module: nn.Module) -> bool:

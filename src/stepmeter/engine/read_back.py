@@ -16,8 +16,8 @@ from stepmeter.engine.counting import count_real
 from stepmeter.engine.device import Queue
 from stepmeter.engine.ranks import Ranks
 from stepmeter.engine.step_sums import NORM_SQUARED, UNITS, Keep, StepSums, Value
+from stepmeter.records.types import LAG
 
-LAG = 2
 # Up to here a mask is cheaper to copy whole than to count on the device, which takes 3 kernels.
 _MOST_MASK_POSITIONS = 1 << 15
 

@@ -1,1 +1,1 @@
-"""GPU telemetry, peak rates and FLOP counts."""
+"""GPU telemetry, peak rates and memory."""

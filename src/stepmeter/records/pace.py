@@ -1,4 +1,4 @@
-"""Tells steady steps from warm-up and from hiccups, in memory that does not grow."""
+"""Tells steady steps from warm-up and from outliers, in memory that does not grow."""
 
 import operator
 from statistics import median_low
@@ -9,7 +9,7 @@ from msgspec.structs import astuple
 from stepmeter.records.types import Part, Step
 
 OPENING_STEPS = 10
-MOST_HICCUPS = 3
+MOST_SLOW_STEPS = 3
 
 
 class Times(Struct, array_like=True):
@@ -68,12 +68,12 @@ class Pace(Struct):
         if len(self.opening) < OPENING_STEPS:
             self.opening.append(Times().add(step))
             self.micro_batches = max(self.micro_batches, len(micro_batch_times(step)))
-        elif len(self.slowest) < MOST_HICCUPS or step.step_ms > self.slowest[-1].step:
+        elif len(self.slowest) < MOST_SLOW_STEPS or step.step_ms > self.slowest[-1].step:
             self.slowest = _slowest([*self.slowest, Times().add(step)])
 
     def begin_attempt(self) -> None:
         """A new process warms up anew."""
-        self.earlier_warmup, self.slowest, self.opening = self.warmup, self._hiccups(), []
+        self.earlier_warmup, self.slowest, self.opening = self.warmup, self._slow_steps(), []
 
     @property
     def warmup(self) -> Times:
@@ -90,7 +90,7 @@ class Pace(Struct):
 
     @property
     def left_out(self) -> list[Times]:
-        return self._hiccups()[: (self.steady.steps + 2) // 5]
+        return self._slow_steps()[: (self.steady.steps + 2) // 5]
 
     def _warmup_steps(self) -> int:
         """The first step, and up to the last early one that was far slower than its fellows."""
@@ -105,7 +105,7 @@ class Pace(Struct):
         watched = next((place for place, times in enumerate(self.opening) if times.rated), 0)
         return max(slow, watched)
 
-    def _hiccups(self) -> list[Times]:
+    def _slow_steps(self) -> list[Times]:
         return _slowest(self.slowest + self.opening[self._warmup_steps() :])
 
 
@@ -124,4 +124,4 @@ def micro_batch_times(step: Step) -> list[dict[Part, float]]:
 
 
 def _slowest(steps: list[Times]) -> list[Times]:
-    return sorted(steps, key=lambda times: -times.step)[:MOST_HICCUPS]
+    return sorted(steps, key=lambda times: -times.step)[:MOST_SLOW_STEPS]

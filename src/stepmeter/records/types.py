@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.optim import Optimizer
 
+LAG = 2
+"""The steps by which a record is late on a GPU, or with several ranks."""
+
 
 class Part(IntEnum):
     """What a stretch of time within a step was spent on."""

@@ -10,9 +10,8 @@ from torch import Tensor
 from stepmeter.checks import check_count, check_switch
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.layer_hooks import LayerHooks, main_output, named_modules, named_weights
-from stepmeter.engine.read_back import LAG
 from stepmeter.engine.run import Run
-from stepmeter.records.types import Ending, Step, Update
+from stepmeter.records.types import LAG, Ending, Step, Update
 from stepmeter.tensorlog import Spec, Writer
 from stepmeter.tensors.log_files import (
     STEP,
