@@ -1,5 +1,6 @@
 """`Checkpoint` in scripts that also read, write or extend the trainer's own checkpoints."""
 
+import copy
 import math
 import os
 from pathlib import Path
@@ -13,7 +14,7 @@ from transformers.trainer_utils import get_last_checkpoint
 import stepmeter as sm
 from support import trainers
 from support.resuming import At, again, job, path_of, steps_in, warnings_of
-from support.toy import Toy
+from support.toy import Toy, scripted_validation, sentences
 
 EVERY_TWO = {"save_strategy": "steps", "save_steps": 2}
 
@@ -124,7 +125,7 @@ def test_a_fit_that_fails_before_its_first_step_hides_no_earlier_one(tmp_path):
     assert sm.latest_checkpoint(tmp_path) == before
 
 
-def test_a_trainers_callback_with_new_numbers_does_not_undo_a_stop(tmp_path):
+def test_a_new_callback_of_the_trainers_undoes_a_stop_and_a_new_number_does_not(tmp_path):
     class Deadline(pl.Callback):
         def __init__(self, deadline):
             self.deadline = deadline
@@ -135,3 +136,24 @@ def test_a_trainers_callback_with_new_numbers_does_not_undo_a_stop(tmp_path):
         run = again("lightning", tmp_path, sm.Checkpoint(), stopping, **others)
     assert run.column("step") == [1, 2]
     assert run.truth == []
+    others = {"trainer_callbacks": (Deadline(300), pl.Callback())}
+    assert len(again("lightning", tmp_path, sm.Checkpoint(), stopping, **others).truth) == 4
+
+
+def test_weights_that_change_at_the_end_leave_the_best_checkpoint_as_it_is(tmp_path):
+    class Averaging(transformers.TrainerCallback):
+        def on_train_end(self, *args, model, **kwargs):
+            next(model.parameters()).data.mul_(0.5)
+
+    saving, model = sm.Checkpoint(monitor="val_loss"), Toy(scripted_validation([6, 5, 4, 3, 2, 1]))
+    run = job("transformers", tmp_path, saving, model=model, val_data=sentences(4)).build()
+    run.trainer.callback_handler.callbacks.insert(0, Averaging())
+    run.run()
+    assert saving.kept.best == path_of(run, 6)
+    assert steps_in(run.run_dir) == [3, 6]
+
+
+def test_a_copy_of_a_trainer_can_resume_at_its_first_launch_too(tmp_path):
+    run = job("transformers", tmp_path, sm.Checkpoint(), scheduler=None).build()
+    copy.deepcopy(run.trainer).train(resume_from_checkpoint=True)
+    assert run.column("step") == [1, 2, 3, 4, 5, 6]

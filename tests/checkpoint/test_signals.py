@@ -10,6 +10,7 @@ import threading
 
 import pytest
 import torch
+import transformers
 from torch.utils.data import default_collate
 
 import stepmeter as sm
@@ -187,6 +188,25 @@ def test_a_long_validation_and_a_slow_save_are_waited_for(adapter, tmp_path, clo
         job(adapter, tmp_path, *callbacks, model=Toy(slow), **settings).run()
     assert (steps_in(tmp_path / "run"), clock.now > 100) == ([2], True)
     assert "SIGTERM" not in capfd.readouterr().err, "the run is silent"
+
+
+def test_a_long_predict_between_steps_is_waited_for(tmp_path, clock):
+    def slow(model, loss):
+        if not model.training:
+            terminate()
+            clock.pass_seconds(20)
+        return loss
+
+    class Predicting(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if state.global_step == 2:
+                run.trainer.predict(sentences(4))
+
+    settings = {"model": Toy(slow), "trainer_callbacks": (Predicting(),)}
+    run = job("transformers", tmp_path, sm.Checkpoint(100), **settings)
+    with pytest.raises(SystemExit, match="143"):
+        run.run()
+    assert steps_in(run.run_dir) == [2]
 
 
 @needs_glibc

@@ -18,7 +18,7 @@ from stepmeter.checkpoint.policy import SavePolicy
 from stepmeter.checkpoint.retention import Retention, Saved, including, resumable
 from stepmeter.checkpoint.scored import ScoredWeights
 from stepmeter.checkpoint.signals import Signals
-from stepmeter.checkpoint.stored_stop import stay_stopped, stored_stop
+from stepmeter.checkpoint.stored_stop import StoredStop
 from stepmeter.checkpoint.trainer_state import Kept, SaveSettings, TrainerState
 from stepmeter.checks import check_count, check_number, check_switch
 from stepmeter.engine.callback import Callback
@@ -54,7 +54,16 @@ class Checkpoint(Callback):
         ```
     """
 
-    run_attributes = ("_state", "_manager", "_tracker", "_scored", "_final", "_signals", "_settle")
+    run_attributes = (
+        "_state",
+        "_manager",
+        "_tracker",
+        "_scored",
+        "_final",
+        "_signals",
+        "_stored_stop",
+        "_settle",
+    )
 
     _manager: CheckpointManager | None = None
     _settle: Callable[[], None] | None = None
@@ -106,7 +115,8 @@ class Checkpoint(Callback):
         self._state, settings = state, state.settings
         self._begin_tracking(settings)
         self._begin_retention(settings)
-        stay_stopped(run, self._stop, settings.callbacks)
+        self._stored_stop = StoredStop(run, settings.callbacks)
+        self._stored_stop.request_again(self._stop)
         resumed = run.plan.checkpoint and layout.ANY_CHECKPOINT.fullmatch(run.plan.checkpoint.name)
         if resumed and resumed[2]:
             say_inexact(run, "it holds the weights that were scored, not all of a step's state")
@@ -176,7 +186,7 @@ class Checkpoint(Callback):
         caught = self._exit_signal = next(
             filter(None, run.ranks.gather(self._signals.received)), None
         )
-        self._stop = stored_stop(run, decision.stop_reasons)
+        self._stop = self._stored_stop.to_store(decision.stop_reasons)
         wait = boundary.final or bool(caught) or not self.asynchronous
         began = self._save_scored_weights(manager, began, wait, inside_step=False)
 
@@ -193,6 +203,8 @@ class Checkpoint(Callback):
             manager.save(record, wait, began, is_last=boundary.final)
         if boundary.final and not self.restore_best and not self._state.settings.loads_best:
             self._final.note_last_save(replace=saves)
+        # The weights may change before this step's next boundary.
+        self._score = None
         self._has_requested, self._saved_at = False, time.monotonic()
         if caught and not boundary.final:
             run.message(f"exiting at step {run.step} on {SignalName(caught).name}")

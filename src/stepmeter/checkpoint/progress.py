@@ -34,7 +34,10 @@ class Progress:
 
     @property
     def is_saving(self) -> bool:
-        return self._run.activity.part == "checkpoint" or self._is_writing()
+        """A `predict` and a trial of the Tuner count too, since they show no progress either."""
+        run = self._run
+        is_paused = run.activity.part in ("checkpoint", "validation", "startup")
+        return (is_paused and not run.validating) or self._is_writing()
 
     @property
     def timeout_seconds(self) -> float:

@@ -13,39 +13,48 @@ _TRAINERS_STOP = "a callback of the trainer asked to stop"
 _UNCOUNTED = ("MemoryReport", "SlowRankDetector")
 
 
-def stored_stop(run: Run, reasons: Sequence[str]) -> list[Any] | None:
-    """The first reason, the digest of the settings, and any further reasons."""
-    return [reasons[0], _digest(run, run.callbacks), *reasons[1:]] if reasons else None
+class StoredStop:
+    """Compares a stored stop with the settings that this launch began with."""
+
+    def __init__(self, run: Run, trainer_callbacks: Sequence[object]) -> None:
+        self._run = run
+        ours = [_described(each) for each in run.callbacks if _name(each) not in _UNCOUNTED]
+        # A number of a trainer's callback, such as a deadline, may be new at each launch.
+        self._digest = _digest(run, [*ours, *map(_name, trainer_callbacks)])
+        self._version_1_digest = _digest(run, [*ours, *map(_described, trainer_callbacks)])
+
+    def to_store(self, reasons: Sequence[str]) -> list[Any] | None:
+        """The first reason, the digest of the settings, and any further reasons."""
+        return [reasons[0], self._digest, *reasons[1:]] if reasons else None
+
+    def request_again(self, stored: list[Any] | None) -> None:
+        run = self._run
+        if stored is None or run.plan.checkpoint is None:
+            return
+        first, digest, *others = stored
+        if digest not in (self._digest, self._version_1_digest):
+            return
+        for reason in (first, *others):
+            if reason != _TRAINERS_STOP:
+                run.request_stop(reason)
+        if run.stop_reasons and run.may_stop:
+            run.message(
+                f"this run stopped at step {run.step}; to train it further, change its length or "
+                "the callback that stopped it"
+            )
 
 
-def stay_stopped(run: Run, stored: list[Any] | None, trainer_callbacks: Iterable[object]) -> None:
-    if stored is None or run.plan.checkpoint is None:
-        return
-    first, digest, *others = stored
-    # Format version 1 can have the trainer's callbacks in its digest too.
-    if digest not in (
-        _digest(run, run.callbacks),
-        _digest(run, [*run.callbacks, *trainer_callbacks]),
-    ):
-        return
-    for reason in (first, *others):
-        if reason != _TRAINERS_STOP:
-            run.request_stop(reason)
-    if run.stop_reasons and run.may_stop:
-        run.message(
-            f"this run stopped at step {run.step}; to train it further, change its length or "
-            "the callback that stopped it"
-        )
+def _digest(run: Run, callbacks: Iterable[str]) -> int:
+    settings = (run.plan.total_steps, run.plan.total_epochs, sorted(callbacks))
+    return zlib.crc32(repr(settings).encode())
 
 
-def _digest(run: Run, callbacks: Iterable[object]) -> int:
-    """Changes with the run's length, with its callbacks, and with the numbers given to them."""
-    names = ((type(each).__name__, each) for each in callbacks)
-    settings = sorted(f"{name}{_numbers(each)}" for name, each in names if name not in _UNCOUNTED)
-    return zlib.crc32(repr((run.plan.total_steps, run.plan.total_epochs, settings)).encode())
+def _name(callback: object) -> str:
+    return type(callback).__name__
 
 
-def _numbers(callback: object) -> list[float]:
+def _described(callback: object) -> str:
+    """Its name, and the numbers that it was given."""
     names = inspect.signature(type(callback).__init__).parameters
     values = (getattr(callback, name, None) for name in names)
-    return [value for value in values if isinstance(value, int | float)]
+    return f"{_name(callback)}{[value for value in values if isinstance(value, int | float)]}"

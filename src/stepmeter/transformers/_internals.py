@@ -6,7 +6,7 @@ A path starts at the object that its group names. `check` looks them up before t
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from functools import wraps
+from functools import partial, wraps
 from importlib import import_module
 from types import FrameType
 from typing import Any
@@ -151,6 +151,11 @@ def call_when_added(action: Callable[[Trainer, TrainerCallback], None]) -> None:
         action(trainer, trainer.callback_handler.callbacks[-1])
 
     AtImport.add_callback.replace(Trainer, Patches(), add_callback)
+
+
+def wrap_train(trainer: Trainer, wrapper: Callable[..., Any]) -> None:
+    """Unlike the other patches, this one goes along into a copy, as the `Monitor` does."""
+    Lasting.train.set(trainer, partial(wrapper, trainer, Lasting.train.get(trainer)))
 
 
 def register(report_to: type[TrainerCallback], default: type[TrainerCallback] | None) -> None:

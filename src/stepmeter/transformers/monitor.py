@@ -3,7 +3,6 @@
 import atexit
 import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from transformers import Trainer, TrainerCallback
@@ -11,7 +10,6 @@ from transformers import Trainer, TrainerCallback
 from stepmeter.checkpoint.callback import has_checkpoint
 from stepmeter.engine.counting import length_of
 from stepmeter.engine.engine import Engine
-from stepmeter.engine.patches import Patches
 from stepmeter.monitor import BaseMonitor
 from stepmeter.transformers import _internals
 from stepmeter.transformers.hub import guard_pushes
@@ -32,7 +30,7 @@ class Monitor(BaseMonitor, TrainerCallback):
         guard_pushes(trainer)
         if getattr(trainer.train, "func", None) != self._train:
             # No hook tells of an exception, so `train` itself is wrapped.
-            _internals.Lasting.train.wrap(trainer, Patches(), partial(self._train, trainer))
+            _internals.wrap_train(trainer, self._train)
 
     def on_init_end(self, *args: Any, **kwargs: Any) -> None:
         if (trainer := _internals.calling_trainer(self)) is not None:

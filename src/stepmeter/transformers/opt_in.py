@@ -2,12 +2,10 @@
 
 import inspect
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
-from stepmeter.engine.patches import Patches
 from stepmeter.engine.ranks import Ranks
 from stepmeter.launch import auto_resume, environment
 from stepmeter.transformers import _internals
@@ -33,7 +31,7 @@ class OptIn(TrainerCallback):
         handler = trainer.callback_handler
         # A new list, because the Trainer is going through the old one.
         handler.callbacks = [each for each in handler.callbacks if not isinstance(each, OptIn)]
-        _internals.Lasting.train.wrap(trainer, Patches(), partial(self._train, trainer))
+        _internals.wrap_train(trainer, self._train)
 
     def _train(self, trainer: Trainer, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         monitor = self.monitor

@@ -48,13 +48,14 @@ class ProgressBar(Callback):
         self._began = time.monotonic()
         self._phase: Mapping[str, Any] | None = None
         self._latest: Step | None = None
+        self._second_step = run.first_step + 2
         self._baseline = self._after_first = self._work()
         self._paused_before = self.run.totals.paused_seconds + run.plan.preview_seconds
         self._pause_per_step = self._paused = 0.0
 
     def on_step_end(self, step: Step) -> None:
         # The first step holds warm-up and compilation, which say nothing of the time to come.
-        if step.step <= self.run.first_step + 2:
+        if step.step <= self._second_step:
             self._baseline, self._after_first = self._after_first, self._work()
         self._latest = step
 
