@@ -59,12 +59,12 @@ def test_the_buffers_are_pinned():
 @pytest.mark.gpu
 def test_a_save_adds_no_device_memory(adapter, tmp_path):
     class Before(sm.Callback):
-        def save_if_due(self, boundary):
+        def on_checkpoint(self, decision):
             torch.cuda.reset_peak_memory_stats()
             self.bytes = torch.cuda.memory_allocated()
 
     class After(sm.Callback):
-        def save_if_due(self, boundary):
+        def on_checkpoint(self, decision):
             added.append(torch.cuda.max_memory_allocated() - before.bytes)
 
     added, before = [], Before()

@@ -63,7 +63,7 @@ def test_a_signal_to_the_whole_job_saves_a_step_that_still_needs_batches(adapter
         return default_collate(samples)
 
     class Note(sm.Callback):
-        def save_if_due(self, boundary):
+        def checkpoint_due(self, boundary):
             (tmp_path / f"step {self.run.step}").touch()
 
     def main():

@@ -69,12 +69,12 @@ def test_one_batch_without_an_update_is_no_fault(kind, tmp_path):
 
 
 def in_loop(directory, train_on, accumulate=1):
-    """Calls `train_on(loop, index)` for 16 batches, and gives the number of steps."""
+    """Calls `train_on` for 16 batches, and gives the number of steps."""
     model, scheduler = torch.nn.Linear(1, 1), sm.LearningRateScheduler(Linear(0.4))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with Loop(model, optimizer, scheduler, run_dir=directory, accumulate=accumulate) as loop:
         for index, _ in enumerate(loop.batches(torch.ones(16, 1))):
-            train_on(loop, index)
+            train_on(loop, index, model, optimizer)
     return len(read_csv(directory / "steps.csv"))
 
 
@@ -83,20 +83,20 @@ def in_loop(directory, train_on, accumulate=1):
     [(1, (0, 2, 4), False, 13), (2, (1, 4, 7), False, 7), (1, (0, 2, 4), True, 13)],
 )
 def test_skipped_batches_are_no_fault(accumulate, skipped, own_backward, steps, tmp_path, capsys):
-    def train_on(loop, index):
+    def train_on(loop, index, model, optimizer):
         if index not in skipped:
-            (torch.Tensor.backward if own_backward else loop.backward)(loop.model.bias.sum())
+            (torch.Tensor.backward if own_backward else loop.backward)(model.bias.sum())
             if loop.step_due:
-                loop.optimizers[0].step()
+                optimizer.step()
 
     assert in_loop(tmp_path, train_on, accumulate) == steps
     assert ("never reach its end" in capsys.readouterr().err) == own_backward
 
 
 def test_several_closures_on_one_batch_are_no_fault(tmp_path):
-    def train_on(loop, index):
+    def train_on(loop, index, model, optimizer):
         for _ in range(2):
-            loop.optimizers[0].step(lambda: loop.backward(loop.model.bias.sum()))
+            optimizer.step(lambda: loop.backward(model.bias.sum()))
 
     assert in_loop(tmp_path, train_on) == 16
 

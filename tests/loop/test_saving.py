@@ -80,13 +80,17 @@ def test_a_sharded_model_is_saved_whole_and_resumes_exactly(tmp_path):
 def test_the_scaler_is_resumed(tmp_path):
     first = job("loop", tmp_path, sm.Checkpoint(), precision="fp16").run()
     second = job("loop", tmp_path, precision="fp16", resume=path_of(first, 6)).run()
-    assert second.monitor.backend.state_dict() == first.monitor.backend.state_dict()
-    assert second.monitor.backend.state_dict() != torch.amp.GradScaler("cpu").state_dict()
+    assert second.scaler.state_dict() == first.scaler.state_dict()
+    assert second.scaler.state_dict() != torch.amp.GradScaler("cpu").state_dict()
 
 
 def test_state_that_could_not_be_loaded_is_refused_at_the_first_save(tmp_path):
-    run = job("loop", tmp_path, sm.Checkpoint()).build()
-    run.monitor.keep["scheduler"].history = np.zeros(2)
+    def with_an_array(optimizer):
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        scheduler.history = np.zeros(2)
+        return scheduler
+
+    run = job("loop", tmp_path, sm.Checkpoint(), scheduler=with_an_array)
     with pytest.raises(OSError, match=r"would refuse .*numpy"):
         run.run()
     assert sm.latest_checkpoint(run.run_dir) is None

@@ -269,7 +269,7 @@ def _loop(job):
         model = torch.nn.parallel.DistributedDataParallel(model)
         sampler = torch.utils.data.DistributedSampler(job.data, shuffle=job.shuffle)
         loader = DataLoader(job.data, job.batch_size, sampler=sampler, collate_fn=job.collate)
-    scaler = torch.amp.GradScaler(job.device, enabled=job.precision == "fp16")
+    scaler = job.scaler = torch.amp.GradScaler(job.device, enabled=job.precision == "fp16")
     dtype = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}[job.precision]
     callbacks = list(job.callbacks)
     if job.val_data is not None:
