@@ -30,6 +30,7 @@ import stepmeter as sm
 
 WARM_UP = 300
 STOCK_SHARE = {"Lightning": 1 / 10, "Hugging Face": 1 / 3}
+TRACEML_SHARE = {"Lightning": 0.4, "Hugging Face": 0.3}
 TRACEML = {
     "Lightning": ("lightning", "TraceMLCallback"),
     "Hugging Face": ("huggingface", "TraceMLTrainerCallback"),
@@ -122,7 +123,7 @@ def report(trainer: str, added: dict[str, float]) -> None:
         if variant == "steered":
             note = f"{microseconds / ours - 1:+.0%} on Monitor (target: at most +15%)"
         elif variant in ("TraceML", "stock"):
-            target = 0.5 if variant == "TraceML" else STOCK_SHARE[trainer]
+            target = (TRACEML_SHARE if variant == "TraceML" else STOCK_SHARE)[trainer]
             note = f"Monitor adds {ours / microseconds:.2f} of this (target: at most {target:.2f})"
         print(f"  {variant:<9} adds {microseconds:6.0f} µs  {note}")
 
