@@ -36,6 +36,8 @@ class Saved(NamedTuple):
 
 @dataclass(frozen=True)
 class Retention:
+    """Keeps the newest, the best, every so many steps, and what the trainer would have kept."""
+
     last: int | None
     """`None` keeps all."""
     best: int = 1

@@ -14,6 +14,8 @@ VERBOSITIES: tuple[Verbosity, ...] = get_args(Verbosity)
 
 
 class Console:
+    """Prints above the progress bar, as much as the verbosity allows."""
+
     def __init__(self, verbosity: Verbosity) -> None:
         self._level = VERBOSITIES.index(verbosity)
 

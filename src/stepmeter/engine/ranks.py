@@ -16,6 +16,8 @@ _PARTING_SECONDS = 0.05
 
 
 class Ranks:
+    """Collectives for numbers and small objects. In one process they communicate nothing."""
+
     def __init__(self, rank: int, world_size: int, device: torch.device) -> None:
         if world_size > 1 and not dist.is_initialized():
             raise RuntimeError(

@@ -11,6 +11,8 @@ from stepmeter.store.secrets import safe_name
 
 
 class Scalars:
+    """Averages what is recorded under one name within a step, or within a validation."""
+
     def __init__(self, keep: Keep) -> None:
         self._keep = keep
         self.by_step: dict[int, Means] = {}

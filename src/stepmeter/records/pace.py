@@ -54,6 +54,8 @@ class Times(Struct, array_like=True):
 
 
 class Pace(Struct):
+    """The steps' times, split into warm-up, steady steps and the few slowest."""
+
     total: Times = field(default_factory=Times)
     opening: list[Times] = []
     """This attempt's first steps, any of which may turn out to be warm-up."""

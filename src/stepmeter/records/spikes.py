@@ -12,6 +12,8 @@ _LEAST_RELATIVE_DEVIATION = 1e-3
 
 
 class SpikeDetector:
+    """Compares each value with the mean and the deviation of a window of earlier ones."""
+
     def __init__(self, history: Iterable[float] = ()) -> None:
         self.history = deque(history, maxlen=WINDOW)
         self._recount()

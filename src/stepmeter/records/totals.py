@@ -24,6 +24,8 @@ LEDGER = (
 
 
 class Mean(Struct):
+    """A running mean."""
+
     total: float = 0.0
     count: int = 0
 
@@ -61,6 +63,8 @@ class Work(Struct):
 
 
 class Reading(Struct):
+    """A metric's value, and the step at which it was taken."""
+
     value: float
     step: int
 

@@ -29,6 +29,8 @@ Place = Callable[[str], Path | None]
 
 
 class AppendLog:
+    """One log as the training thread sees it: a buffer that is handed to the `LogWriter`."""
+
     def __init__(self, name: str, mark: Mark, writer: "LogWriter") -> None:
         """`mark` describes what the file holds already."""
         self.name = name
