@@ -153,6 +153,17 @@ def test_a_file_with_a_checkpoints_name_stays_and_is_not_resumed_from(tmp_path):
     assert (run.run_dir / "checkpoint-3.ckpt").read_text() == "mine"
 
 
+@pytest.mark.parametrize("resumes", [False, True])
+@pytest.mark.parametrize("kind", ["lightning", "loop"])
+def test_a_file_with_the_name_of_a_deleted_checkpoint_stays(kind, resumes, tmp_path):
+    first = job(kind, tmp_path, sm.Checkpoint(keep_last=1)).run()
+    assert steps_in(first.run_dir) == [6]
+    torch.save("mine", mine := path_of(first, 3))
+    resume = str(path_of(first, 6)) if resumes else None
+    job(kind, tmp_path, sm.Checkpoint(4, keep_last=1), resume=resume, steps=12).run()
+    assert torch.load(mine) == "mine"
+
+
 def test_a_checkpoint_that_the_user_has_written_over_is_not_deleted(tmp_path):
     over = At(5, lambda run: (run.dir / "checkpoint-3.ckpt").write_text("mine"))
     run = job("loop", tmp_path, sm.Checkpoint(asynchronous=False), over, epochs=4).run()
@@ -305,6 +316,9 @@ def test_no_sequence_of_launches_loses_a_file_that_it_keeps_without_stepmeter(
         saved = [path for path in plain.glob("checkpoint-*") if is_resumable(path)]
         newest = max(saved, key=step_in, default=None) if each["resumes"] else None
         arguments = each | {"seed": seed, "resume": newest and newest.name}
+        if newest:
+            # Resumed at its end, a plain Trainer takes one step too many, and saves that one.
+            arguments["steps"] = max(each["steps"], step_in(newest) + 1)
         children = [
             Child(lambda a=arguments: launch(trainer, plain.parent, **a | {"ours": "nothing"})),
             Child(lambda a=arguments: launch(trainer, ours.parent, **a)),

@@ -128,7 +128,7 @@ class Storage:
                 copy = self._trainers / path.name
                 if copy.exists() and signature(copy) in made.signatures:
                     commit.discard(copy)
-            if made is not None or path.name not in index.made:
+            if made is not None or index.began_after(path):
                 # The Trainer deletes its own folders with whatever they hold.
                 commit.discard(path, None if made is None or made.for_trainer else made.files)
             if not path.exists() and path.name in index.made:

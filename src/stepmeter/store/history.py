@@ -112,7 +112,8 @@ class History:
             else:
                 # From a release without an index. A folder may be one that the Trainer asked for.
                 logged = saved_names(self._path) if logged is None else logged
-                is_ours = name in logged and not (path / "trainer_state.json").exists()
+                is_ours = name in logged and index.began_after(path)
+                is_ours = is_ours and not (path / "trainer_state.json").exists()
             if is_ours:
                 self._strays.append(name)
 
@@ -233,7 +234,8 @@ class History:
                 is_inside = checkpoint.is_relative_to(home)
                 resumed = str(checkpoint.relative_to(home) if is_inside else checkpoint)
         if (earlier, resumed) != (index.earlier, index.resumed):
-            Index(index.made, earlier, resumed, origin.step).write(self._path)
+            index.earlier, index.resumed, index.resumed_step = earlier, resumed, origin.step
+            index.write(self._path)
 
     def _copy(self, name: str) -> None:
         # Under another name for now, since a piece may be in the file that it replaces.

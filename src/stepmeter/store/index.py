@@ -37,6 +37,8 @@ class Index(Struct):
     resumed: str | None = None
     """The checkpoint that this run went on from, if it has another folder or name than ours."""
     resumed_step: int = 0
+    first_step: int | None = None
+    """The lowest step that has ever been in `made`."""
 
     @classmethod
     def read(cls, run_dir: Path) -> "Index":
@@ -54,6 +56,13 @@ class Index(Struct):
         made = self.made.get(path.name)
         return made if made is not None and signature(path) in made.signatures else None
 
+    def began_after(self, path: Path) -> bool:
+        """Whether `path` can be ours without an entry, as in a run of a release without an index.
+
+        At a later step, a name without an entry is one that we have deleted, and others may use.
+        """
+        return self.first_step is None or step_of(path) < self.first_step
+
     def is_earlier(self, path: Path) -> bool:
         return path.name in self.earlier and self.earlier[path.name] == signature(path)
 
@@ -62,6 +71,8 @@ class Index(Struct):
         files = (path.relative_to(content).as_posix() for path in content.rglob("*"))
         self.made[name] = Made([*before, signature(content)], for_trainer, sorted(files))
         self.earlier.pop(name, None)
+        if self.began_after(Path(name)):
+            self.first_step = step_of(Path(name))
 
 
 def signature(checkpoint: Path) -> int:
