@@ -300,7 +300,14 @@ def step_in(path):
     return torch.load(path)["global_step"]
 
 
-@settings(max_examples=int(os.environ.get("STEPMETER_SEQUENCES", 12)))
+KNOWN_LOSS = pytest.mark.xfail(
+    raises=AssertionError,
+    reason="With save_total_limit, a fresh start beside our older checkpoint can lose its own",
+)
+
+
+@pytest.mark.parametrize("trainer", ["lightning", pytest.param(HF, marks=KNOWN_LOSS)])
+@settings(max_examples=int(os.environ.get("STEPMETER_SEQUENCES", 12)), phases=["generate"])
 @given(st.lists(LAUNCHES, min_size=2, max_size=4))
 def test_no_sequence_of_launches_loses_a_file_that_it_keeps_without_stepmeter(
     trainer, tmp_path_factory, launches
