@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
+from stepmeter.analysis.advice import advice
+from stepmeter.analysis.cost import Cost
 from stepmeter.records.pace import Pace, Times
 from stepmeter.records.totals import PauseTimes, Totals
 from stepmeter.text import counted, duration, milliseconds
@@ -28,75 +30,11 @@ _FAIR_GENERATION_SHARE = 0.5
 _LEAST_LONE_VALIDATION_SHARE = 1 / 3
 
 
-_ANY = ""
-# The setting to try against each cost, in each trainer's own words.
-_ADVICE = {
-    "data": {
-        "transformers": "dataloader_num_workers={workers}, or less work for each sample",
-        _ANY: "DataLoader(num_workers={workers}, persistent_workers=True), or less work for each "
-        "sample",
-    },
-    "padding": {
-        "transformers": 'train_sampling_strategy="group_by_length" and a collator that pads to '
-        "the longest sample, or packing",
-        _ANY: "a batch_sampler that groups by length and a collate_fn that pads to the longest "
-        "sample, or packing",
-    },
-    "generation": {
-        _ANY: "fewer or shorter completions, training on each several times, or faster reward "
-        "functions"
-    },
-    "scoring": {_ANY: "faster reward functions (batch, cache or parallelize them)"},
-    "validation": {
-        "lightning": "Trainer(val_check_interval={batches}, check_val_every_n_epoch=None), or "
-        "limit_val_batches",
-        "transformers": 'eval_strategy="steps" with eval_steps={steps}, or a smaller eval_dataset',
-        _ANY: "sm.Validation(..., every_steps={steps}), or fewer validation samples",
-    },
-    "checkpoint": {
-        "lightning": "ModelCheckpoint(every_n_train_steps={steps}), or asynchronous saves with "
-        "sm.Checkpoint",
-        "transformers": 'save_strategy="steps" with save_steps={steps}, or asynchronous saves '
-        "with sm.Checkpoint",
-        _ANY: "sm.Checkpoint(every_steps={steps}), or a faster disk",
-    },
-    "lost": {
-        "lightning": "a lower ModelCheckpoint(every_n_train_steps=...), or "
-        "sm.Checkpoint(every_seconds=...)",
-        "transformers": "a lower save_steps, or sm.Checkpoint(every_seconds=...)",
-        _ANY: "saving more often, with sm.Checkpoint(every_seconds=...)",
-    },
-    "other": {
-        "lightning": 'Trainer(profiler="simple") to find the slow hook, or a higher '
-        "log_every_n_steps",
-        "transformers": "a higher logging_steps; time your callbacks with monitor.section(name)",
-        _ANY: "timing the rest of the loop and your callbacks with loop.section(name)",
-    },
-    "straggler in data": {_ANY: "checking the disk, CPU cores and loader workers of rank {rank}"},
-    "straggler in other": {_ANY: "less logging and other work that only rank {rank} does"},
-    "straggler in compute": {
-        _ANY: "batches of equal length on all ranks; check what else uses rank {rank}'s device"
-    },
-    "thermal throttling": {_ANY: "better cooling; see nvidia-smi -q -d TEMPERATURE,PERFORMANCE"},
-    "power throttling": {_ANY: "a higher power limit; see nvidia-smi -q -d POWER,PERFORMANCE"},
-    "other throttling": {_ANY: "releasing locked clocks; see nvidia-smi -q -d CLOCK,PERFORMANCE"},
-}
-
-
-class _Finding(NamedTuple):
-    """One avoidable cost, with the `seconds` that removing it could save."""
-
-    cause: str
-    seconds: float
-    evidence: str
-    advice: str | None
-
-
 def verdict(totals: Totals, trainer: str) -> dict[str, Any]:
     """`seconds` is the time that could be saved. Lesser causes are listed under `also`."""
     if totals.pace.usual.steps < LEAST_STEPS:
         cause = "compute" if totals.steps.amount else "startup"
-        findings = [_Finding(cause, 0.0, "too few steps after warm-up to judge", None)]
+        findings = [Cost(cause, 0.0, "too few steps after warm-up to judge", None)]
     else:
         findings = _CostAnalysis(totals, trainer).findings()
     first, *others = (finding._asdict() for finding in findings)
@@ -119,7 +57,7 @@ class _CostAnalysis:
         pauses = self._validating_seconds + _recurring(totals.saves)
         self._all_seconds = self._stepping_seconds + pauses + totals.seconds["lost"]
 
-    def findings(self) -> list[_Finding]:
+    def findings(self) -> list[Cost]:
         totals = self._totals
         found = [
             *self._stall("data", _FREE_DATA_MS, "waiting for data"),
@@ -136,7 +74,7 @@ class _CostAnalysis:
         found = [each for each in found if each.seconds >= LEAST_SHARE * self._all_seconds > 0]
         return sorted(found, key=lambda each: -each.seconds) or [self._no_avoidable_cost()]
 
-    def _no_avoidable_cost(self) -> _Finding:
+    def _no_avoidable_cost(self) -> Cost:
         totals = self._totals
         beside = {name: totals.seconds[name] for name in ("validation", "checkpoint", "lost")}
         opening = {"startup": totals.seconds["startup"], "warm-up": totals.pace.warmup.step / 1e3}
@@ -149,9 +87,9 @@ class _CostAnalysis:
             evidence = f"no recurring cost stands out, but {one_off} took longer than the steps"
         elif opening[largest] > totals.wall_seconds / 2:
             evidence = f"the steps are compute-bound; {largest} took most of this short run"
-        return _Finding("compute", 0.0, evidence, None)
+        return Cost("compute", 0.0, evidence, None)
 
-    def _stall(self, part: str, free_ms: float, doing: str) -> Iterator[_Finding]:
+    def _stall(self, part: str, free_ms: float, doing: str) -> Iterator[Cost]:
         stall_ms = getattr(self._usual, part) / self._usual.steps
         avoidable_ms = stall_ms - free_ms * self._totals.pace.micro_batches
         slow = self._totals.slow_rank
@@ -161,9 +99,9 @@ class _CostAnalysis:
         if (seconds := avoidable_ms * self._steps / 1e3) >= _LEAST_STALL_SECONDS:
             evidence = f"{self._of_a_step(stall_ms)} is spent {doing}"
             workers = max(2 * (self._totals.loader_workers or 0), 4)
-            yield _Finding(part, seconds, evidence, _advice(part, self._trainer, workers=workers))
+            yield Cost(part, seconds, evidence, advice(part, self._trainer, workers=workers))
 
-    def _generation(self) -> Iterator[_Finding]:
+    def _generation(self) -> Iterator[Cost]:
         totals, usual = self._totals, self._usual
         avoidable_ms = usual.generation - _FAIR_GENERATION_SHARE * usual.compute
         if (seconds := avoidable_ms * self._seconds_per_ms) < _LEAST_STALL_SECONDS:
@@ -175,12 +113,12 @@ class _CostAnalysis:
         if scoring >= 0.005:
             evidence += f", {scoring:.0%} of that in the reward functions"
         topic = "scoring" if scoring > 0.5 else "generation"
-        yield _Finding("generation", seconds, evidence, self._own_advice(topic))
+        yield Cost("generation", seconds, evidence, self._own_advice(topic))
 
     def _own_advice(self, topic: str) -> str:
-        return self._totals.advice.get(topic) or _advice(topic, self._trainer)
+        return self._totals.advice.get(topic) or advice(topic, self._trainer)
 
-    def _padding(self) -> Iterator[_Finding]:
+    def _padding(self) -> Iterator[Cost]:
         totals, usual = self._totals, self._usual
         if totals.units.total is None or not totals.padded_units:
             return
@@ -188,11 +126,9 @@ class _CostAnalysis:
             passes_ms = usual.forward + usual.backward if usual.backward > 0 else usual.other
             evidence = f"{share:.0%} of the positions computed are padding"
             seconds = share * passes_ms * self._seconds_per_ms
-            yield _Finding("padding", seconds, evidence, self._own_advice("padding"))
+            yield Cost("padding", seconds, evidence, self._own_advice("padding"))
 
-    def _pause(
-        self, cause: str, pauses: PauseTimes, recurring: float, noun: str
-    ) -> Iterator[_Finding]:
+    def _pause(self, cause: str, pauses: PauseTimes, recurring: float, noun: str) -> Iterator[Cost]:
         seconds = recurring - _FAIR_PAUSE_SHARE * self._stepping_seconds
         if seconds < _LEAST_PAUSE_SECONDS or not self._step_ms:
             return
@@ -201,23 +137,23 @@ class _CostAnalysis:
         evidence = (
             f"{counted(pauses.count, noun)} took {duration(pauses.seconds)}, {share:.0%} of the run"
         )
-        setting = _advice(
+        setting = advice(
             cause,
             "stepmeter" if pauses.by_stepmeter else self._trainer,
             steps=fair_steps,
             batches=fair_steps * self._totals.pace.micro_batches,
         )
-        yield _Finding(cause, seconds, evidence, setting)
+        yield Cost(cause, seconds, evidence, setting)
 
-    def _lost(self) -> Iterator[_Finding]:
+    def _lost(self) -> Iterator[Cost]:
         totals = self._totals
         if (seconds := totals.seconds["lost"]) >= _LEAST_PAUSE_SECONDS:
             restarts = counted(totals.attempts - 1, "restart")
             evidence = f"{restarts} threw away {duration(seconds)} of work"
             owner = "stepmeter" if totals.saves.by_stepmeter else self._trainer
-            yield _Finding("lost", seconds, evidence, _advice("lost", owner))
+            yield Cost("lost", seconds, evidence, advice("lost", owner))
 
-    def _hardware(self) -> Iterator[_Finding]:
+    def _hardware(self) -> Iterator[Cost]:
         slow, throttling = self._totals.slow_rank, self._totals.throttling
         if throttling is not None:
             seconds = throttling.slowdown * self._usual.compute * self._seconds_per_ms
@@ -225,8 +161,8 @@ class _CostAnalysis:
                 f"the GPU of rank {throttling.rank} lost {throttling.slowdown:.0%} of its clock "
                 f"rate (reason: {throttling.reason})"
             )
-            setting = _advice(f"{throttling.reason} throttling", self._trainer)
-            yield _Finding("throttling", seconds, evidence, setting)
+            setting = advice(f"{throttling.reason} throttling", self._trainer)
+            yield Cost("throttling", seconds, evidence, setting)
             explains_it = slow is not None and slow.rank == throttling.rank
             if explains_it and seconds >= LEAST_SHARE * self._all_seconds:
                 return
@@ -236,16 +172,11 @@ class _CostAnalysis:
                 f"by {self._of_a_step(slow.late_ms)}"
             )
             topic = f"straggler in {slow.phase if slow.phase in ('data', 'other') else 'compute'}"
-            setting = _advice(topic, self._trainer, rank=slow.rank)
-            yield _Finding("straggler", seconds, evidence, setting)
+            setting = advice(topic, self._trainer, rank=slow.rank)
+            yield Cost("straggler", seconds, evidence, setting)
 
     def _of_a_step(self, part_ms: float) -> str:
         return f"{milliseconds(part_ms)} ms of each {milliseconds(self._step_ms)} ms step"
-
-
-def _advice(topic: str, trainer: str, **values: int) -> str:
-    settings = _ADVICE[topic]
-    return settings.get(trainer, settings[_ANY]).format(**values)
 
 
 def _representative_steps(pace: Pace) -> Times:

@@ -76,6 +76,9 @@ class Callback:
     def on_refresh(self) -> None:
         """A moment to redraw or poll: often, but not each step, and not alike on all ranks."""
 
+    def on_request(self, request: object) -> None:
+        """Some rank has called `run.request`. All ranks hear it between the same two steps."""
+
     def validation_due(self, boundary: Boundary) -> Callable[[], Mapping[str, Any]] | None:
         """Return a function that computes metrics to have it run, on all ranks, as a validation."""
         return None

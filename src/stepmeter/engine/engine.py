@@ -18,6 +18,7 @@ from stepmeter.engine.callback import Callback
 from stepmeter.engine.console import Console, Verbosity
 from stepmeter.engine.counting import Counting
 from stepmeter.engine.device import Queue
+from stepmeter.engine.helper_thread import HelperThread
 from stepmeter.engine.hooks import Hooks
 from stepmeter.engine.learning_rates import LearningRates
 from stepmeter.engine.logged import LoggedMetrics
@@ -57,6 +58,9 @@ class Engine:
         self.status = Status(plan)
         self._requests = Requests()
         self.hooks = Hooks(callbacks, Callback, lambda text: self.run.warn(text))
+        self._helper_thread = HelperThread(
+            lambda error: self.run.console.warn(f"a background task failed: {error!r}")
+        )
         parts = RunParts(
             status=self.status,
             requests=self._requests,
@@ -68,6 +72,7 @@ class Engine:
             counting=counting,
             trainer=adapter,
             callbacks=callbacks,
+            helper_thread=self._helper_thread,
             flush=self._flush_arrived,
             abort=self.finish,
         )
@@ -149,6 +154,8 @@ class Engine:
             or requests.stop_reasons
             or requests.agreed_stop
             or requests.metrics
+            or requests.others
+            or requests.agreed_others
         ):
             self._pass_boundary(drained=False)
 
@@ -160,6 +167,7 @@ class Engine:
         if data_ended:
             self.recorder.drain()
             status.completed_epochs = status.epoch
+            self._deliver_requests()
             self._validate(Boundary(epoch_ended=True, final=self._is_final(epoch_ended=True)))
             self._report_epoch(complete=True)
         elif self.is_over:
@@ -311,6 +319,7 @@ class Engine:
             if cause is None and not status.directory.history.moves_steps:
                 status.directory.take_over()
             attempt(status.directory.close)
+        self._helper_thread.stop()
         raised = failures.pop(0) if failures and error is None else None
         for failure in failures:
             self.run.console.warn(f"while ending the run: {failure!r}")
@@ -328,10 +337,22 @@ class Engine:
 
     def _pass_boundary(self, drained: bool, final: bool = False) -> None:
         """`drained` says that no step is in flight, so that requests can be counted at no cost."""
+        # A stop or a save that a request leads to is to come at this very step.
+        drained |= self._deliver_requests()
         boundary = Boundary(final=final or self._is_final())
         self._validate(boundary)
         validated, self._validated = self._validated, False
         self._decide(boundary, drained or validated)
+
+    def _deliver_requests(self) -> bool:
+        requests = self._requests
+        if not (requests.agreed_others if self._ranks.world_size > 1 else requests.others):
+            return False
+        for of_rank in self._ranks.gather(requests.take_others()):
+            for request in of_rank:
+                for hook in self.hooks.request:
+                    hook(request)
+        return True
 
     def _validate(self, boundary: Boundary) -> None:
         for hook in self.hooks.validation_due:

@@ -27,6 +27,7 @@ class Hooks:
     scalars: list[Hook]
     event: list[Hook]
     refresh: list[Hook]
+    request: list[Hook]
     validation_due: list[Hook]
     validation_begin: list[Hook]
     validation_batches_end: list[Hook]

@@ -264,9 +264,9 @@ class Recorder:
         """Wait for the oldest step that is in flight."""
         arrived = self.read_back.receive()
         self.delivery.arrived.append(arrived)
-        stops, saves = arrived.sums[STOP_REQUESTS:]
-        if stops or saves:
-            self._requests.count_votes(stops or self._requests.agreed_stop, saves)
+        stops, saves, others = arrived.sums[STOP_REQUESTS:]
+        if stops or saves or others:
+            self._requests.count_votes(stops or self._requests.agreed_stop, saves, others)
 
     def flush(self, wait: bool) -> None:
         status = self.status

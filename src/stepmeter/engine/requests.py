@@ -1,5 +1,6 @@
 """Everything that callbacks ask of a run. The engine reads it, and nothing calls the engine."""
 
+from collections import deque
 from dataclasses import dataclass
 
 from stepmeter.schedules import Schedule
@@ -28,15 +29,23 @@ class Requests:
         self.save = False
         self.rate = RateRequest()
         self.metrics: list[str] = []
+        self.others: deque[object] = deque()
+        """Those for `on_request`. Any thread may add one."""
         self.agreed_stop = False
         self.agreed_save = False
+        self.agreed_others = False
 
     def take_votes(self) -> list[float]:
-        """For an all-reduce. A stop is voted for until it is withdrawn, and a save once."""
+        """For an all-reduce. A save is voted for once, and the rest for as long as they stand."""
         if save := self.save:
             self.save = False
-        return [float(bool(self.stop_reasons)), float(save)]
+        return [float(bool(self.stop_reasons)), float(save), float(bool(self.others))]
 
-    def count_votes(self, stops: float, saves: float) -> None:
+    def count_votes(self, stops: float, saves: float, others: float) -> None:
         self.agreed_stop = bool(stops)
         self.agreed_save |= bool(saves)
+        self.agreed_others |= bool(others)
+
+    def take_others(self) -> list[object]:
+        self.agreed_others = False
+        return [self.others.popleft() for _ in range(len(self.others))]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from stepmeter.engine.clock import HostClock
 from stepmeter.engine.console import Console
 from stepmeter.engine.counting import Counting
+from stepmeter.engine.helper_thread import HelperThread, Task
 from stepmeter.engine.hooks import Hooks
 from stepmeter.engine.plan import Plan
 from stepmeter.engine.ranks import Ranks
@@ -67,6 +68,7 @@ class RunParts(NamedTuple):
     counting: Counting
     trainer: TrainerView
     callbacks: Sequence[Any]
+    helper_thread: HelperThread
     flush: Callable[[], None]
     abort: Callable[[BaseException], None]
 
@@ -258,6 +260,13 @@ class Run:
         """Have `Checkpoint` save on all ranks at one step."""
         self._parts.requests.save = True
 
+    def request(self, request: object) -> None:
+        """Have `on_request` give this small, picklable object to the callbacks of all ranks.
+
+        Any thread of any rank may call it. It arrives within three steps.
+        """
+        self._parts.requests.others.append(request)
+
     def request_metric(self, name: str) -> None:
         """Have `on_logged` give a training metric before the next step. Call it on all ranks.
 
@@ -352,6 +361,14 @@ class Run:
 
     def remove_callback(self, callback: Any) -> None:
         self._parts.hooks.remove(callback)
+
+    def poll(self, task: Task) -> None:
+        """Call `task` on this rank's helper thread: now, and after the seconds that it returns.
+
+        It is dropped when it returns `None` or raises, and at the run's end. Tasks share the
+        thread, so none may wait for long. To have one called sooner, pass it again.
+        """
+        self._parts.helper_thread.add(task)
 
     def state_dict(self) -> dict[str, Any]:
         """What a resume at this step needs. Call it in `on_checkpoint`."""

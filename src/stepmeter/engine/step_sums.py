@@ -14,8 +14,8 @@ Keep = Callable[[Tensor], Value]
 # Places in the vector that is summed over ranks. A NaN count means "could not be counted".
 LOSS, LOSS_WEIGHT, NORM_SQUARED, NORM_WEIGHT = range(4)
 SAMPLES, UNITS, PADDED_UNITS, SOURCE_UNITS, FLOPS = range(4, 9)
-STOP_REQUESTS, SAVE_REQUESTS = range(9, 11)
-VECTOR_SIZE = 11
+STOP_REQUESTS, SAVE_REQUESTS, OTHER_REQUESTS = range(9, 12)
+VECTOR_SIZE = 12
 
 _DATA, _FORWARD, _BACKWARD, _OPTIMIZER, _OTHER, _PAUSE, _GENERATION = Part
 _PARTS = len(Part)

@@ -133,6 +133,12 @@ class SaveDecision(Struct, frozen=True):
     trainers_best: bool = False
 
 
+class ProfileRequest(Struct, frozen=True):
+    """For `run.request`: capture the next steps with torch.profiler."""
+
+    steps: int = 3
+
+
 class Activity(Struct, frozen=True):
     """Where the training thread last checked in."""
 

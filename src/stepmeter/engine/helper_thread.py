@@ -1,0 +1,58 @@
+"""The one thread of a rank that watches and polls while the training thread is busy or stuck."""
+
+import threading
+import time
+from collections.abc import Callable
+
+Task = Callable[[], float | None]
+"""Returns the seconds until its next call, or `None` when it is done."""
+
+_JOIN_SECONDS = 1.0
+
+
+class HelperThread:
+    """Calls each task when it is due. It starts with the first task, and sleeps between them.
+
+    Every call takes the GIL from training, so a task asks to be called as rarely as it can.
+    """
+
+    def __init__(self, on_error: Callable[[Exception], None]) -> None:
+        self._on_error = on_error
+        self._due: dict[Task, float] = {}
+        self._changed = threading.Event()
+        self._is_stopped = False
+        self._thread = threading.Thread(target=self._serve, name="stepmeter-helper", daemon=True)
+
+    def add(self, task: Task) -> None:
+        """Call `task` at once. A task that is already there is only brought forward."""
+        self._due[task] = 0.0
+        self._changed.set()
+        if self._thread.ident is None and not self._is_stopped:
+            self._thread.start()
+
+    def stop(self) -> None:
+        """Wait for the task in progress, but not for one that hangs."""
+        self._is_stopped = True
+        self._changed.set()
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join(_JOIN_SECONDS)
+
+    def _serve(self) -> None:
+        while not self._is_stopped:
+            for task, due in self._due.copy().items():
+                if due <= time.monotonic() and not self._is_stopped:
+                    self._call(task)
+            soonest = min(self._due.copy().values(), default=None)
+            if self._changed.wait(None if soonest is None else max(soonest - time.monotonic(), 0)):
+                self._changed.clear()
+
+    def _call(self, task: Task) -> None:
+        del self._due[task]
+        try:
+            seconds = task()
+        except Exception as error:
+            self._on_error(error)
+            return
+        if seconds is not None:
+            # An `add` during the call comes first.
+            self._due.setdefault(task, time.monotonic() + seconds)
