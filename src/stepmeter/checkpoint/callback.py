@@ -8,11 +8,11 @@ from dataclasses import astuple, replace
 from functools import partial
 from signal import SIGTERM
 from signal import Signals as SignalName
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from stepmeter.checkpoint.data_order import say_inexact
 from stepmeter.checkpoint.final_weights import BestWeights, FinalWeights
-from stepmeter.checkpoint.finding import was_looked_up
+from stepmeter.checkpoint.finding import CheckpointError, was_looked_up
 from stepmeter.checkpoint.manager import CheckpointManager
 from stepmeter.checkpoint.policy import SavePolicy
 from stepmeter.checkpoint.retention import Retention, Saved, including, resumable
@@ -23,6 +23,7 @@ from stepmeter.checkpoint.trainer_state import Kept, SaveSettings, TrainerState
 from stepmeter.checks import check_count, check_number, check_switch
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.guard import WarnOnError
+from stepmeter.engine.pause import Paused
 from stepmeter.engine.run import Run
 from stepmeter.engine.tracking import EPOCH_LOSS, MetricTracker
 from stepmeter.records.improvement import Mode, Monitored, choose_mode, find_metric, name_of
@@ -195,7 +196,8 @@ class Checkpoint(Callback):
             filter(None, run.ranks.gather(self._signals.received)), None
         )
         self._stop = self._stored_stop.to_store(decision.stop_reasons)
-        wait = boundary.final or bool(caught) or not self.asynchronous
+        exits = bool(caught or decision.pause_reason)
+        wait = boundary.final or exits or not self.asynchronous
         began = self._save_scored_weights(manager, began, wait, inside_step=False)
 
         record, replaced = self._record_of_step(manager, decision)
@@ -205,7 +207,7 @@ class Checkpoint(Callback):
             replaced and record.for_trainer > replaced.for_trainer
         )
         is_timed = self._has_requested and run.plan.world_size == 1
-        is_due = decision.requested or caught or is_timed or self._is_due(boundary)
+        is_due = decision.requested or exits or is_timed or self._is_due(boundary)
         if saves := self._is_new_best(manager) or bool(is_due and is_new):
             self._saved_place = place
             manager.save(record, wait, began, is_last=boundary.final)
@@ -214,24 +216,24 @@ class Checkpoint(Callback):
         # The weights may change before this step's next boundary.
         self._score = None
         self._has_requested, self._saved_at = False, time.monotonic()
-        if caught and not boundary.final:
-            run.message(f"exiting at step {run.step} on {SignalName(caught).name}")
-            self._signals.exit(caught)
+        if exits and not boundary.final:
+            self._exit(manager, caught, decision.pause_reason)
 
     def on_train_end(self, ending: Ending) -> None:
         manager, self._manager = self._manager, None
         assert manager is not None
+        is_complete = ending.cause in ("finished", "stopped")
         try:
             self._scored.release()
             manager.close(failed=ending.error is not None)
-            if ending.error is None and (caught := self._exit_signal or self._signals.received):
+            if is_complete and (caught := self._exit_signal or self._signals.received):
                 self._signals.exit(caught)
         finally:
             self._signals.release()
             self._saved, self.kept = manager.saved, manager.kept
-        if ending.error is None and self.restore_best:
+        if is_complete and self.restore_best:
             self._restore_best(self.kept)
-        elif ending.error is None and not self._state.settings.loads_best:
+        elif is_complete and not self._state.settings.loads_best:
             self._settle = partial(self._final.settle, manager.storage.folder)
 
     def on_trainer_return(self, run: Run) -> None:
@@ -255,6 +257,20 @@ class Checkpoint(Callback):
         self._saved = [Saved(*record) for record in state["saved"]]
         self._scored_by, self._saved_place = state["scored_by"], state["place"]
         self._stop, self._retention = state["stop"], Retention(*state["retention"])
+
+    def _exit(self, manager: CheckpointManager, caught: int | None, reason: str | None) -> NoReturn:
+        """Leave the script, after this step's save."""
+        step = self.run.step
+        if caught:
+            self.run.message(f"exiting at step {step} on {SignalName(caught).name}")
+            self._signals.exit(caught)
+        if all(record.step != step for record in resumable(manager.saved)):
+            # Status 75 would have a chain of jobs repeat the same steps for ever.
+            raise CheckpointError(
+                f"Could not pause at step {step} ({reason}), because its weights are not finite. "
+                "Earlier checkpoints are untouched: remove the cause, and resume from the latest."
+            )
+        raise Paused(str(reason))
 
     def _begin_tracking(self, settings: SaveSettings) -> None:
         ours, trainers = self.monitored, settings.monitored

@@ -53,6 +53,7 @@ def resume(engine: Engine, given: GivenSettings | None = None) -> None:
     check = _add_checks(engine, record, state or {}) if is_resumed else None
 
     # The callbacks, and whatever was still due at the checkpoint's step.
+    status.can_pause = has_checkpoint(run.callbacks)
     engine.begin()
     request = engine.learning_rates.request
     record.schedule = request.schedule

@@ -22,6 +22,7 @@ from stepmeter.engine.helper_thread import HelperThread
 from stepmeter.engine.hooks import Hooks
 from stepmeter.engine.learning_rates import LearningRates
 from stepmeter.engine.logged import LoggedMetrics
+from stepmeter.engine.pause import Paused
 from stepmeter.engine.plan import Plan
 from stepmeter.engine.ranks import Ranks
 from stepmeter.engine.read_back import ReadBack
@@ -403,8 +404,15 @@ class Engine:
             return
         with self.recorder.paused("checkpoint"):
             decision = SaveDecision(boundary) if boundary.inside_step else self._agree_on(boundary)
+            exits: list[SystemExit] = []
             for hook in hooks.checkpoint:
-                hook(decision)
+                try:
+                    hook(decision)
+                except SystemExit as leaving:
+                    # A resume does not come back to this boundary, so the others save first.
+                    exits.append(leaving)
+            if exits:
+                raise exits[0]
 
     def _agree_on(self, boundary: Boundary) -> SaveDecision:
         """Requests that were on their way belong in this checkpoint."""
@@ -413,7 +421,11 @@ class Engine:
         requested, requests.agreed_save = requests.agreed_save, False
         reasons = self._gather_stop_reasons() if requests.agreed_stop or self.stop_reason else ()
         for_trainer = step == self.status.step
-        return SaveDecision(boundary, requested, reasons, for_trainer, for_trainer and is_best)
+        pauses = () if boundary.final else self._ranks.gather(requests.pause_reason)
+        pause = next(filter(None, pauses), None)
+        return SaveDecision(
+            boundary, requested, reasons, for_trainer, for_trainer and is_best, pause
+        )
 
     def _gather_stop_reasons(self) -> tuple[str, ...]:
         reasons = [] if self.stop_reason is None else [self.stop_reason]
@@ -438,6 +450,8 @@ class Engine:
             hook(epoch)
 
     def _ending(self, error: BaseException | None) -> Ending:
+        if isinstance(error, Paused):
+            return Ending("paused", error.reason)
         if isinstance(error, Exception):
             return Ending("failed", describe_error(error), error)
         if error is not None:

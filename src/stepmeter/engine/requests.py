@@ -27,6 +27,8 @@ class Requests:
     def __init__(self) -> None:
         self.stop_reasons: list[str] = []
         self.save = False
+        self.pause_reason: str | None = None
+        """It travels as a vote to save."""
         self.rate = RateRequest()
         self.metrics: list[str] = []
         self.others: deque[object] = deque()

@@ -223,6 +223,11 @@ class Run:
         return status.step >= plan.min_steps and status.completed_epochs >= plan.min_epochs
 
     @property
+    def can_pause(self) -> bool:
+        """Whether there is a `Checkpoint`, without which `request_pause` only warns."""
+        return self._status.can_pause
+
+    @property
     def callbacks(self) -> Sequence[Any]:
         """The `Monitor`'s callbacks, the defaults included."""
         return tuple(self._parts.callbacks)
@@ -259,6 +264,15 @@ class Run:
     def request_save(self) -> None:
         """Have `Checkpoint` save on all ranks at one step."""
         self._parts.requests.save = True
+
+    def request_pause(self, reason: str = "a callback asked to pause") -> None:
+        """Save on all ranks at one step, and exit with status 75. The same command goes on."""
+        reason, requests = hide_secrets(str(reason)) or "no reason was given", self._parts.requests
+        if not self.can_pause:
+            self.warn_once(f"not pausing ({reason}), because without a Checkpoint the run is lost")
+            return
+        requests.pause_reason = requests.pause_reason or reason
+        self.request_save()
 
     def request(self, request: object) -> None:
         """Have `on_request` give this small, picklable object to the callbacks of all ranks.

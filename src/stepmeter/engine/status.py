@@ -26,7 +26,7 @@ class Status:
         self.step_open = False
         self.epoch = self.completed_epochs = 0
         self.epoch_open = False
-        self.has_ended = False
+        self.has_ended = self.can_pause = False
         self.totals = Totals()
         self.earlier_seconds = 0.0
         """The wall time of earlier launches."""

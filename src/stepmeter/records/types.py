@@ -91,7 +91,7 @@ class Epoch(Struct):
 class Ending(Struct):
     """Why the run ended. After a `failed` or `interrupted` run, `error` is the exception."""
 
-    cause: Literal["finished", "stopped", "interrupted", "failed"]
+    cause: Literal["finished", "stopped", "paused", "interrupted", "failed"]
     detail: str = ""
     """Fit for a file: of an error that is not stepmeter's, only the type and place."""
     error: BaseException | None = None
@@ -131,6 +131,8 @@ class SaveDecision(Struct, frozen=True):
     for_trainer: bool = False
     """Whether the trainer's own settings call for a checkpoint of this step."""
     trainers_best: bool = False
+    pause_reason: str | None = None
+    """Why the script exits after this checkpoint, to go on at its next launch."""
 
 
 class ProfileRequest(Struct, frozen=True):
