@@ -108,6 +108,9 @@ class Callback:
     def on_checkpoint(self, decision: SaveDecision) -> None:
         """The place to save: after validation and before a stop. Every step has been delivered."""
 
+    def on_boundary(self, boundary: Boundary) -> None:
+        """Between two steps, after any validation and save there, and before the next fetch."""
+
     def on_train_end(self, ending: Ending) -> None:
         """Training ended, for whatever reason. After an error, run no collective here."""
 

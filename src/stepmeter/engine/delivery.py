@@ -43,6 +43,8 @@ class Delivery:
             sums = arrived[0]
             spans = self._clock.spans(sums.marks)
             step = sums.to_step(spans, repeats, status.peak_flops, self._on_gpu)
+            if status.excluded_steps:
+                step.excluded = step.step in status.excluded_steps
             if sums.scalars:
                 step.scalars = self.deliver_scalars(sums.scalars).get(step.step, {})
             # Ctrl-C can land anywhere here, after which the step comes round a second time.

@@ -75,6 +75,7 @@ class Engine:
             helper_thread=self._helper_thread,
             flush=self._flush_arrived,
             abort=self.finish,
+            paused=lambda account: self.recorder.paused(account),
         )
         self.run: Run = Run(parts)
         self.learning_rates = LearningRates(plan, adapter, self._requests.rate)
@@ -151,6 +152,7 @@ class Engine:
             self._validated
             or hooks.validation_due
             or hooks.checkpoint
+            or hooks.boundary
             or requests.stop_reasons
             or requests.agreed_stop
             or requests.metrics
@@ -185,11 +187,11 @@ class Engine:
 
     def begin_validation(self) -> None:
         self.recorder.begin_pause("validation")
-        self._validation_began = time.perf_counter()
         self.status.validating, self.status.validation_batches = True, (0, None)
         self.recorder.scalars.validation = Means()
         for hook in self.hooks.validation_begin:
             hook(self.run)
+        self._validation_began = time.perf_counter()
 
     def end_validation(
         self,
@@ -375,7 +377,9 @@ class Engine:
             hook(logged)
 
     def _decide(self, boundary: Boundary, drained: bool) -> None:
-        self._save_if_due(self._stop_if_agreed(boundary, drained))
+        self._save_if_due(boundary := self._stop_if_agreed(boundary, drained))
+        for hook in self.hooks.boundary:
+            hook(boundary)
 
     def _stop_if_agreed(self, boundary: Boundary, drained: bool) -> Boundary:
         requests = self._requests

@@ -37,6 +37,7 @@ class Hooks:
     epoch_end: list[Hook]
     checkpoint_due: list[Hook]
     checkpoint: list[Hook]
+    boundary: list[Hook]
     train_end: list[Hook]
     trainer_return: list[Hook]
 

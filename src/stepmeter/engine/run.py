@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -71,6 +72,7 @@ class RunParts(NamedTuple):
     helper_thread: HelperThread
     flush: Callable[[], None]
     abort: Callable[[BaseException], None]
+    paused: Callable[[str], AbstractContextManager[None]]
 
 
 class Run:
@@ -141,6 +143,11 @@ class Run:
             "other" if part is Part.PAUSE else part.name.lower()
         )
         return Activity(name, status.step + status.step_open, max(began, status.checked_in))
+
+    @property
+    def step_parts(self) -> list[tuple[str, float]]:
+        """The parts since the last step, each with the `time.perf_counter` at which it began."""
+        return [(part.name.lower(), began) for part, began, *_ in self._parts.clock.marks]
 
     @property
     def plan(self) -> Plan:
@@ -329,6 +336,22 @@ class Run:
         status.checked_in = time.perf_counter()
         for hook in hooks.refresh:
             hook()
+
+    def exclude_time(self, part: str) -> AbstractContextManager[None]:
+        """Charge a block between steps to this part of the ledger. Enter it on all ranks alike.
+
+        Every step so far is delivered first.
+        """
+        self._status.totals.seconds.setdefault(part, 0.0)
+        return self._parts.paused(part)
+
+    def exclude_steps(self, count: int) -> None:
+        """Leave the next steps out of the steady figures and the verdict, since you slow them.
+
+        Call it inside `exclude_time`. It replaces the call before, so 0 takes back what is left.
+        """
+        self._status.excluded_steps = range(self.step + 1, self.step + 1 + count)
+        self.event("excluded_steps", count=count)
 
     def event(self, kind: str, /, **fields: Any) -> None:
         """Write a record to the event log."""

@@ -43,6 +43,7 @@ class Status:
 
         self.pauses: list[str] = []
         """The ledger's accounts of the pauses that are under way, the innermost last."""
+        self.excluded_steps = range(0)
         self.checked_in = 0.0
         """When a pause last began, ended or made progress."""
         self.validating = self.updates_in_backward = False

@@ -67,8 +67,13 @@ class Pace(Struct):
     earlier_warmup: Times = field(default_factory=Times)
     micro_batches: int = 1
     """In a whole step."""
+    excluded: Times = field(default_factory=Times)
+    """The steps that a measurement slowed. They are in none of the others."""
 
     def add(self, step: Step) -> None:
+        if step.excluded:
+            self.excluded.add(step)
+            return
         self.total.add(step)
         if len(self.opening) < OPENING_STEPS:
             self.opening.append(Times().add(step))

@@ -62,6 +62,8 @@ class Step(Struct, gc=False):
     """Each stretch of the step in order, with its milliseconds."""
     generation_ms: float | None = None
     """The part of `step_ms` in which an RL trainer generated and scored completions."""
+    excluded: bool = False
+    """A measurement such as a profile slowed this step, so it is not to be judged by its times."""
 
 
 class Evaluation(Struct):
