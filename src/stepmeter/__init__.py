@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from stepmeter.callbacks.nan_guard.callback import NonFiniteError as NonFiniteError
     from stepmeter.callbacks.phases import Phase as Phase
     from stepmeter.callbacks.phases import Phases as Phases
+    from stepmeter.callbacks.profiler.callback import Profiler as Profiler
     from stepmeter.callbacks.progress_bar.callback import ProgressBar as ProgressBar
     from stepmeter.callbacks.run_log.callback import RunLog as RunLog
     from stepmeter.callbacks.slow_rank_detector import SlowRankDetector as SlowRankDetector
@@ -62,6 +63,7 @@ _HOMES = {
     "NonFiniteError": "callbacks.nan_guard.callback",
     "Phase": "callbacks.phases",
     "Phases": "callbacks.phases",
+    "Profiler": "callbacks.profiler.callback",
     "ProgressBar": "callbacks.progress_bar.callback",
     "Run": "engine.run",
     "RunLog": "callbacks.run_log.callback",

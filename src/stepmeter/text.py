@@ -62,3 +62,7 @@ def size(count_bytes: float) -> str:
         if count_bytes >= 2**power:
             return f"{count_bytes / 2**power:.1f} {unit}"
     return f"{count_bytes:.0f} B"
+
+
+def step_range(first: int, last: int) -> str:
+    return f"step {first}" if first == last else f"steps {first} to {last}"

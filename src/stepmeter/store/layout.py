@@ -12,6 +12,7 @@ METRICS_FILES = (".stepmeter.metrics.csv", METRICS)
 """These hold the same rows, unless a script has a `metrics.csv` of its own."""
 EVENTS = "events.jsonl"
 SUMMARY = "summary.json"
+PROFILES = "stepmeter-profiles"
 ABANDONED = "abandoned"
 SUBDIRECTORY = "stepmeter"
 """Holds the run where the trainer's own directory has a file with one of our names."""

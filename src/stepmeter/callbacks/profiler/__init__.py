@@ -1,0 +1,1 @@
+"""Captures a few steps with torch.profiler."""

@@ -1,0 +1,48 @@
+"""Decides when steps are captured: at a given step, and on a request."""
+
+from stepmeter.callbacks.profiler.capture import Capture
+from stepmeter.checks import check_count
+from stepmeter.engine.callback import Callback
+from stepmeter.engine.run import Run
+from stepmeter.records.types import ProfileRequest
+
+
+class Profiler(Callback):
+    """Capture a few steps with torch.profiler, on every rank, at a given step or on a request.
+
+    The traces go to `stepmeter-profiles/` in the run directory, where `stepmeter summary` and
+    `stepmeter report` read them. The captured steps are left out of the steady figures and the
+    verdict. A job that the host limits may stay 11 to 36% slower afterwards.
+
+    Args:
+        steps: How many steps to capture from `start`.
+        start: The first step to capture, counted from 1. With `None`, it only waits for
+            `stepmeter control RUN profile`, at no cost.
+
+    Example:
+        ```python
+        from stepmeter.lightning import Monitor
+
+        monitor = Monitor(sm.Profiler(steps=3, start=20))
+        ```
+    """
+
+    def __init__(self, steps: int = 3, start: int | None = None) -> None:
+        self.steps = check_count("steps", steps)
+        self.start = None if start is None else check_count("start", start)
+
+    @classmethod
+    def ensure(cls, run: Run) -> None:
+        """Have a run without a `Profiler` answer requests. Call it in `on_train_begin`."""
+        if not any(isinstance(callback, cls) for callback in run.callbacks):
+            run.add_callback(cls())
+
+    def on_train_begin(self, run: Run) -> None:
+        if self.start is not None and self.start > run.step:
+            run.add_callback(Capture(self.start, self.steps))
+
+    def on_request(self, request: object) -> None:
+        run = self.run
+        first = next((each for each in run.callbacks if isinstance(each, Profiler)), self)
+        if isinstance(request, ProfileRequest) and self is first:
+            run.add_callback(Capture(run.step + 1, request.steps))
