@@ -1,0 +1,1 @@
+"""`Watchdog`: notices a hang, says where each rank is stuck, and can end the process."""
