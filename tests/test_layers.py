@@ -21,6 +21,7 @@ LAYERS = [
     {"engine"},
     {"analysis", "config", "hardware"},
     {"callbacks", "checkpoint", "mfu", "tensors"},
+    {"control"},
     {"monitor"},
     {"launch"},
     {"lightning", "transformers", "loop"},
@@ -29,7 +30,7 @@ LAYERS = [
 ]
 LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}
 TRAINERS = {"lightning", "pytorch_lightning", "transformers", "accelerate"}
-CALLBACK_PARTS = ("callbacks", "checkpoint", "mfu", "tensors")
+CALLBACK_PARTS = ("callbacks", "checkpoint", "control", "mfu", "tensors")
 ENGINE_ONLY = {"engine", "recorder", "hooks", "requests", "status", "delivery", "read_back"}
 
 

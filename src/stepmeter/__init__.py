@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from stepmeter.checkpoint.callback import Checkpoint as Checkpoint
     from stepmeter.checkpoint.finding import CheckpointError as CheckpointError
     from stepmeter.checkpoint.finding import latest_checkpoint as latest_checkpoint
+    from stepmeter.control.callback import Control as Control
     from stepmeter.engine.callback import Callback as Callback
     from stepmeter.engine.run import Run as Run
     from stepmeter.logging import enable_logging as enable_logging
@@ -48,6 +49,7 @@ _HOMES = {
     "Callback": "engine.callback",
     "Checkpoint": "checkpoint.callback",
     "CheckpointError": "checkpoint.finding",
+    "Control": "control.callback",
     "CsvLogger": "callbacks.csv_logger",
     "Dashboard": "callbacks.dashboard",
     "EarlyStopping": "callbacks.early_stopping",

@@ -23,6 +23,7 @@ from stepmeter.checkpoint.resume import resume
 from stepmeter.checkpoint.resume_check.given import GivenSettings
 from stepmeter.checks import check_switch
 from stepmeter.config import read_arguments
+from stepmeter.control.callback import Control
 from stepmeter.engine import device
 from stepmeter.engine.adapter import Adapter
 from stepmeter.engine.callback import Callback
@@ -45,6 +46,7 @@ DEFAULTS: tuple[type[Callback], ...] = (
     SlowRankDetector,
     Summary,
     Dashboard,
+    Control,
 )
 _MOST_EARLY_EVENTS = 1000
 

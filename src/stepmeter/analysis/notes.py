@@ -14,6 +14,7 @@ NOTABLE = {
     "non_finite": "the loss is {loss}",
     "skip": "skipped an update: {cause}",
     "stop": "stopped: {reason}",
+    "control": "{command}: {text}",
     "message": "{text}",
     "warning": "warning: {text}",
 }

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from stepmeter.analysis.status import CONFIRM_SECONDS, Status, process_status
 from stepmeter.analysis.summary import UNFINISHED, RunState, summarize
 from stepmeter.records.totals import Totals
 from stepmeter.store import layout
@@ -57,6 +58,8 @@ def written_state(run_dir: Path) -> RunState:
 def read_summary(run_dir: str | os.PathLike[str]) -> dict[str, Any]:
     """What `summary.json` holds, brought up to the last whole row of `steps.csv`.
 
+    Its `status` is `live`, `hung` or `dead`, or else the cause of the run's end.
+
     Args:
         run_dir: A run directory, or a trainer's log directory that holds one.
 
@@ -72,10 +75,26 @@ def read_summary(run_dir: str | os.PathLike[str]) -> dict[str, Any]:
         ```
     """
     path = find_run(run_dir)
-    state = starting_state(path)
+    status, state = read_status(path, CONFIRM_SECONDS), starting_state(path)
     if state.cause == UNFINISHED:
         _add_newer_rows(state, path)
-    return summarize(state)
+    return with_status(summarize(state), status)
+
+
+def read_status(run_dir: Path, wait_seconds: float = 0.0) -> Status:
+    """Whether the run is live, hung or dead, or how it ended. It reads only two small files.
+
+    See `process_status` for `wait_seconds`.
+    """
+    # In this order, or a run that ends meanwhile would be taken for dead.
+    if (status := process_status(run_dir, wait_seconds)).is_running:
+        return status
+    state = written_state(run_dir)
+    return status if state.cause == UNFINISHED else Status(state.cause, state.detail)
+
+
+def with_status(summary: dict[str, Any], status: Status) -> dict[str, Any]:
+    return summary | {"status": status.state, "status_detail": status.detail}
 
 
 def starting_state(run_dir: Path) -> RunState:

@@ -33,6 +33,8 @@ def summarize(state: RunState) -> dict[str, Any]:
     totals.count_save()
     return {
         "ended": {"cause": state.cause, "detail": state.detail},
+        "status": state.cause,
+        "status_detail": state.detail,
         "steps": totals.last_step,
         "unit": state.unit,
         "source_unit": state.source_unit,

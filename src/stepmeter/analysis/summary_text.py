@@ -4,7 +4,6 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from stepmeter.analysis.summary import UNFINISHED
 from stepmeter.records.reward import reward_first
 from stepmeter.text import amount, counted, duration, join, milliseconds, number, plural, rate, size
 
@@ -57,8 +56,7 @@ def speed_of_light_text(ideal: _Record) -> str:
 
 
 def _title(summary: _Record) -> str:
-    cause, detail = summary["ended"]["cause"], summary["ended"]["detail"]
-    state = "still going or killed" if cause == UNFINISHED else cause
+    state, detail = summary["status"], summary["status_detail"]
     title = f"Run {state} after {counted(summary['steps'], 'step')}"
     title += f" in {duration(summary['wall_seconds'])}"
     if summary["attempts"] > 1:

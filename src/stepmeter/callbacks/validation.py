@@ -58,7 +58,7 @@ class Validation(Callback):
         if step == self._last_step or not (on_cadence or boundary.final):
             return None
         self._last_step = step
-        return self._evaluate
+        return self.evaluate
 
     def state_dict(self) -> dict[str, Any]:
         return {"last_step": self._last_step}
@@ -66,7 +66,8 @@ class Validation(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._last_step = state["last_step"]
 
-    def _evaluate(self) -> dict[str, Any]:
+    def evaluate(self) -> dict[str, Any]:
+        """This rank's metrics, during a run."""
         plan = self.run.plan
         modes = [(module, module.training) for module in plan.model.modules()]
         autocast = torch.autocast(plan.device.type, plan.autocast_dtype, bool(plan.autocast_dtype))

@@ -109,6 +109,11 @@ class Checkpoint(Callback):
         self._saved_place: list[Any] = [0]
         self._stop: list[Any] | None = None
 
+    @property
+    def is_saving(self) -> bool:
+        """Whether a save has begun whose `checkpoint` event, warning or error is yet to come."""
+        return self._manager is not None and self._manager.is_unreported
+
     def on_train_begin(self, run: Run) -> None:
         if sum(isinstance(callback, Checkpoint) for callback in run.callbacks) > 1:
             raise ValueError("Monitor takes one Checkpoint, which can combine several cadences")

@@ -58,6 +58,10 @@ class CheckpointManager:
         return self._write is not None and not self._write.outcome.done()
 
     @property
+    def is_unreported(self) -> bool:
+        return self._write is not None and not self._write.reported
+
+    @property
     def kept(self) -> Kept:
         """As it will be if the write in flight succeeds."""
         saved, path = self.expected, self.storage.path

@@ -25,6 +25,18 @@ class Format(StrEnum):
     PARQUET = "parquet"
 
 
+class Command(StrEnum):
+    """What `stepmeter control` can ask for."""
+
+    SAVE = "save"
+    PAUSE = "pause"
+    STOP = "stop"
+    VALIDATE = "validate"
+    STACKS = "stacks"
+    PROFILE = "profile"
+    SCALE_LR = "scale-lr"
+
+
 @app.callback()
 def main() -> None:
     """A true record of every training step."""
@@ -62,7 +74,7 @@ def run(
 
 @app.command()
 def summary(run_dir: _RunDir, as_json: _Json = False) -> None:
-    """Print the figures and verdict of a finished, live or killed run."""
+    """Print the figures and verdict of a run, and whether it is live, hung, dead or has ended."""
     from stepmeter.analysis.stored import read_summary
     from stepmeter.analysis.summary_text import render_summary
 
@@ -85,11 +97,55 @@ def watch(
         ),
     ] = None,
 ) -> None:
-    """Follow a run until it ends."""
+    """Follow a run until it ends, and wait for one that has not begun.
+
+    It exits with 0 if the run finished or stopped, 1 if it failed, 75 if it paused, and 3 if dead.
+    """
+    from stepmeter.cli.exit_status import exit_status
     from stepmeter.cli.watch.view import follow
 
     with _one_line_errors():
-        follow(run_dir, once=once, silent_after_seconds=silent_after)
+        status = follow(run_dir, once, silent_after, _note)
+    raise typer.Exit(exit_status(status.state))
+
+
+# A factor below 0 is to be refused as a factor, and not as an unknown option.
+@app.command(context_settings={"ignore_unknown_options": True})
+def control(
+    run_dir: _RunDir,
+    command: Annotated[
+        Command,
+        typer.Argument(
+            metavar="COMMAND", help="save, pause, stop, validate, stacks, profile or scale-lr."
+        ),
+    ],
+    value: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[NUMBER]", help="The factor for scale-lr, or the steps for profile."
+        ),
+    ] = None,
+    timeout: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DURATION",
+            help="Give up after this long, such as 90 or 10m. By default it waits for as long as "
+            "the run is live.",
+        ),
+    ] = None,
+) -> None:
+    """Steer a live run, wait for its answer, and print it."""
+    from stepmeter.cli.control import NoAnswerError, send
+
+    with _one_line_errors():
+        try:
+            answer = send(run_dir, command.value, value, timeout, _note)
+        except NoAnswerError as error:
+            _fail(error, error.exit_status)
+    if answer.outcome != "done" and command is not Command.STACKS:
+        _fail(answer.text, 1)
+    _print(answer.text)
+    raise typer.Exit(int(answer.outcome != "done"))
 
 
 @app.command()
@@ -200,6 +256,10 @@ def _one_line_errors() -> Iterator[None]:
         _fail(f"this needs {package}. Install it with: pip install 'stepmeter[{_EXTRAS[package]}]'")
 
 
-def _fail(error: Exception | str) -> NoReturn:
-    typer.echo(f"stepmeter: {error}", err=True)
-    raise typer.Exit(2)
+def _note(text: Exception | str) -> None:
+    typer.echo(f"stepmeter: {text}", err=True)
+
+
+def _fail(error: Exception | str, status: int = 2) -> NoReturn:
+    _note(error)
+    raise typer.Exit(status)

@@ -29,7 +29,7 @@ from stepmeter.engine.read_back import ReadBack
 from stepmeter.engine.recorder import Recorder
 from stepmeter.engine.reentry import is_inside_engine, is_inside_step
 from stepmeter.engine.requests import Requests
-from stepmeter.engine.run import Run, RunParts
+from stepmeter.engine.run import Evaluate, Run, RunParts
 from stepmeter.engine.scalars import Scalars, as_number, is_number
 from stepmeter.engine.status import TRAINER, Status
 from stepmeter.engine.step_sums import Means
@@ -76,6 +76,7 @@ class Engine:
             helper_thread=self._helper_thread,
             flush=self._flush_arrived,
             abort=self.finish,
+            validate=self._validate_on_request,
             paused=lambda account: self.recorder.paused(account),
         )
         self.run: Run = Run(parts)
@@ -200,7 +201,8 @@ class Engine:
         source: str = TRAINER,
         batches: int | None = None,
         samples: int | None = None,
-    ) -> None:
+        requested: bool = False,
+    ) -> Evaluation:
         """`samples` is this rank's, and weighs its metrics against those of the others."""
         status, recorded = self.status, self.recorder.scalars.validation
         for hook in self.hooks.validation_batches_end:
@@ -221,14 +223,17 @@ class Engine:
             status.totals.loss_since_validation.value,
             batches or status.validation_batches[0] or None,
             samples,
+            requested,
         )
         self.leave_validation()
-        status.metrics.update(values)
-        status.totals.add_evaluation(evaluation)
-        status.unheard_validators.discard(source)
-        self._validated, self._validated_inside_step = True, status.step_open
+        if not requested:
+            status.metrics.update(values)
+            status.totals.add_evaluation(evaluation)
+            status.unheard_validators.discard(source)
+            self._validated, self._validated_inside_step = True, status.step_open
         for hook in self.hooks.validation:
             hook(evaluation)
+        return evaluation
 
     def leave_validation(self) -> None:
         """Go back to training. On its own, this is for a validation that did not happen."""
@@ -369,6 +374,19 @@ class Engine:
                 hook(self.run)
         if self._requests.metrics and not self.status.step_open:
             self._report_logged(boundary)
+
+    def _validate_on_request(self, evaluate: Evaluate) -> Evaluation:
+        self.begin_validation()
+        try:
+            metrics = dict(evaluate())
+        except Exception:
+            # Training may go on, so the callbacks must take their hooks off the model.
+            for hook in self.hooks.validation_batches_end:
+                hook(self.run)
+            self.leave_validation()
+            raise
+        batches, samples = metrics.pop("batches", None), metrics.pop("samples", None)
+        return self.end_validation(metrics, "request", batches, samples, requested=True)
 
     def _report_logged(self, boundary: Boundary | None) -> None:
         logged = self._logged.take(self._requests.metrics, boundary)

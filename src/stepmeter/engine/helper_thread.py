@@ -16,12 +16,12 @@ class HelperThread:
     Every call takes the GIL from training, so a task asks to be called as rarely as it can.
     """
 
-    def __init__(self, on_error: Callable[[Exception], None]) -> None:
+    def __init__(self, on_error: Callable[[Exception], None], name: str = "helper") -> None:
         self._on_error = on_error
         self._due: dict[Task, float] = {}
         self._changed = threading.Event()
         self._is_stopped = False
-        self._thread = threading.Thread(target=self._serve, name="stepmeter-helper", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name=f"stepmeter-{name}", daemon=True)
 
     def add(self, task: Task) -> None:
         """Call `task` at once. A task that is already there is only brought forward."""

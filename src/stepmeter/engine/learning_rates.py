@@ -97,11 +97,12 @@ class LearningRates:
 
     def scale(self, optimizer: Optimizer) -> None:
         """Apply the factor to another scheduler's rates, until `restore`."""
-        if self.request.factor == 1.0 or self.request.owner or not optimizer.param_groups:
+        request = self.request
+        if request.factor == request.scale == 1.0 or request.owner or not optimizer.param_groups:
             return
         self.restore(optimizer)
-        factor = self.request.factor
-        if self.request.min_lr and (first := float(optimizer.param_groups[0]["lr"])):
+        factor = request.factor * request.scale
+        if request.min_lr and (first := float(optimizer.param_groups[0]["lr"])):
             factor = self._reduced(first) / first
         scaled = self._scaled[optimizer] = []
         for group in optimizer.param_groups:
@@ -127,7 +128,8 @@ class LearningRates:
 
     def _reduced(self, rate: float) -> float:
         factor, min_lr = self.request.factor, self.request.min_lr
-        return rate if factor == 1.0 else max(rate * factor, min(rate, min_lr))
+        reduced = rate if factor == 1.0 else max(rate * factor, min(rate, min_lr))
+        return reduced * self.request.scale
 
 
 def _version(rate: Any) -> int | None:

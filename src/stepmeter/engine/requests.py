@@ -19,6 +19,8 @@ class RateRequest:
     factor: float = 1.0
     min_lr: float = 0.0
     """The factor takes the first group's learning rate no lower than this."""
+    scale: float = 1.0
+    """Multiplies the result of all that."""
 
 
 class Requests:

@@ -21,13 +21,15 @@ from stepmeter.engine.status import Status
 from stepmeter.engine.step_sums import Value
 from stepmeter.logging import get_logger
 from stepmeter.records.totals import Totals
-from stepmeter.records.types import Activity, Part
+from stepmeter.records.types import Activity, Evaluation, Part
 from stepmeter.schedules import Schedule
 from stepmeter.store.directory import RunDirectory
 from stepmeter.store.secrets import hide_secrets
 
 Replay = Callable[[], Tensor | None]
 """Returns the loss."""
+Evaluate = Callable[[], Mapping[str, Any]]
+"""Returns a validation's metrics."""
 TakeMetrics = Callable[[], dict[str, float]]
 """Gives the metrics of the steps delivered since the last call."""
 
@@ -48,6 +50,9 @@ class TrainerView(Protocol):
 
     def replayer(self, batch: Any) -> Replay:
         """A function that runs the micro-batch now beginning forward again, updating nothing."""
+
+    def validator(self) -> Evaluate | None:
+        """For `Run.validate`: the trainer's own validation, if it has one, but deciding nothing."""
 
     def connect_loggers(self, take_metrics: TakeMetrics) -> bool:
         """Log these metrics whenever the trainer logs. False if this rank never will.
@@ -72,6 +77,7 @@ class RunParts(NamedTuple):
     helper_thread: HelperThread
     flush: Callable[[], None]
     abort: Callable[[BaseException], None]
+    validate: Callable[[Evaluate], Evaluation]
     paused: Callable[[str], AbstractContextManager[None]]
 
 
@@ -235,6 +241,18 @@ class Run:
         return self._status.can_pause
 
     @property
+    def lr_scale(self) -> float:
+        """What `request_lr_scale` last set."""
+        return self._parts.requests.rate.scale
+
+    @property
+    def can_set_lr(self) -> bool:
+        """Whether the weights move by learning rates that a request can change."""
+        groups = [group for each in self.plan.optimizers for group in each.param_groups]
+        has_rates = bool(groups) and all(group.get("lr") is not None for group in groups)
+        return has_rates and not self._status.hides_lr
+
+    @property
     def callbacks(self) -> Sequence[Any]:
         """The `Monitor`'s callbacks, the defaults included."""
         return tuple(self._parts.callbacks)
@@ -321,6 +339,15 @@ class Run:
         """Multiply whatever sets the learning rate. Call it alike on all ranks."""
         rate = self._parts.requests.rate
         rate.active, rate.factor, rate.min_lr = True, factor, min_lr
+
+    def request_lr_scale(self, scale: float) -> None:
+        """Multiply the learning rate again, after `request_lr_factor`. Call it on all ranks."""
+        rate = self._parts.requests.rate
+        rate.active, rate.scale = True, scale
+
+    def validate(self, evaluate: Evaluate) -> Evaluation:
+        """Run a validation that is logged, and decides nothing. Call it in `on_request`."""
+        return self._parts.validate(evaluate)
 
     def record(self, name: str, value: Any) -> None:
         """Write a number or a one-element tensor to `metrics.csv`, without waiting for it."""

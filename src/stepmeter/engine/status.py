@@ -47,6 +47,8 @@ class Status:
         self.checked_in = 0.0
         """When a pause last began, ended or made progress."""
         self.validating = self.updates_in_backward = False
+        self.hides_lr = False
+        """Whether gradient hooks update the weights without an optimizer."""
         self.validation_batches: tuple[int, int | None] = (0, None)
         self.unheard_validators: set[str] = set()
 

@@ -80,6 +80,8 @@ class MetricTracker:
             self._request(run)
 
     def at_validation(self, run: Run, evaluation: Evaluation) -> bool | None:
+        if evaluation.requested:
+            return None
         if not isinstance(self.monitor, str):
             if not run.unheard_validators:
                 self.due_step = evaluation.step

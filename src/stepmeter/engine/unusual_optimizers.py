@@ -82,6 +82,7 @@ class _UpdatesInBackward(Callback):
         # LOMO's hooks are handed the trainer's rate. What any others use cannot be seen.
         if not hasattr(getattr(update.optimizer, "optimizer", update.optimizer), "fused_backward"):
             self._recorder.current.lr = None
+            self._recorder.status.hides_lr = not self._has_stepped
             if self._recorder.rate.active and not self._has_stepped:
                 raise ValueError(
                     "A schedule cannot set the learning rate, because gradient hooks update the "

@@ -3,10 +3,11 @@
 A path starts at the object that its group names. `check` looks them up before the first step.
 """
 
+import contextlib
 import copy
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import wraps
 from importlib import import_module
 from types import ModuleType
@@ -86,6 +87,16 @@ class Saving:
     validation_loader: Private[Any] = Private("fit_loop.epoch_loop.val_loop._combined_loader")
 
 
+class Validating:
+    """From the trainer: what stands aside while a validation runs on request."""
+
+    loop = Patch("fit_loop.epoch_loop.val_loop")
+    metrics = Patch("_logger_connector")
+    stage = Patch("state.stage")
+    batches = Patch("num_sanity_val_steps")
+    callbacks = Patch("callbacks")
+
+
 class Loader:
     """From a `CombinedLoader`."""
 
@@ -119,7 +130,7 @@ _BAR_SETTINGS = (
 
 
 def check(trainer: Any, pl: ModuleType, saves: bool) -> None:
-    for group in (Loop, Step, *[Saving] * saves):
+    for group in (Loop, Step, Validating, *[Saving] * saves):
         require_all(group, trainer)
     require_all(Results, Loop.training_results.get(trainer))
     require_all(Metric, SumMetric())
@@ -132,6 +143,16 @@ def end_restart(trainer: Any) -> None:
     for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):
         # Older releases have only the first.
         loop._restarting = loop._resuming_from_checkpoint = False
+
+
+@contextlib.contextmanager
+def validation_time_kept(trainer: Any) -> Iterator[None]:
+    """Newer releases can validate on a timer, which every validation starts anew."""
+    last = getattr(trainer, "_last_val_time", None)
+    try:
+        yield
+    finally:
+        trainer._last_val_time = last
 
 
 def fetcher_counts(fetcher: Any) -> dict[str, Any]:

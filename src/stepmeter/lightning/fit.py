@@ -10,12 +10,13 @@ from torch.optim import Optimizer
 from stepmeter.checkpoint.callback import find_checkpoint_callback
 from stepmeter.engine.engine import Engine
 from stepmeter.engine.patches import Patches
-from stepmeter.engine.run import Replay, TakeMetrics
+from stepmeter.engine.run import Evaluate, Replay, TakeMetrics
 from stepmeter.lightning import _internals
 from stepmeter.lightning._internals import Hook, Loop
 from stepmeter.lightning.logged import LoggedValues, validation_metrics
 from stepmeter.lightning.loggers import LoggerFeed
 from stepmeter.lightning.plan import Preview, describe, make_plan, scheduler_name
+from stepmeter.lightning.requested_validation import RequestedValidation
 from stepmeter.lightning.signals import LightningSignals
 from stepmeter.lightning.state import LightningState
 from stepmeter.lightning.steps import Steps
@@ -36,6 +37,7 @@ class Fit:
         self.trainer = trainer
         self._pl = pl
         self.preview = Preview()
+        self._requested = RequestedValidation(trainer, pl)
         self._patches = Patches()
         self._recording_patches = Patches()
         """A trial of the Tuner must not meet these."""
@@ -86,7 +88,9 @@ class Fit:
             self.trainer.callbacks = [*self.trainer.callbacks, self._default_bar]
 
     def end_validation(self) -> None:
-        if self.trainer.sanity_checking:
+        if self._requested.is_running:
+            self._requested.take_metrics()
+        elif self.trainer.sanity_checking:
             self.preview.metrics.update(validation_metrics(self.trainer)[0])
         elif self.has_started and self.engine.run.validating:
             metrics, shown = validation_metrics(self.trainer)
@@ -120,6 +124,9 @@ class Fit:
     def replayer(self, batch: Any) -> Replay:
         return self._steps.replayer(batch)
 
+    def validator(self) -> Evaluate | None:
+        return self._requested.evaluate if self.trainer.enable_validation else None
+
     def describe(self) -> Mapping[str, Any]:
         return describe(self.trainer)
 
@@ -138,7 +145,7 @@ class Fit:
         Loop.end_batch.wrap(trainer, patches, self._end_batch)
         Loop.validate.wrap(trainer, patches, self._validate)
         Loop.save_checkpoint.wrap(trainer, patches, self._save)
-        for callback in trainer.callbacks if self.engine.learning_rates.request.active else ():
+        for callback in trainer.callbacks:
             if isinstance(callback, self._pl.callbacks.LearningRateMonitor):
                 Hook.log_learning_rates.wrap(callback, patches, self._with_coming_rates)
         self._steps = Steps(self.engine.recorder, trainer, self._pl, patches)
@@ -190,7 +197,8 @@ class Fit:
         self.engine.recorder.enter(_DATA)
 
     def _with_coming_rates(self, original: Callable[..., None], *args: Any) -> None:
-        self.engine.learning_rates.prepare(self.engine.run.step)
+        if self.engine.learning_rates.request.active:
+            self.engine.learning_rates.prepare(self.engine.run.step)
         original(*args)
         self.engine.learning_rates.restore()
 

@@ -178,6 +178,9 @@ class Loop(BaseMonitor):
         assert self._steps is not None
         return self._steps.replayer()
 
+    def validator(self) -> None:
+        """A loop validates through `Validation`."""
+
     def describe(self) -> Mapping[str, Any]:
         options = {**self._limits, "accumulate": self._settings.accumulate}
         return {"options": options, "hyperparameters": {}, "loaders": {"train": self._loader}}

@@ -79,6 +79,8 @@ class Evaluation(Struct):
     """The mean training loss since the validation before."""
     batches: int | None = None
     samples: int | None = None
+    requested: bool = False
+    """It was asked for outside the cadence, so it must not count towards any decision."""
 
 
 class Epoch(Struct):

@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import Timeout
 
 from stepmeter.store import commit, layout
+from stepmeter.store.control_files import ControlFolder
 from stepmeter.store.files import replace_file
 from stepmeter.store.history import History, Origin
 from stepmeter.store.lock import DirectoryLock
@@ -49,6 +50,7 @@ class RunDirectory:
                 file.write(b"\n")
             probe.unlink()
             commit.recover(path)
+            ControlFolder(path).clear()
             self.history = History(path, origin)
         except Timeout:
             raise RunDirectoryError(

@@ -6,6 +6,7 @@ from pathlib import Path
 from stepmeter.store import layout
 from stepmeter.store.events import check_format
 from stepmeter.store.fits import newest_fit
+from stepmeter.store.lock import is_locked
 
 _MOST_SUGGESTIONS = 3
 
@@ -24,6 +25,17 @@ def find_runs(folder: str | os.PathLike[str]) -> list[Path]:
     path = Path(folder).expanduser()
     inside = [] if _run_at(path) else _runs_inside(path)
     return [find_run(each) for each in inside or [path]]
+
+
+def is_yet_to_begin(path: Path) -> bool:
+    """Whether there is no run at `path`, and no sign that the user meant another path."""
+    if not path.is_dir():
+        return not path.exists()
+    if _run_at(path) or _runs_inside(path) or _runs_inside(path / layout.SUBDIRECTORY):
+        return False
+    # A run that is starting may have written its events, and not yet its steps.
+    events = layout.locate(path, layout.EVENTS)
+    return bool(is_locked(path)) or not events.exists() or layout.is_foreign(events)
 
 
 def not_a_run(path: Path) -> FileNotFoundError:

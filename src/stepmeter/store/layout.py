@@ -18,6 +18,7 @@ SUBDIRECTORY = "stepmeter"
 """Holds the run where the trainer's own directory has a file with one of our names."""
 LOCK = ".stepmeter.lock"
 LEASE = ".stepmeter.lease"
+CONTROL = ".stepmeter.control"
 INDEX = ".stepmeter.checkpoints.json"
 CUTS = ".stepmeter.cuts.json"
 

@@ -1,6 +1,8 @@
 """One live writer for each run directory."""
 
 import os
+import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,6 +14,36 @@ from stepmeter.store import layout
 # Long enough for the kernel to finish with a process that has just been killed.
 _WAIT_SECONDS = 1.0
 LEASE_SECONDS = 15.0
+
+
+def is_locked(run_dir: Path) -> bool | None:
+    """`None` if that cannot be told. It needs no right to write, and creates nothing.
+
+    It holds a shared lock for a moment, which a run that is starting waits out.
+    """
+    if sys.platform == "win32":
+        return None
+    import fcntl
+
+    try:
+        file = os.open(run_dir / layout.LOCK, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError:
+        return None
+    try:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.flock(file, fcntl.LOCK_UN)
+    except OSError as error:
+        return isinstance(error, BlockingIOError | PermissionError) or None
+    finally:
+        os.close(file)
+    return False
+
+
+def has_fresh_lease(run_dir: Path) -> bool:
+    try:
+        return abs(time.time() - (run_dir / layout.LEASE).stat().st_mtime) < LEASE_SECONDS
+    except OSError:
+        return False
 
 
 class DirectoryLock:

@@ -54,6 +54,15 @@ class Step:
     prepare_inputs = Patch("_prepare_inputs")
 
 
+class Evaluating:
+    """From the trainer: what stands aside while an evaluation runs on request."""
+
+    callbacks = Patch("callback_handler.callbacks")
+    control = Patch("control")
+    history = Patch("state.log_history")
+    keeps_workers = Patch("args.dataloader_persistent_workers")
+
+
 class Newer:
     """From the trainer. Older releases do without these."""
 
@@ -167,7 +176,7 @@ _DEFERRABLE = {
 
 
 def check(trainer: Trainer, saves: bool) -> None:
-    for group in (Loop, Step, Rates, *[Saving, SaveMethods] * saves):
+    for group in (Loop, Step, Evaluating, Rates, *[Saving, SaveMethods] * saves):
         require_all(group, trainer)
     if saves:
         require_all(Module, import_module("transformers"))
@@ -216,6 +225,12 @@ def resumed_checkpoint(callback: TrainerCallback, trainer: Trainer) -> str | Non
             "the trainer that its documentation lists."
         )
     return next(filter(None, paths), None)
+
+
+def keys_ignored_in_evaluation(callback: Any) -> list[str] | None:
+    """The Trainer keeps this argument of `train` in no attribute."""
+    given = (frame.f_locals.get("ignore_keys_for_eval") for frame in _trainers_frames(callback))
+    return next(filter(None, given), None)
 
 
 def is_called_by_loop() -> bool:

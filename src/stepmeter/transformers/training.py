@@ -1,5 +1,6 @@
 """One `train()`: reports the Trainer's epochs, steps, evaluations and saves to the engine."""
 
+import copy
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -9,12 +10,12 @@ from stepmeter.checkpoint.callback import has_checkpoint
 from stepmeter.engine.engine import Engine
 from stepmeter.engine.guard import WarnOnError
 from stepmeter.engine.patches import Patches
-from stepmeter.engine.run import Replay, TakeMetrics
+from stepmeter.engine.run import Evaluate, Replay, TakeMetrics
 from stepmeter.engine.status import TRAINER
 from stepmeter.monitor import BaseMonitor
 from stepmeter.records.reward import reward_name
 from stepmeter.transformers import _internals
-from stepmeter.transformers._internals import Loop, Rates, Saving
+from stepmeter.transformers._internals import Evaluating, Loop, Rates, Saving
 from stepmeter.transformers.advice import advice_for
 from stepmeter.transformers.bars import silence_default_bar
 from stepmeter.transformers.deepspeed import DeepSpeedSteps
@@ -163,6 +164,9 @@ class Training:
     def replayer(self, batch: Any) -> Replay:
         return self.steps.replayer(batch)
 
+    def validator(self) -> Evaluate | None:
+        return None if self.trainer.eval_dataset is None else self._evaluate_on_request
+
     def describe(self) -> Mapping[str, Any]:
         return describe(self.trainer)
 
@@ -229,6 +233,23 @@ class Training:
         values = self._logged_in_evaluation | users_values(metrics or {})
         engine.end_validation(values, TRAINER if prefix == "eval" else "evaluate")
         return metrics
+
+    def _evaluate_on_request(self) -> dict[str, Any]:
+        """The Trainer's other callbacks, such as early stopping, do not hear of it."""
+        trainer, patches = self.trainer, Patches()
+        ignore_keys = _internals.keys_ignored_in_evaluation(self._monitor)
+        Evaluating.callbacks.replace(trainer, patches, [self._monitor])
+        Evaluating.control.replace(trainer, patches, copy.copy(trainer.control))
+        Evaluating.history.replace(trainer, patches, [])
+        # Workers that stay would spare the Trainer's next evaluation the drawing of a seed.
+        Evaluating.keeps_workers.replace(trainer, patches, False)
+        self._logged_in_evaluation = {}
+        try:
+            with self.steps.watching_evaluation():
+                metrics = trainer.evaluate(ignore_keys=ignore_keys)
+        finally:
+            patches.undo()
+        return self._logged_in_evaluation | users_values(metrics or {})
 
     def _predict(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self.engine.recorder.paused("validation"):

@@ -199,6 +199,10 @@ class Verdict(Callback):
         self._doubts = doubts
         self._record = record
 
+    def on_event(self, event: Mapping[str, Any]) -> None:
+        if event["kind"] == "control" and "lr_scale" in event:
+            self._repeated.note_change(event["step"], event["asked_time"])
+
     def on_step_end(self, step: Step) -> None:
         if not self._repeated.is_done:
             self._repeated.compare(step)

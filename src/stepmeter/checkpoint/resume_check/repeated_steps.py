@@ -41,6 +41,7 @@ class RepeatedSteps:
         self._counts = _COUNTS if same_counting else {}
         self._tolerance = _HALF_TOLERANCE if is_half else _TOLERANCE
         self._rounded_steps = 0
+        self._changes: list[tuple[int, float]] = []
         self.matched = 0
         """The steps whose loss was compared, and which agree."""
         self.difference: Difference | None = None
@@ -54,9 +55,14 @@ class RepeatedSteps:
         """The relative one that the loss has needed."""
         return self._tolerance if self._rounded_steps else 0.0
 
+    def note_change(self, step: int, time: float) -> None:
+        """Training was changed on purpose after `step`, so rows from before `time` cannot match."""
+        self._changes.append((step, time))
+
     def compare(self, step: Step) -> None:
         row = _parse(self._rows.popleft())
-        if row.get("step") != step.step:
+        is_changed = any(step.step > s and row.get("time", 0) < t for s, t in self._changes)
+        if is_changed or row.get("step") != step.step:
             self._rows.clear()
             return
         fields = self._counts | {"lr": "lr", "loss": "loss"}
@@ -91,6 +97,7 @@ def _parse(row: bytes) -> dict[str, float]:
     named.update(zip(columns[: columns.index("sequence_unit")], cells, strict=False))
     try:
         counts = {name: int(named[name]) for name in ("step", *_COUNTS) if named[name]}
-        return counts | {n: float(named[n]) for n in ("lr", "loss", "grad_norm") if named[n]}
+        numbers = ("lr", "loss", "grad_norm", "time")
+        return counts | {name: float(named[name]) for name in numbers if named[name].strip()}
     except (KeyError, ValueError):
         return {}

@@ -9,7 +9,8 @@ import pandas as pd
 
 from stepmeter.analysis.notes import NOTABLE
 from stepmeter.analysis.rows import TOTALS_COLUMNS, catch_up
-from stepmeter.analysis.stored import read_state, starting_state
+from stepmeter.analysis.status import CONFIRM_SECONDS
+from stepmeter.analysis.stored import read_state, read_status, starting_state, with_status
 from stepmeter.analysis.summary import UNFINISHED, summarize
 from stepmeter.store import layout
 from stepmeter.store.events import Event, EventReader
@@ -32,15 +33,12 @@ class Follower:
 
     def __init__(self, run_dir: Path) -> None:
         self.path = run_dir
+        self.status = read_status(run_dir, CONFIRM_SECONDS)
         self._start_over()
 
     @property
-    def has_ended(self) -> bool:
-        return self._state.cause != UNFINISHED
-
-    @property
     def summary(self) -> dict[str, Any]:
-        return summarize(self._state)
+        return with_status(summarize(self._state), self.status)
 
     @property
     def silent_seconds(self) -> float:
@@ -53,7 +51,17 @@ class Follower:
         step_seconds = float(self.recent["step_ms"].to_numpy().max(initial=0)) / 1e3
         return max(_LEAST_SILENCE_SECONDS, 3 * step_seconds, 2 * float(max(pauses)))
 
-    def poll(self) -> None:
+    def poll(self, wait_seconds: float = CONFIRM_SECONDS) -> None:
+        """`wait_seconds` is for a heartbeat that looks old."""
+        self.status = read_status(self.path, wait_seconds)
+        try:
+            self._read_on()
+        except FileNotFoundError:
+            # A fresh start is moving the earlier run's files away.
+            if not self.status.is_running:
+                raise
+
+    def _read_on(self) -> None:
         if self._steps.tail.was_rewound() or self._events.tail.was_rewound():
             self._start_over()
             return
@@ -86,7 +94,7 @@ class Follower:
         self._last_write_at = time.monotonic() - max(time.time() - last, 0.0) if last else None
 
     def _add_rows_and_events(self, rows: pd.DataFrame) -> None:
-        if not self.has_ended:
+        if self._state.cause == UNFINISHED:
             catch_up(self._state, rows, self.path)
         self.recent = rows[-_RECENT_ROWS:]
         for event in self._events.read():

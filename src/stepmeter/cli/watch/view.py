@@ -1,9 +1,9 @@
 """Draws a followed run: in place on a terminal, and as plain lines elsewhere."""
 
-import contextlib
-import os
 import sys
 import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 import rich.console
@@ -13,10 +13,11 @@ from rich.text import Text
 from stepmeter.analysis.curves import Floats, ratios
 from stepmeter.analysis.notes import note
 from stepmeter.analysis.rows import work, work_column
+from stepmeter.analysis.status import DEAD, HUNG, LIVE, SILENT_SECONDS, Status
 from stepmeter.analysis.summary_text import render_summary, row
 from stepmeter.cli.watch.follower import Follower
 from stepmeter.engine.console import Console, encodable
-from stepmeter.store.finding import find_run
+from stepmeter.store.finding import find_run, is_yet_to_begin
 from stepmeter.store.tables import floats
 from stepmeter.text import duration, join, milliseconds, number, printable, rate
 
@@ -27,21 +28,27 @@ _BARS = "▁▂▃▄▅▆▇█"
 _CURVE_WIDTH = 48
 
 
-def follow(run_dir: str | os.PathLike[str], once: bool, silent_after_seconds: float | None) -> None:
-    view = View(Follower(find_run(run_dir)), silent_after_seconds)
+def follow(
+    run_dir: str, once: bool, silent_after_seconds: float | None, say: Callable[[str], None]
+) -> Status:
+    """Ctrl-C is raised again, once the run has been shown as it stands."""
+    path = find_run(run_dir) if once else _await_run(Path(run_dir).expanduser(), say)
+    view = View(Follower(path), silent_after_seconds)
     plain, terminal = Console("default"), rich.console.Console()
-    with contextlib.suppress(KeyboardInterrupt):
+    try:
         if not once and terminal.is_interactive:
             with Live(console=terminal, auto_refresh=False, screen=True) as live:
-                while not view.run.has_ended:
+                for _ in _polls(view.run):
                     text = Text(encodable(view.screen(), sys.stdout), no_wrap=True)
-                    text.highlight_regex(r"\A.*", "bold red" if view.silence() else "bold")
+                    text.highlight_regex(r"\A.*", "bold red" if view.trouble() else "bold")
                     live.update(text, refresh=True)
-                    time.sleep(_POLL_SECONDS)
-                    view.run.poll()
         elif not once:
             _print_lines(view, plain)
-    plain.print(view.screen())
+    except KeyboardInterrupt:
+        plain.print(view.last_screen())
+        raise
+    plain.print(view.last_screen())
+    return view.run.status
 
 
 class View:
@@ -53,22 +60,30 @@ class View:
 
     def silence(self) -> str | None:
         limit, seconds = self._silent_after_seconds, self.run.silent_seconds
-        if self.run.has_ended:
+        if self.run.status.state != LIVE:
             return None
         if seconds <= (self.run.usual_silence_seconds if limit is None else limit):
             return None
-        return f"silent for {duration(seconds)}: killed, stuck or in a long pause"
+        return f"live, but has written nothing for {duration(seconds)}"
+
+    def trouble(self) -> str | None:
+        state = self.run.status.state
+        return state if state in (HUNG, DEAD) else self.silence()
+
+    def last_screen(self) -> str:
+        last_line = self.run.status.sentence(self.run.summary["steps"])
+        return f"{self.screen()}\n\n{printable(last_line)}"
 
     def status(self) -> str:
         step, latest = self.run.summary["steps"], self.run.latest
         total = latest.get("resume", latest.get("start", {})).get("total_steps")
         fields = [f"step {step}/{total}" if total else f"step {step}"]
         rows = self.run.recent[-_RATE_STEPS:]
-        if silence := self.silence():
-            return join([silence, *fields])
-        if (reward := self.run.summary["reward"]) and not self.run.has_ended:
+        if self.run.status.state != LIVE or self.silence():
+            return join([self.trouble() or self.run.status.state, *fields])
+        if reward := self.run.summary["reward"]:
             fields.append(f"reward {number(reward['last'])}")
-        if len(rows) and not self.run.has_ended and (step_ms := rows["step_ms"].mean()):
+        if len(rows) and (step_ms := rows["step_ms"].mean()):
             measure = work_column([rows])
             if total and total > step:
                 fields.append(f"{duration((total - step) * step_ms / 1e3)} of steps left")
@@ -83,6 +98,8 @@ class View:
     def screen(self) -> str:
         run = self.run
         lines = [self.status(), row("run", printable(str(run.path)))]
+        if run.status.state == HUNG:
+            lines.insert(1, row("because", printable(run.status.detail)))
         for name in ("loss", "grad_norm", "lr", "step_ms"):
             if run.recent[name].count():
                 values = floats(run.recent[name].dropna())
@@ -97,16 +114,32 @@ class View:
         return "\n".join(map(printable, "\n".join(lines).split("\n")))
 
 
-def _print_lines(view: View, console: Console) -> None:
-    printed, was_silent = -np.inf, False
-    while not view.run.has_ended:
-        is_silent = view.silence() is not None
-        is_due = not is_silent and time.monotonic() - printed >= _PLAIN_LINE_SECONDS
-        if is_due or is_silent != was_silent:
-            console.print(printable(view.status()))
-            printed, was_silent = time.monotonic(), is_silent
+def _await_run(path: Path, say: Callable[[str], None]) -> Path:
+    """A job may still be in the queue, or its trainer may have made the directory already."""
+    if is_yet_to_begin(path):
+        say(printable(f"waiting for a run to begin in {path}"))
+    while is_yet_to_begin(path):
         time.sleep(_POLL_SECONDS)
-        view.run.poll()
+    return find_run(path)
+
+
+def _polls(run: Follower) -> Iterator[None]:
+    while run.status.is_running:
+        yield
+        time.sleep(_POLL_SECONDS)
+        run.poll()
+        if run.status.state == DEAD:
+            # Nothing takes this back, so a run on another machine is given more time.
+            run.poll(SILENT_SECONDS)
+
+
+def _print_lines(view: View, console: Console) -> None:
+    printed, was = -np.inf, (LIVE, False)
+    for _ in _polls(view.run):
+        now = view.run.status.state, view.silence() is not None
+        if now != was or (not view.trouble() and time.monotonic() - printed >= _PLAIN_LINE_SECONDS):
+            console.print(printable(join([view.status(), view.run.status.detail])))
+            printed, was = time.monotonic(), now
 
 
 def _sparkline(values: Floats) -> str:

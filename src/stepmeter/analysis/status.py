@@ -1,0 +1,102 @@
+"""Whether a run's process is live, hung or gone. It writes nothing, and reads no log."""
+
+import contextlib
+import socket
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from stepmeter.store import control_files
+from stepmeter.store.control_files import HEARTBEAT_SECONDS, ControlFolder, Heartbeat
+from stepmeter.store.lock import has_fresh_lease, is_locked
+from stepmeter.text import duration
+
+LIVE, HUNG, DEAD = "live", "hung", "dead"
+SILENT_SECONDS = 15.0
+"""A heartbeat that is older has stopped."""
+CONFIRM_SECONDS = 1.5 * HEARTBEAT_SECONDS
+"""Long enough to see the next heartbeat."""
+
+_MOST_CLOCK_ERROR_SECONDS = 27 * 3600
+_POLL_SECONDS = 0.05
+
+
+class Status(NamedTuple):
+    """Where a run stands."""
+
+    state: str
+    """`live`, `hung` or `dead`, or else the cause of its end."""
+    detail: str = ""
+
+    @property
+    def is_running(self) -> bool:
+        return self.state in (LIVE, HUNG)
+
+    def sentence(self, step: int | None = None) -> str:
+        verb = f"is {self.state}" if self.is_running or self.state == DEAD else self.state
+        text = f"The run {'was interrupted' if verb == 'interrupted' else verb}"
+        text += "" if step is None else f" after step {step}"
+        return f"{text}: {self.detail}" if self.detail else f"{text}."
+
+
+_GONE = Status(DEAD, "no process is writing to it, and it recorded no end")
+
+
+def process_status(run_dir: Path, wait_seconds: float = 0.0) -> Status:
+    """`dead` is also the answer for a run that has ended.
+
+    The run may be on a machine whose clock differs. So where the answer would rest on the age of
+    the heartbeat, this waits up to `wait_seconds` for the next one.
+    """
+    folder, deadline = ControlFolder(run_dir), time.monotonic() + wait_seconds
+    first = beat = control_files.read(folder.heartbeat, Heartbeat)
+    while True:
+        locked = is_locked(run_dir)
+        if beat is None:
+            return Status(LIVE) if locked or has_fresh_lease(run_dir) else _GONE
+        status, is_certain = _judge(folder, beat, locked, is_new=beat != first)
+        if is_certain or time.monotonic() >= deadline:
+            return status
+        time.sleep(_POLL_SECONDS)
+        beat = control_files.read(folder.heartbeat, Heartbeat)
+
+
+def _judge(
+    folder: ControlFolder, beat: Heartbeat, locked: bool | None, is_new: bool
+) -> tuple[Status, bool]:
+    """The status, and whether a wait could not change it."""
+    beating = Status(HUNG, beat.hang) if beat.hang else Status(LIVE)
+    if is_new:
+        return beating, True
+    ages, is_copy = [abs(time.time() - beat.time)], True
+    with contextlib.suppress(OSError):
+        ages.append(abs(time.time() - folder.heartbeat.stat().st_mtime))
+        is_copy = folder.path.stat().st_ino != beat.inode
+    # On some cluster file systems a lock shows on its own machine only.
+    if beat.host == socket.gethostname():
+        process = _process_state(beat.pid)
+        if locked is None:
+            locked = not is_copy and process not in (None, psutil.STATUS_ZOMBIE)
+        if not locked:
+            return _GONE, True
+        if process == psutil.STATUS_STOPPED:
+            return Status(HUNG, f"its process {beat.pid} is stopped, at step {beat.step}"), True
+    if min(ages) < SILENT_SECONDS and (locked or not is_copy):
+        return beating, True
+    silence = f"has not answered for {duration(min(ages))}, since step {beat.step}"
+    if locked:
+        why = "Python's GIL is held, or the process or its disk is stopped"
+        return Status(HUNG, beat.hang or f"its process on {beat.host} {silence}: {why}"), False
+    status = _GONE if is_copy else Status(DEAD, f"its process on {beat.host} {silence}")
+    return status, min(ages) > _MOST_CLOCK_ERROR_SECONDS
+
+
+def _process_state(pid: int) -> str | None:
+    try:
+        state: str = psutil.Process(pid).status()
+    except psutil.Error:
+        # Another user's process may be hidden.
+        return psutil.STATUS_RUNNING if psutil.pid_exists(pid) else None
+    return state
