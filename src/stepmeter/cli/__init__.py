@@ -110,8 +110,8 @@ def watch(
 
 
 # A factor below 0 is to be refused as a factor, and not as an unknown option.
-@app.command(context_settings={"ignore_unknown_options": True})
-def control(
+@app.command("control", context_settings={"ignore_unknown_options": True})
+def steer(
     run_dir: _RunDir,
     command: Annotated[
         Command,

@@ -79,19 +79,19 @@ class Save(Command):
     def start(self) -> None:
         self.run.request_save()
 
+    def on_event(self, event: Event) -> None:
+        super().on_event(event)
+        if event["kind"] == "checkpoint" and self._path is not None:
+            self._succeed()
+
     def on_boundary(self, boundary: Boundary) -> None:
+        # The step may have been saved already, at an earlier boundary.
         saving = find_checkpoint_callback(self.run.callbacks)
         if self._path is not None:
             self._succeed()
         elif saving is not None and not saving.is_saving:
             why = "its weights are not finite, or the write failed. The run's output says which."
             self.finish("failed", f"step {self._step} was not saved: {why}")
-
-    def at_end(self, cause: str, detail: str) -> None:
-        if self._path is None:
-            super().at_end(cause, detail)
-        else:
-            self._succeed()
 
     def _succeed(self) -> None:
         assert self._saved is not None
