@@ -20,6 +20,7 @@ from stepmeter.checkpoint.progress import Progress
 from stepmeter.checkpoint.wakeup import Wakeup
 from stepmeter.checkpoint.workers import Workers
 from stepmeter.engine.console import warn_unbuffered
+from stepmeter.engine.helper_thread import call_within
 from stepmeter.engine.patches import Patches
 from stepmeter.engine.reentry import is_writing_rows
 from stepmeter.engine.run import Run
@@ -156,10 +157,10 @@ class Signals:
                 number, since = next(iter(heard_at.items()))
                 if not has_written:
                     has_written = True
-                    _within(_ANSWER_SECONDS, partial(self._announce, number))
+                    call_within(_ANSWER_SECONDS, partial(self._announce, number))
                     # Hooks belong in the training thread, so give it the chance.
                     self._released.wait(_POLL_SECONDS)
-                    _within(_ANSWER_SECONDS, self._write_rows_if_unanswered)
+                    call_within(_ANSWER_SECONDS, self._write_rows_if_unanswered)
                 if insisted or not self._progress.has_begun:
                     # The handler acts on these by itself, if it runs.
                     self._end_unless_released(number)
@@ -170,7 +171,7 @@ class Signals:
     def _ask_to_exit(self, number: int) -> None:
         step, seconds = self._run.step, self._progress.timeout_seconds
         text = f"made no progress for {seconds:.0f} s after step {step}: exiting without a save"
-        _within(_ANSWER_SECONDS, partial(self._say_once, "stuck", text))
+        call_within(_ANSWER_SECONDS, partial(self._say_once, "stuck", text))
         self._answered, self._must_exit = False, True
         if hasattr(signal, "pthread_kill"):
             # Unlike `raise_signal`, it also cuts short a sleep or a wait for a lock.
@@ -182,7 +183,7 @@ class Signals:
         if self._released.wait(_ANSWER_SECONDS):
             return
         if not self._answered:
-            _within(_ENDING_SECONDS, partial(self._finish_if_unanswered, number))
+            call_within(_ENDING_SECONDS, partial(self._finish_if_unanswered, number))
         if self._answered and self._released.wait(_ENDING_SECONDS):
             return
         os._exit(128 + number)
@@ -202,13 +203,6 @@ class Signals:
         with self._lock:
             if not self._answered:
                 self._write_rows(_training_frame())
-
-
-def _within(seconds: float, action: Callable[[], object]) -> None:
-    """A frozen disk or a full pipe must not keep the helper thread from ending the process."""
-    thread = threading.Thread(target=action, daemon=True)
-    thread.start()
-    thread.join(seconds)
 
 
 def _training_frame() -> FrameType | None:

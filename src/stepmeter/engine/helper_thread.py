@@ -1,9 +1,12 @@
 """The one thread of a rank that watches and polls while the training thread is busy or stuck."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
+T = TypeVar("T")
 Task = Callable[[], float | None]
 """Returns the seconds until its next call, or `None` when it is done."""
 
@@ -56,3 +59,17 @@ class HelperThread:
         if seconds is not None:
             # An `add` during the call comes first.
             self._due.setdefault(task, time.monotonic() + seconds)
+
+
+def call_within(seconds: float, action: Callable[[], T]) -> T | None:
+    """For what a frozen disk or a full pipe can block. Gives `None` if it is late or fails."""
+    results: list[T] = []
+
+    def call() -> None:
+        with contextlib.suppress(Exception):
+            results.append(action())
+
+    thread = threading.Thread(target=call, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return next(iter(results), None)

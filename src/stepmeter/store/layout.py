@@ -19,6 +19,8 @@ LOCK = ".stepmeter.lock"
 LEASE = ".stepmeter.lease"
 INDEX = ".stepmeter.checkpoints.json"
 CUTS = ".stepmeter.cuts.json"
+ONGOING_HANG = ".stepmeter.hang.json"
+HANG_FILES = re.compile(r"hang-rank-\d+\.txt|\.stepmeter\.hang\.json")
 
 CHECKPOINT = re.compile(r"checkpoint-(\d+)(-stepmeter)?(\.ckpt)?")
 ANY_CHECKPOINT = re.compile(r"checkpoint-(\d+)(-best)?(-stepmeter)?(\.ckpt)?")

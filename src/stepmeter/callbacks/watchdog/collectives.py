@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 from msgspec import Struct
 
-_DUMPS = ("_dump_nccl_trace_json", "_dump_fr_trace_json")
 _FINISHED_KEPT = 8
 _UNFINISHED_KEPT = 24
 _CONTEXT = 3
@@ -41,25 +40,42 @@ class _Entry(Struct):
     input_sizes: list[list[int]] = []
 
 
+class _GroupStatus(Struct):
+    last_enqueued_collective: int
+    last_completed_collective: int
+
+
 class _Trace(Struct):
     entries: list[_Entry] = []
+    pg_status: dict[str, _GroupStatus] = {}
 
 
 def last_collectives() -> Groups:
     """Empty without a flight recorder. With NCCL this asks CUDA, which a stuck GPU may block."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return {}
-    # Which of them exist depends on the release and the build.
-    dumps = (getattr(torch._C._distributed_c10d, name, None) for name in _DUMPS)
-    groups = parse_traces([dump() for dump in dumps if dump is not None])
-    names = list(dist.distributed_c10d._world.pg_names.values())
-    return {name: groups.get(name, []) for name in names} if groups else {}
+    groups = parse_traces(_dumps(may_call_cuda=True))
+    names = list(dist.distributed_c10d._world.pg_names.values()) if groups else []
+    return {name: groups.get(name, []) for name in names}
+
+
+def count_collectives() -> tuple[int, bool]:
+    """How many this rank has entered, and whether one is unfinished. It makes no CUDA call."""
+    entered, is_waiting = 0, False
+    for trace in map(_decode, _dumps(may_call_cuda=False)):
+        groups = trace.pg_status.values()
+        entered += sum(each.last_enqueued_collective for each in groups)
+        # Gloo finishes them in any order, so its status is no guide.
+        is_waiting |= (
+            not all(each.retired for each in trace.entries)
+            if trace.entries
+            else any(g.last_enqueued_collective > g.last_completed_collective for g in groups)
+        )
+    return entered, is_waiting
 
 
 def parse_traces(traces: list[bytes]) -> Groups:
     entries: defaultdict[str, list[_Entry]] = defaultdict(list)
     for trace in traces:
-        for entry in msgspec.json.decode(trace, type=_Trace).entries:
+        for entry in _decode(trace).entries:
             # Sends and receives have numbers of their own, which differ from rank to rank.
             if not entry.is_p2p and not entry.profiling_name.endswith(("send", "recv")):
                 entries[entry.process_group[0]].append(entry)
@@ -73,6 +89,20 @@ def collectives_text(groups: Groups) -> list[str]:
         for each in collectives
     ]
     return ["", "Last collectives:", *(lines or ["  none recorded"])]
+
+
+def _dumps(may_call_cuda: bool) -> list[bytes]:
+    if not (dist.is_available() and dist.is_initialized()):
+        return []
+    c10d = torch._C._distributed_c10d
+    with_entries = {"_dump_nccl_trace_json": may_call_cuda, "_dump_fr_trace_json": True}
+    # Which of them exist depends on the release and the build.
+    return [getattr(c10d, name)(each) for name, each in with_entries.items() if hasattr(c10d, name)]
+
+
+def _decode(trace: bytes) -> _Trace:
+    # The status has its numbers as text.
+    return msgspec.json.decode(trace, type=_Trace, strict=False)
 
 
 def _last_of(entries: list[_Entry]) -> list[Collective]:

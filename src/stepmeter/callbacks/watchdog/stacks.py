@@ -9,7 +9,7 @@ from types import FrameType
 from typing import NamedTuple
 
 _LIBRARIES = (
-    os.path.dirname(os.__file__) + os.sep,
+    str(Path(os.__file__).parent) + os.sep,
     str(Path(__file__).parents[2]) + os.sep,
     "<frozen ",
 )

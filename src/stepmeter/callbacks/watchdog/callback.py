@@ -1,0 +1,93 @@
+"""Notices a hang, and reports it or ends the process."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from stepmeter.callbacks.watchdog.limits import EPOCH_TURN
+from stepmeter.callbacks.watchdog.watcher import Watcher
+from stepmeter.checks import Seconds, check_seconds
+from stepmeter.engine.callback import Callback
+from stepmeter.engine.run import Run
+from stepmeter.records.types import Ending, Evaluation
+
+_ACTIONS = ("report", "exit")
+
+
+class Watchdog(Callback):
+    """Notice a hang, write each rank's stacks to `hang-rank-R.txt`, and name the suspect.
+
+    It is a default. It adds no work to a step: a thread looks at the run once a second.
+
+    Args:
+        seconds: For how long the run may stand still, such as `300` or `"5m"`. The default is
+            learned for each part of the run: at least 20 seconds, and 20 minutes the first time.
+        action: `"report"` leaves the run as it is. `"exit"` ends the process with status 75, so
+            that torchrun or SLURM can restart it from its last checkpoint.
+
+    Example:
+        ```python
+        from stepmeter.lightning import Monitor
+
+        monitor = Monitor(sm.Watchdog(action="exit"), sm.Checkpoint(every_steps=500))
+        ```
+    """
+
+    run_attributes = ("_watcher",)
+
+    _watcher: Watcher | None = None
+
+    def __init__(
+        self, seconds: Seconds | None = None, action: Literal["report", "exit"] = "report"
+    ) -> None:
+        self.seconds = None if seconds is None else check_seconds("seconds", seconds)
+        if action not in _ACTIONS:
+            raise ValueError(f'action must be "report" or "exit"; got {action!r}')
+        self.action = action
+
+    def on_train_begin(self, run: Run) -> None:
+        self._watcher = Watcher(run, self.seconds, self.action)
+
+    def on_epoch_begin(self, run: Run) -> None:
+        if (watcher := self._watcher) is not None:
+            watcher.timer.epoch_began_at = run.step
+            watcher.beat()
+            run.add_callback(_EpochOpening(watcher, run.step))
+
+    def on_validation_begin(self, run: Run) -> None:
+        if self._watcher is not None:
+            self._watcher.beat()
+
+    def on_validation(self, evaluation: Evaluation) -> None:
+        if self._watcher is not None:
+            self._watcher.timer.limits.known.add("validation")
+            self._watcher.beat()
+
+    def on_event(self, event: Mapping[str, Any]) -> None:
+        if (watcher := self._watcher) is None:
+            return
+        if event["kind"] in ("checkpoint", "trainer_checkpoint"):
+            # The last save waits for its write, which the earlier ones may have left to a thread.
+            watcher.timer.limits.learn("checkpoint", event.get("write_seconds", 0.0))
+            watcher.timer.limits.known.add("checkpoint")
+        elif event["kind"] == "end" and self.run.has_ended:
+            del self._watcher
+            watcher.stop()
+
+    def on_train_end(self, ending: Ending) -> None:
+        if self._watcher is not None:
+            self._watcher.end_training(has_failed=ending.error is not None)
+
+
+class _EpochOpening(Callback):
+    """The limit falls in an epoch's first steps, which can be over long before the next tick."""
+
+    def __init__(self, watcher: Watcher, step: int) -> None:
+        self._watcher = watcher
+        self._step = step
+
+    def on_step_begin(self, run: Run) -> None:
+        if self._step > run.first_step:
+            self._watcher.timer.limits.known.add(EPOCH_TURN)
+        self._watcher.beat()
+        if run.step > run.first_step + 1:
+            run.remove_callback(self)

@@ -1,0 +1,79 @@
+"""Starts the process that notices when one thread holds the GIL, so that none of ours can run.
+
+faulthandler's timer would need no process. But there is only one, which scripts and pytest use
+too, and it fires as soon as a suspended job is continued.
+"""
+
+import contextlib
+import ctypes
+import faulthandler
+import os
+import signal
+import struct
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+from stepmeter.callbacks.watchdog import gil_process
+from stepmeter.records.types import Activity
+
+_SIGEV_THREAD = 2
+IS_SUPPORTED = sys.platform == "linux" and not hasattr(sys, "frozen")
+
+
+class GilWatch:
+    """The process reports a hang if `beat` is not called again within the limit that it gave."""
+
+    def __init__(self, run_dir: Path, options: dict[str, object]) -> None:
+        """`options` are those of `gil_report.Rank` that only the run knows."""
+        self.thread_id = os.getpid()
+        """The native id of a thread that the signal for the stacks may interrupt."""
+        with contextlib.ExitStack() as stack:
+            dump = os.memfd_create("stepmeter-stacks")
+            stack.callback(os.close, dump)
+            if (queue := _exit_queue() if options["action"] == "exit" else -1) >= 0:
+                stack.callback(os.close, queue)
+            # Nothing happens on SIGURG by default, and `chain` keeps a handler of the script's.
+            faulthandler.register(signal.SIGURG, dump, chain=True)
+            stack.callback(faulthandler.unregister, signal.SIGURG)
+            heard, self._beats = os.pipe()
+            stack.callback(os.close, self._beats)
+            os.set_blocking(self._beats, False)
+            options = {**options, "run_dir": str(run_dir), "dump": dump, "queue": queue}
+            search_path = [str(Path(__file__).parents[3]), *map(str, sys.path)]
+            arguments = [str(os.getpid()), ascii(options), ascii(search_path)]
+            with open(heard, "rb") as stdin:
+                process = subprocess.Popen(
+                    [sys.executable, "-I", "-S", gil_process.__file__, *arguments],
+                    stdin=stdin,
+                    stdout=subprocess.DEVNULL,
+                    pass_fds=[each for each in (dump, queue) if each >= 0],
+                    # Ctrl-C is for the script.
+                    start_new_session=True,
+                )
+            stack.callback(process.wait)
+            stack.callback(process.kill)
+            self.close = stack.pop_all().close
+
+    def beat(self, limit: float, activity: Activity) -> None:
+        with contextlib.suppress(OSError):
+            line = f"{limit} {self.thread_id} {activity.step} {activity.part}\n"
+            os.write(self._beats, line.encode())
+
+
+def _exit_queue() -> int:
+    """A message queue that ends this process with status 1, without the GIL; -1 if there is none.
+
+    A signal could only kill it, which a launcher takes for the work of someone else.
+    """
+    libc, name = ctypes.CDLL(None), f"/stepmeter-{uuid.uuid4().hex}".encode()
+    if not hasattr(libc, "mq_open"):
+        return -1
+    one_byte = (ctypes.c_long * 8)(0, 1, 1)
+    queue: int = libc.mq_open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, one_byte)
+    libc.mq_unlink(name)
+    end = ctypes.cast(libc._exit, ctypes.c_void_p).value
+    # A `struct sigevent`: call `_exit(1)` in a new thread.
+    libc.mq_notify(queue, struct.pack("PiiPP48x", 1, 0, _SIGEV_THREAD, end, 0))
+    return queue

@@ -1,0 +1,153 @@
+"""Decides with the other ranks whether the run hangs, and who is to blame."""
+
+import os
+import socket
+import time
+import uuid
+from pathlib import Path
+
+from stepmeter.callbacks.watchdog.blame import Blame, RankState, blame
+from stepmeter.callbacks.watchdog.collectives import count_collectives, last_collectives
+from stepmeter.callbacks.watchdog.diagnosis import whereabouts
+from stepmeter.callbacks.watchdog.peers import Alarm, Peers
+from stepmeter.callbacks.watchdog.processes import state_of
+from stepmeter.callbacks.watchdog.stacks import passes_through, stack_of
+from stepmeter.callbacks.watchdog.timer import Timer
+from stepmeter.engine.helper_thread import call_within
+from stepmeter.engine.run import Run
+from stepmeter.records.types import LAG
+from stepmeter.store.hangs import reported_sentence
+
+ANSWER_SECONDS = 4.0
+
+_COLLECTIVES = ("/distributed_c10d.py", "stepmeter/engine/ranks.py", "stepmeter/engine/read_back.py")
+_SPARE_SECONDS = 1.0
+
+
+class Inquiry:
+    """Make it on all ranks, in the training thread. Its methods wait, but never for long."""
+
+    def __init__(self, run: Run, timer: Timer) -> None:
+        self._run = run
+        self._timer = timer
+        self._host = _host()
+        own = (self._host, os.getpid(), uuid.uuid4().hex, run.console.shows("quiet"))
+        self._hosts, self._pids, names, speaks = zip(*run.ranks.gather(own), strict=True)
+        self.speaks: bool = speaks[0]
+        """Whether the verbosity, which only rank 0 knows, allows for warnings."""
+        self._others = [rank for rank in range(run.plan.world_size) if rank != run.rank]
+        self._peers = Peers(f"stepmeter-watchdog-{names[0]}", run.rank)
+        self._reported = 0
+
+    def confirm(self) -> Alarm | None:
+        """This rank is overdue. That is a hang unless another is at work, such as on a save."""
+        run, own = self._run, {self._run.rank: self._timer.standstill.activity.time}
+        if not self._others:
+            return Alarm(own, 0)
+        question, states = self._ask()
+        if any(state.needs_time for state in states):
+            return None
+        if len(states) == len(self._others):
+            # A rank may have been caught in a collective that was about to finish.
+            _, again = self._ask()
+            if [state.place for state in states] != [state.place for state in again]:
+                return None
+        alarm = Alarm(own | {state.rank: state.place[0] for state in states}, question)
+        if self._may_be_saving(alarm) or run.activity.time != own[run.rank]:
+            return None
+        if states:
+            call_within(_SPARE_SECONDS, lambda: self._peers.raise_alarm(alarm))
+        return alarm
+
+    def answer(self) -> Alarm | None:
+        """The alarm of another rank, if it is about this moment. It blocks if the store does."""
+        try:
+            alarm = self._peers.answer(self._state)
+        except (RuntimeError, ValueError):
+            # The store's host has gone, or the script has destroyed the process group.
+            return None
+        is_current = alarm and alarm.places.get(self._run.rank) == self._run.activity.time
+        return alarm if is_current else None
+
+    def find_suspects(self, alarm: Alarm) -> Blame:
+        """This may call CUDA. Every rank that answered comes here."""
+        own = self._state()
+        others = [rank for rank in alarm.places if rank != own.rank]
+
+        def exchange() -> list[RankState]:
+            own.groups = call_within(ANSWER_SECONDS / 2, last_collectives) or {}
+            self._peers.publish("report", own, alarm.question)
+            # Two ranks may have raised the alarm at once, each with its own question.
+            return self._peers.collect("report", others, self._reported + 1, 2 * ANSWER_SECONDS)
+
+        states = (call_within(3 * ANSWER_SECONDS, exchange) if others else None) or []
+        self._reported = max(state.question for state in (own, *states))
+        silent = set(self._others) - {state.rank for state in states}
+        evidence = {rank: text for rank in silent if (text := self._evidence_on(rank))}
+        states = sorted([own, *states], key=lambda state: state.rank)
+        # Where the store is silent, all the ranks seem to be.
+        return blame(states, evidence or {rank: self._no_answer(rank) for rank in silent})
+
+    def wait_for_others(self, alarm: Alarm, seconds: float) -> None:
+        """A launcher kills all ranks when the first exits, so none does until all are ready."""
+
+        def meet() -> None:
+            self._peers.publish("exit", RankState(self._run.rank, 0, ""), 0)
+            self._peers.collect("exit", alarm.places, 0, seconds)
+
+        if len(alarm.places) > 1:
+            call_within(seconds, meet)
+
+    def _ask(self) -> tuple[int, list[RankState]]:
+        def ask() -> tuple[int, list[RankState]]:
+            question = self._peers.new_question()
+            return question, self._peers.collect("state", self._others, question, ANSWER_SECONDS)
+
+        return call_within(ANSWER_SECONDS + _SPARE_SECONDS, ask) or (0, [])
+
+    def _state(self) -> RankState:
+        run, timer = self._run, self._timer
+        activity, stack = run.activity, stack_of(timer.training_thread)
+        entered, is_waiting = count_collectives()
+        is_waiting = is_waiting or passes_through(stack[:1], *_COLLECTIVES)
+        return RankState(
+            run.rank,
+            run.step,
+            whereabouts(timer.training_thread),
+            has_run_out=run.has_run_out,
+            is_waiting=is_waiting,
+            needs_time=timer.standstill.is_explained or not (is_waiting or timer.is_overdue),
+            place=(activity.time, entered),
+        )
+
+    def _may_be_saving(self, alarm: Alarm) -> bool:
+        """A library can hold the GIL while it writes a large file, so that its rank is silent."""
+        timer, silent = self._timer, set(self._others) - alarm.places.keys()
+        return (
+            bool(silent)
+            and timer.paused_at is not None
+            and self._run.step - timer.paused_at <= LAG
+            and timer.standstill.seconds < timer.limits.of("another rank's save")
+            and not any(map(self._evidence_on, silent))
+        )
+
+    def _evidence_on(self, rank: int) -> str | None:
+        """What this machine and its disk show of a rank that does not answer."""
+        state = state_of(self._pids[rank]) if self._hosts[rank] == self._host else ""
+        if state.startswith(("stopped", "dead")):
+            return f"rank {rank} does not answer: its process (pid {self._pids[rank]}) is {state}"
+        since = time.time() - self._timer.standstill.seconds
+        found = call_within(_SPARE_SECONDS, lambda: reported_sentence(self._run.dir, rank, since))
+        return found if found and found.startswith(f"rank {rank} holds the GIL") else None
+
+    def _no_answer(self, rank: int) -> str:
+        return (
+            f"rank {rank} does not answer: its process (pid {self._pids[rank]} on "
+            f"{self._hosts[rank][0]}) is stopped, holds the GIL or is cut off"
+        )
+
+
+def _host() -> tuple[str, int]:
+    """Containers can share a host name, and have process ids of their own."""
+    namespace = Path("/proc/self/ns/pid")
+    return socket.gethostname(), namespace.stat().st_ino if namespace.exists() else 0

@@ -1,0 +1,78 @@
+"""Asks the other ranks where they are, through the store that torch.distributed already has.
+
+It answers while the collectives are stuck. It does not while its host is stopped, and then blocks
+beyond its own timeout, so every call here needs a thread that can be left behind.
+"""
+
+import time
+from collections.abc import Callable, Collection
+from functools import cached_property
+from typing import Any
+
+import msgspec
+import torch.distributed as dist
+
+from stepmeter.callbacks.watchdog.blame import RankState
+
+_POLL_SECONDS = 0.1
+
+
+class Alarm(msgspec.Struct):
+    """One rank has found the run hung. It holds for each rank that is still where it was."""
+
+    places: dict[int, float]
+    """When each rank that answered had last checked in."""
+    question: int
+
+
+class Peers:
+    """Nothing is sent until a step is late. `name` must be new to the store."""
+
+    def __init__(self, name: str, rank: int) -> None:
+        self._name = name
+        self._rank = rank
+        self._answered = 0
+
+    @cached_property
+    def _store(self) -> Any:
+        shared: Any = dist.distributed_c10d._get_default_store()
+        # The training thread may be stuck on the shared connection. Before torch 2.8 it must do.
+        return dist.PrefixStore(self._name, shared.clone() if hasattr(shared, "clone") else shared)
+
+    def new_question(self) -> int:
+        number: int = self._store.add("question", 1)
+        return number
+
+    def answer(self, describe: Callable[[], RankState]) -> Alarm | None:
+        """Answer any new question, and give the latest alarm."""
+        if (question := self._store.add("question", 0)) > self._answered:
+            self._answered = question
+            self.publish("state", describe(), question)
+        if not self._store.check(["alarm"]):
+            return None
+        return msgspec.json.decode(self._store.get("alarm"), type=Alarm)
+
+    def raise_alarm(self, alarm: Alarm) -> None:
+        self._store.set("alarm", msgspec.json.encode(alarm))
+
+    def publish(self, topic: str, state: RankState, question: int) -> None:
+        state.question = question
+        self._store.set(f"{topic}/{self._rank}", msgspec.json.encode(state))
+
+    def collect(
+        self, topic: str, ranks: Collection[int], question: int, seconds: float
+    ) -> list[RankState]:
+        """What `ranks` publish within `seconds`, in answer to this question or a later one."""
+        found: dict[int, RankState] = {}
+        # Counted in sleeps, so that time in which the job is suspended is left out.
+        for _ in range(round(seconds / _POLL_SECONDS) + 1):
+            keys = [f"{topic}/{rank}" for rank in ranks if rank not in found]
+            if not self._store.check(keys):
+                keys = [key for key in keys if self._store.check([key])]
+            for value in self._store.multi_get(keys) if keys else ():
+                if (state := msgspec.json.decode(value, type=RankState)).question >= question:
+                    found[state.rank] = state
+            if len(found) == len(ranks):
+                break
+            time.sleep(_POLL_SECONDS)
+        return [found[rank] for rank in sorted(found)]

@@ -1,0 +1,65 @@
+"""Recognises work that takes long without being stuck, by its stack or by the bytes it moves."""
+
+import contextlib
+from collections import deque
+
+import psutil
+
+from stepmeter.callbacks.watchdog import limits
+from stepmeter.callbacks.watchdog.stacks import Stack, passes_through
+
+# Where pdb and its subclasses wait for a command, and where VS Code and PyCharm do.
+_BREAKPOINTS = ("_cmdloop", "do_wait_suspend")
+# A backward pass is compiled in autograd's thread, so these count in any thread.
+_COMPILERS = (
+    "torch/_dynamo/convert_frame.py",
+    "torch/_inductor/compile_fx.py",
+    "torch/_inductor/async_compile.py",
+    "torch/_inductor/runtime/benchmarking.py",
+    "torch/utils/cpp_extension.py",
+    "triton/compiler/",
+    "triton/testing.py",
+)
+_TRANSFERS = ("/huggingface_hub/", "/transformers/utils/hub.py")
+_OWN_BOUNDED_WAITS = ("stepmeter/callbacks/notify", "stepmeter/store/log.py")
+_KNOWN_WORK_SECONDS = 3600.0
+_LEAST_BYTES = 1 << 20
+# A loop that polls or spins shows fewer lines than this.
+_LEAST_STACKS = 4
+_SAMPLES = 10
+
+
+class SlowWork:
+    """Samples one process while its training thread stands still."""
+
+    def __init__(self, pid: int, training_thread: int, has_fixed_limit: bool) -> None:
+        self._pid = pid
+        self._thread = training_thread
+        self._has_fixed_limit = has_fixed_limit
+        self._stacks: deque[tuple[object, ...]] = deque(maxlen=_SAMPLES)
+        self._bytes: int | None = None
+
+    def explains(self, stacks: dict[int, Stack], seconds: float) -> bool:
+        """Whether this sample shows a reason for having stood still for `seconds`."""
+        stack = stacks.get(self._thread, [])
+        if any(frame.function in _BREAKPOINTS for frame in stack):
+            return True
+        compiles = any(passes_through(each, *_COMPILERS) for each in stacks.values())
+        if compiles or passes_through(stack, *_TRANSFERS, *_OWN_BOUNDED_WAITS):
+            return seconds < _KNOWN_WORK_SECONDS
+        return self._is_busy(stack) and seconds < limits.FIRST_TIME_SECONDS
+
+    def _is_busy(self, stack: Stack) -> bool:
+        if self._has_fixed_limit:
+            return False
+        self._stacks.append(tuple(stack))
+        before, self._bytes = self._bytes, self._moved_bytes()
+        moves_data = before is not None and self._bytes - before >= _LEAST_BYTES
+        return moves_data or len(set(self._stacks)) >= _LEAST_STACKS
+
+    def _moved_bytes(self) -> int:
+        # Only Linux counts them.
+        with contextlib.suppress(AttributeError, psutil.Error):
+            counters = psutil.Process(self._pid).io_counters()
+            return counters.read_chars + counters.write_chars
+        return 0
