@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from stepmeter.callbacks.memory_report import MemoryReport as MemoryReport
     from stepmeter.callbacks.nan_guard.callback import NanGuard as NanGuard
     from stepmeter.callbacks.nan_guard.callback import NonFiniteError as NonFiniteError
+    from stepmeter.callbacks.notify.callback import Notify as Notify
     from stepmeter.callbacks.phases import Phase as Phase
     from stepmeter.callbacks.phases import Phases as Phases
     from stepmeter.callbacks.progress_bar.callback import ProgressBar as ProgressBar
@@ -60,6 +61,7 @@ _HOMES = {
     "Mfu": "mfu.callback",
     "NanGuard": "callbacks.nan_guard.callback",
     "NonFiniteError": "callbacks.nan_guard.callback",
+    "Notify": "callbacks.notify.callback",
     "Phase": "callbacks.phases",
     "Phases": "callbacks.phases",
     "ProgressBar": "callbacks.progress_bar.callback",

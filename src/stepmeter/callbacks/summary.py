@@ -42,7 +42,7 @@ class Summary(Callback):
         self._validation_began: float | None = None
         self._writing = WarnOnError(run, f"writing {layout.SUMMARY}")
         self._printing = WarnOnError(run, "printing the summary")
-        self._write(self._state(startup=time.perf_counter() - run.plan.began))
+        self._write(current_state(run, startup=time.perf_counter() - run.plan.began))
 
     def on_refresh(self) -> None:
         now = time.perf_counter()
@@ -53,7 +53,7 @@ class Summary(Callback):
             or self.run.totals.resume is not self._written_resume
         ):
             began = self._validation_began if self.run.validating else None
-            self._write(self._state(validation=0.0 if began is None else now - began))
+            self._write(current_state(self.run, validation=0.0 if began is None else now - began))
 
     def on_validation_begin(self, run: Run) -> None:
         self._validation_began = time.perf_counter()
@@ -75,7 +75,7 @@ class Summary(Callback):
     def on_train_end(self, ending: Ending) -> None:
         run = self.run
         try:
-            state = self._state()
+            state = current_state(run)
             state.cause, state.detail = ending.cause, self._without_secrets(ending.detail)
             self._write(state)
             if run.console.shows("quiet"):
@@ -85,16 +85,6 @@ class Summary(Callback):
                     run.console.print(render_summary(summarize(state)), "quiet")
         finally:
             del self._writing, self._printing
-
-    def _state(self, **uncharged_seconds: float) -> RunState:
-        """`uncharged_seconds` are under way, so the engine has not put them in the ledger yet."""
-        run = self.run
-        totals = run.totals.state_dict()
-        totals["wall_seconds"] = run.wall_seconds
-        for part, seconds in uncharged_seconds.items():
-            totals["seconds"][part] += seconds
-        counting = run.counting
-        return RunState(totals, time.time(), run.plan.trainer, counting.unit, counting.source_unit)
 
     def _write(self, state: RunState) -> None:
         self._written, self._written_pauses = time.perf_counter(), self.run.totals.paused_seconds
@@ -111,3 +101,13 @@ class Summary(Callback):
         with WarnOnError(self.run, "reading the trainer's options"):
             redactor.options(self.run.trainer.describe())
         return redactor.text(text)
+
+
+def current_state(run: Run, **uncharged_seconds: float) -> RunState:
+    """`uncharged_seconds` are under way, so the engine has not put them in the ledger yet."""
+    totals = run.totals.state_dict()
+    totals["wall_seconds"] = run.wall_seconds
+    for part, seconds in uncharged_seconds.items():
+        totals["seconds"][part] += seconds
+    counting = run.counting
+    return RunState(totals, time.time(), run.plan.trainer, counting.unit, counting.source_unit)

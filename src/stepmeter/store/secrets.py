@@ -98,6 +98,12 @@ _KNOWN_SHAPES = re.compile(
 _run_redactors: "weakref.WeakSet[Redactor]" = weakref.WeakSet()
 _renamed: dict[str, str] = {}
 _replacement_names: set[str] = set()
+_declared: set[str] = set()
+
+
+def declare_secret(value: str) -> None:
+    """For a secret that neither its name nor its shape gives away. Later redactors hide it."""
+    _declared.add(value)
 
 
 def hide_secrets(text: str) -> str:
@@ -166,6 +172,8 @@ class Redactor:
     def __init__(self) -> None:
         self._known: dict[str, bool] = {}
         """Longest first, each with whether it is beyond doubt a secret."""
+        for value in tuple(_declared):
+            self._hide("secret", value)
         for name, value in os.environ.items():
             if _is_secret(name, value) and not _is_path(name, value):
                 self._hide(name, value)

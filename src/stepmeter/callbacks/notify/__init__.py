@@ -1,0 +1,1 @@
+"""Messages about a run, for when nobody is watching it."""

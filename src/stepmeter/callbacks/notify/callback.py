@@ -1,0 +1,178 @@
+"""Decides which of a run's events deserve a message, and words it."""
+
+import os
+import socket
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from stepmeter.analysis.summary import summarize
+from stepmeter.analysis.summary_text import render_summary
+from stepmeter.callbacks.notify import endpoints
+from stepmeter.callbacks.notify.heartbeat import Heartbeat
+from stepmeter.callbacks.notify.one_sender import OneSender
+from stepmeter.callbacks.notify.outbox import Level, Message, Outbox, Send
+from stepmeter.callbacks.summary import current_state
+from stepmeter.checks import check_number
+from stepmeter.engine.callback import Callback
+from stepmeter.engine.run import Run
+from stepmeter.records.types import Ending
+from stepmeter.store.secrets import hide_secrets
+from stepmeter.text import counted, duration, join, number, printable
+
+Topic = Literal["end", "failure", "pause", "hang", "nan", "spike"]
+TOPICS: tuple[Topic, ...] = get_args(Topic)
+URL_VARIABLE = "STEPMETER_NOTIFY_URL"
+LAST_WAIT_SECONDS = 10.0
+
+_ENDINGS: dict[str, tuple[Topic, Level]] = {
+    "finished": ("end", "success"),
+    "stopped": ("end", "success"),
+    "paused": ("pause", "info"),
+}
+# These can happen to one rank alone, and leave rank 0 stuck or without the cause.
+_TOPICS_OF_ANY_RANK = ("failure", "hang")
+
+
+class Notify(Callback):
+    """Sends a message when the run ends, fails, pauses, hangs, or has a NaN or a loss spike.
+
+    It needs `pip install 'stepmeter[notify]'`. A URL written `"$NAME"` is read from that
+    environment variable.
+
+    Args:
+        url: An apprise URL for Slack, mail and the like, a webhook that takes JSON, or a list of
+            them. The default is the environment variable `STEPMETER_NOTIFY_URL`.
+        on: Some of `"end"`, `"failure"`, `"pause"`, `"hang"`, `"nan"` and `"spike"`.
+        heartbeat: A URL to fetch while the run is alive, for a service that notices its silence.
+        heartbeat_seconds: The time between two heartbeats.
+        name: What the messages call the run. The default is its directory.
+
+    Example:
+        ```python
+        def alerts():
+            return sm.Notify("$SLACK_WEBHOOK", on=["failure", "hang"])
+        ```
+    """
+
+    optional = True
+    run_attributes = ("_outboxes", "_heartbeat", "_undelivered")
+
+    _outboxes: Sequence[Outbox] = ()
+    _heartbeat: Heartbeat | None = None
+
+    def __init__(
+        self,
+        url: str | Sequence[str] | None = None,
+        on: Topic | Sequence[Topic] = TOPICS,
+        heartbeat: str | None = None,
+        heartbeat_seconds: float = 60.0,
+        name: str | None = None,
+    ) -> None:
+        if url is None and (heartbeat is None or os.environ.get(URL_VARIABLE)):
+            url = f"${URL_VARIABLE}"
+        self.urls: list[str] = _listed(url)
+        self.on: list[Topic] = _listed(on)
+        if not self.on or any(topic not in TOPICS for topic in self.on):
+            raise ValueError(f"on must name some of {', '.join(TOPICS)}; got {on!r}")
+        if not self.urls and heartbeat is None:
+            raise ValueError("Notify needs a url or a heartbeat; got an empty list")
+        self.heartbeat = heartbeat
+        self.heartbeat_seconds = check_number("heartbeat_seconds", heartbeat_seconds)
+        self.name = name
+        self._open_endpoints()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        # A spawned rank must know what to hide before it logs its command line.
+        endpoints.declare([*self.urls, self.heartbeat])
+
+    def on_train_begin(self, run: Run) -> None:
+        launch = run.ranks.on_first(lambda: uuid.uuid4().hex)
+        sends, ping = self._open_endpoints()
+        self._undelivered: dict[str, None] = {}
+        if run.plan.world_size > 1:
+            sends = [OneSender(send, run.rank, f"{launch}/{n}") for n, send in enumerate(sends)]
+        labels = [f"a message to URL {n + 1}" for n in range(len(sends))]
+        self._outboxes = [
+            Outbox(send, partial(self._undelivered.setdefault, label))
+            for send, label in zip(sends, labels if len(sends) != 1 else ["a message"], strict=True)
+        ]
+        if ping is not None and run.rank == 0:
+            note_failure = partial(self._undelivered.setdefault, "a heartbeat")
+            self._heartbeat = Heartbeat(ping, self.heartbeat_seconds, note_failure)
+
+    def on_event(self, event: Mapping[str, Any]) -> None:
+        kind, step = event["kind"], event["step"]
+        if kind in ("hang", "hang_recovered") and self._heartbeat is not None:
+            self._heartbeat.is_hung = kind == "hang"
+        match event:
+            case {"kind": "hang", "text": text}:
+                self._put("hang", "failure", f"hangs at step {step}", text)
+            case {"kind": "hang_recovered", "seconds": seconds}:
+                text = f"Training goes on after {duration(seconds)}."
+                self._put("hang", "success", f"recovered at step {step}", text)
+            case {"kind": "non_finite", "loss": loss}:
+                self._put("nan", "failure", f"has a NaN at step {step}", f"The loss is {loss}.")
+            case {"kind": "skip", "cause": "loss" | "gradient" as cause}:
+                text = f"The {cause} is not finite, so the update was skipped."
+                self._put("nan", "warning", f"has a NaN at step {step}", text)
+            case {"kind": "spike", "name": name, "value": value, "usual": usual}:
+                text = f"{name} rose to {number(value)}, from about {number(usual)}."
+                self._put("spike", "warning", f"has a spike at step {step}", text)
+
+    def on_refresh(self) -> None:
+        if self._undelivered:
+            self._warn_of_failures()
+
+    def on_train_end(self, ending: Ending) -> None:
+        if self._heartbeat is not None:
+            self._heartbeat.stop()
+        try:
+            topic, level = _ENDINGS.get(ending.cause, ("failure", "failure"))
+            state = current_state(self.run)
+            state.cause, state.detail = ending.cause, ending.detail
+            headline = f"{ending.cause} after {counted(self.run.step, 'step')}"
+            self._put(topic, level, headline, render_summary(summarize(state)))
+        finally:
+            outboxes, self._outboxes, self._heartbeat = self._outboxes, (), None
+            for outbox in outboxes:
+                outbox.close()
+        deadline = time.monotonic() + LAST_WAIT_SECONDS
+        for outbox in outboxes:
+            outbox.wait(deadline - time.monotonic())
+        self._warn_of_failures()
+
+    def _open_endpoints(self) -> tuple[list[Send], endpoints.Ping | None]:
+        sends = [endpoints.service(url) for url in self.urls]
+        return sends, None if self.heartbeat is None else endpoints.heartbeat(self.heartbeat)
+
+    def _put(self, topic: Topic, level: Level, headline: str, evidence: str) -> None:
+        run = self.run
+        if topic not in self.on or (run.rank and topic not in _TOPICS_OF_ANY_RANK):
+            return
+        job = os.environ.get("SLURM_JOB_ID")
+        rank = f"rank {run.rank} of {run.plan.world_size}" if run.plan.world_size > 1 else None
+        place = join([f"{socket.gethostname()}:{run.dir}", rank, job and f"SLURM job {job}"])
+        title = printable(hide_secrets(f"{self.name or _short(run.dir)} {headline}"))
+        lines = hide_secrets(f"{evidence}\n{place}").split("\n")
+        for outbox in self._outboxes:
+            outbox.put(Message(topic, level, title, "\n".join(map(printable, lines))))
+
+    def _warn_of_failures(self) -> None:
+        for what in list(self._undelivered):
+            self.run.warn_once(f"Notify could not deliver {what}. Check the URL and the network.")
+
+
+def _listed(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple | set | frozenset):
+        return list(value)
+    return [] if value is None else [value]
+
+
+def _short(run_dir: Path) -> Path:
+    """A name such as `version_3` says little without its parent."""
+    return Path(*run_dir.parts[-2:])
