@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from stepmeter.checkpoint.callback import Checkpoint as Checkpoint
     from stepmeter.checkpoint.finding import CheckpointError as CheckpointError
     from stepmeter.checkpoint.finding import latest_checkpoint as latest_checkpoint
+    from stepmeter.checkpoint.time_limit import TimeLimit as TimeLimit
     from stepmeter.engine.callback import Callback as Callback
     from stepmeter.engine.run import Run as Run
     from stepmeter.logging import enable_logging as enable_logging
@@ -70,6 +71,7 @@ _HOMES = {
     "Summary": "callbacks.summary",
     "TensorLogger": "tensors.logger",
     "TensorStats": "tensors.stats",
+    "TimeLimit": "checkpoint.time_limit",
     "Validation": "callbacks.validation",
     "enable_logging": "logging",
     "get_logger": "logging",

@@ -21,6 +21,7 @@ from stepmeter.callbacks.summary import Summary
 from stepmeter.checkpoint.finding import latest_checkpoint, newer
 from stepmeter.checkpoint.resume import resume
 from stepmeter.checkpoint.resume_check.given import GivenSettings
+from stepmeter.checkpoint.time_limit import default_time_limit
 from stepmeter.checks import check_switch
 from stepmeter.config import read_arguments
 from stepmeter.engine import device
@@ -103,6 +104,7 @@ class BaseMonitor:
         ]
         adds_defaults = check_switch("defaults", choose("defaults", defaults, True))
         self.callbacks = _with_defaults([*kept, *callbacks], adds_defaults)
+        self.callbacks += default_time_limit(self.callbacks) if adds_defaults else []
         run_dir = choose("run_dir", run_dir)
         self.run_dir = None if run_dir is None else local_path(run_dir)
         self.verbosity: Verbosity = choose("verbosity", verbosity, "default")

@@ -46,6 +46,10 @@ def duration(seconds: float) -> str:
     return f"{seconds:.3g} s" if seconds < 60 else clock_time(seconds)
 
 
+def how_to_go_on(step: int) -> str:
+    return f"run the same command again, and resume from the checkpoint of step {step:,}"
+
+
 def printable(text: str) -> str:
     """Spell out control codes, so that a user's text cannot steer the terminal."""
     if text.isprintable():

@@ -6,7 +6,18 @@ from typing import Any
 
 from stepmeter.analysis.summary import UNFINISHED
 from stepmeter.records.reward import reward_first
-from stepmeter.text import amount, counted, duration, join, milliseconds, number, plural, rate, size
+from stepmeter.text import (
+    amount,
+    counted,
+    duration,
+    how_to_go_on,
+    join,
+    milliseconds,
+    number,
+    plural,
+    rate,
+    size,
+)
 
 _Record = Mapping[str, Any]
 _Rows = Iterator[tuple[str, str]]
@@ -21,6 +32,8 @@ _SPARE_MEMORY_PARTS = ("reserve", "other", "free", "pinned", "host")
 def render_summary(summary: _Record) -> str:
     rows = [*_results(summary), *_speed(summary), *_hardware(summary), *_time(summary)]
     rows += _verdict(summary["verdict"])
+    if summary["ended"]["cause"] == "paused":
+        rows.append(("to go on", how_to_go_on(summary["steps"])))
     return "\n".join([_title(summary), *(row(label, text) for label, text in rows if text)])
 
 

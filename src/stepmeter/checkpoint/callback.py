@@ -19,8 +19,9 @@ from stepmeter.checkpoint.retention import Retention, Saved, including, resumabl
 from stepmeter.checkpoint.scored import ScoredWeights
 from stepmeter.checkpoint.signals import Signals
 from stepmeter.checkpoint.stored_stop import StoredStop
+from stepmeter.checkpoint.torchrun import torchrun_id
 from stepmeter.checkpoint.trainer_state import Kept, SaveSettings, TrainerState
-from stepmeter.checks import check_count, check_number, check_switch
+from stepmeter.checks import Seconds, check_count, check_seconds, check_switch
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.guard import WarnOnError
 from stepmeter.engine.pause import Paused
@@ -38,7 +39,7 @@ class Checkpoint(Callback):
 
     Args:
         every_steps: Save at the multiples of this step.
-        every_seconds: Save when this much time has passed since the last save.
+        every_seconds: Save when this long has passed since the last save, such as `"30m"`.
         keep_last: How many of the newest checkpoints to keep, beside those that the trainer's own
             settings keep. `None` keeps all. `"auto"` keeps two, or follows `save_total_limit`.
         monitor: A validation metric, a logged training metric such as `"reward"`, `"loss"` for
@@ -73,7 +74,7 @@ class Checkpoint(Callback):
     def __init__(
         self,
         every_steps: int | None = None,
-        every_seconds: float | None = None,
+        every_seconds: Seconds | None = None,
         keep_last: int | Literal["auto"] | None = "auto",
         monitor: Monitored | None = None,
         mode: Mode | None = None,
@@ -85,7 +86,7 @@ class Checkpoint(Callback):
     ) -> None:
         self.policy = SavePolicy(
             _count_or_none("every_steps", every_steps),
-            None if every_seconds is None else check_number("every_seconds", every_seconds),
+            None if every_seconds is None else check_seconds("every_seconds", every_seconds),
             _count_or_none("keep_every_steps", keep_every_steps),
         )
         self.restore_best = check_switch("restore_best", restore_best)
@@ -108,10 +109,16 @@ class Checkpoint(Callback):
         self._retention = Retention(None)
         self._saved_place: list[Any] = [0]
         self._stop: list[Any] | None = None
+        self._pause: list[Any] | None = None
+        """The reason for the pause that made the checkpoint, and the torchrun that ran it."""
 
     def on_train_begin(self, run: Run) -> None:
         if sum(isinstance(callback, Checkpoint) for callback in run.callbacks) > 1:
             raise ValueError("Monitor takes one Checkpoint, which can combine several cadences")
+        reason, torchrun = self._pause or (None, None)
+        if torchrun is not None and torchrun == run.ranks.on_first(torchrun_id):
+            # torchrun takes any status for a failure, and its restart would undo the pause.
+            raise Paused(str(reason))
         state = run.trainer.state
         assert isinstance(state, TrainerState)
         self._state, settings = state, state.settings
@@ -197,7 +204,10 @@ class Checkpoint(Callback):
         )
         self._stop = self._stored_stop.to_store(decision.stop_reasons)
         exits = bool(caught or decision.pause_reason)
-        wait = boundary.final or exits or not self.asynchronous
+        self._pause = None
+        if decision.pause_reason and not caught:
+            self._pause = [decision.pause_reason, run.ranks.on_first(torchrun_id)]
+        wait = boundary.final or exits or decision.after_error or not self.asynchronous
         began = self._save_scored_weights(manager, began, wait, inside_step=False)
 
         record, replaced = self._record_of_step(manager, decision)
@@ -216,7 +226,9 @@ class Checkpoint(Callback):
         # The weights may change before this step's next boundary.
         self._score = None
         self._has_requested, self._saved_at = False, time.monotonic()
-        if exits and not boundary.final:
+        if decision.after_error and self._has_saved_step(manager):
+            run.message(f"the loader failed, and step {run.step} is saved for a resume")
+        elif exits and not (boundary.final or decision.after_error):
             self._exit(manager, caught, decision.pause_reason)
 
     def on_train_end(self, ending: Ending) -> None:
@@ -251,12 +263,17 @@ class Checkpoint(Callback):
             "retention": list(astuple(self._retention)),
             "place": self._saved_place,
             "stop": self._stop,
+            "pause": self._pause,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = [Saved(*record) for record in state["saved"]]
         self._scored_by, self._saved_place = state["scored_by"], state["place"]
         self._stop, self._retention = state["stop"], Retention(*state["retention"])
+        self._pause = state.get("pause")
+
+    def _has_saved_step(self, manager: CheckpointManager) -> bool:
+        return any(record.step == self.run.step for record in resumable(manager.saved))
 
     def _exit(self, manager: CheckpointManager, caught: int | None, reason: str | None) -> NoReturn:
         """Leave the script, after this step's save."""
@@ -264,12 +281,13 @@ class Checkpoint(Callback):
         if caught:
             self.run.message(f"exiting at step {step} on {SignalName(caught).name}")
             self._signals.exit(caught)
-        if all(record.step != step for record in resumable(manager.saved)):
+        if not self._has_saved_step(manager):
             # Status 75 would have a chain of jobs repeat the same steps for ever.
             raise CheckpointError(
                 f"Could not pause at step {step} ({reason}), because its weights are not finite. "
                 "Earlier checkpoints are untouched: remove the cause, and resume from the latest."
             )
+        self.run.message(f"saved step {step}, and pausing: {reason}")
         raise Paused(str(reason))
 
     def _begin_tracking(self, settings: SaveSettings) -> None:

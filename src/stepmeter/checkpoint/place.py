@@ -17,6 +17,9 @@ from stepmeter.engine.patches import Patches
 _MOST_FETCHES_BETWEEN_FINGERPRINTS = 256
 _NEVER = 2**62
 
+Mark = tuple[Any, ...]
+"""What a fetch can change in a `Place`."""
+
 
 class SavedPlace(TypedDict):
     """A `Place` in a checkpoint. Fetches are counted from 1, since the iterator was made."""
@@ -50,6 +53,8 @@ class Place:
         self.window_end = 0
         """What `fetched` will be at the next place where a save can come, if that is known."""
         self.fetched = 0
+        self.error: Exception | None = None
+        """What the loader has raised."""
         self._iterator: Iterator[Any] = iter(())
         self._patches = Patches()
         self._workers = None
@@ -69,6 +74,9 @@ class Place:
                 batch = self._fetch_with_notes()
         except StopIteration:
             self._ended = True
+            raise
+        except Exception as error:
+            self.error = error
             raise
         self.fetched += 1
         return batch
@@ -93,6 +101,15 @@ class Place:
 
     def note_next_fetch(self) -> None:
         self._plain_fetches = 0
+
+    def mark(self) -> Mark:
+        notes = self._start, self._before_fetch, self._fingerprint, self._unused_batch
+        return self.fetched, self._ended, notes
+
+    def return_to(self, mark: Mark) -> None:
+        """For a last `save`. The iterator does not go back."""
+        self.fetched, self._ended, notes = mark
+        self._start, self._before_fetch, self._fingerprint, self._unused_batch = notes
 
     def save(self) -> SavedPlace:
         found = self._fingerprint
@@ -121,7 +138,7 @@ class Place:
 
     def close(self) -> None:
         """Left to the garbage collector, a loader's workers linger, and then stall it."""
-        self._iterator, self._unused_batch = iter(()), None
+        self._iterator, self._unused_batch, self.error = iter(()), None, None
 
     def release(self) -> None:
         self.close()

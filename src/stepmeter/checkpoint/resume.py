@@ -10,6 +10,7 @@ from typing import Any
 
 from stepmeter.analysis.attempts import add_earlier_attempts, with_logged_steps
 from stepmeter.checkpoint.callback import has_checkpoint
+from stepmeter.checkpoint.last_boundary import LastBoundary
 from stepmeter.checkpoint.resume_check.callback import Doubts, StateCheck, Verdict
 from stepmeter.checkpoint.resume_check.given import GivenSettings
 from stepmeter.checkpoint.resume_check.record import LaunchRecord
@@ -65,6 +66,9 @@ def resume(engine: Engine, given: GivenSettings | None = None) -> None:
     # The place in the data and the RNG state come last, since every hook so far may draw numbers.
     if isinstance(trainer_state := run.trainer.state, TrainerState):
         run.add_callback(_RestoreAtFirstEpoch(trainer_state))
+        if run.can_pause and run.plan.world_size == 1:
+            run.add_callback(last_boundary := LastBoundary(run, trainer_state.order), last=True)
+            engine.rewind = last_boundary.rewind
 
 
 def origin_of(state: Mapping[str, Any] | None, step: int, checkpoint: Path | None) -> Origin:

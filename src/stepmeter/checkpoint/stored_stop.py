@@ -11,6 +11,8 @@ from stepmeter.engine.run import Run
 _TRAINERS_STOP = "a callback of the trainer asked to stop"
 # A default that a later release adds must not undo a stored stop.
 _UNCOUNTED = ("MemoryReport", "SlowRankDetector")
+# Nor does a stop depend on how long each launch may take.
+_PER_LAUNCH = ("TimeLimit",)
 
 
 class StoredStop:
@@ -18,7 +20,8 @@ class StoredStop:
 
     def __init__(self, run: Run, trainer_callbacks: Sequence[object]) -> None:
         self._run = run
-        ours = [_described(each) for each in run.callbacks if _name(each) not in _UNCOUNTED]
+        uncounted = (*_UNCOUNTED, *_PER_LAUNCH)
+        ours = [_described(each) for each in run.callbacks if _name(each) not in uncounted]
         # A number of a trainer's callback, such as a deadline, may be new at each launch.
         self._digest = _digest(run, [*ours, *map(_name, trainer_callbacks)])
         self._version_1_digest = _digest(run, [*ours, *map(_described, trainer_callbacks)])

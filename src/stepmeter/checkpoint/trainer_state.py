@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from stepmeter.checkpoint.data_order import DataOrder
 from stepmeter.checkpoint.retention import Saved
 from stepmeter.engine.run import Run
 from stepmeter.records.improvement import Mode
@@ -64,6 +65,7 @@ class TrainerState(ABC):
     """Captures and restores a trainer. All ranks call its methods, except for `write`."""
 
     settings: SaveSettings
+    order: DataOrder
 
     @abstractmethod
     def capture(self, run: Run) -> Mapping[str, Any]:

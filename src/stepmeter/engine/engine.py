@@ -85,6 +85,9 @@ class Engine:
         """What the ranks have agreed to stop for."""
         self.is_interrupted = False
         """Whether the trainer is saving at a moment when no step can be closed."""
+        self.rewind: Callable[[BaseException], bool] = lambda error: False
+        """Goes back to the boundary before an error, and says whether that was possible."""
+        self._pause: Paused | None = None
         self._has_begun_epoch = self._epoch_cut = False
         self._validated = self._validated_inside_step = False
         self._validation_began = 0.0
@@ -298,7 +301,12 @@ class Engine:
             except BaseException as failure:
                 failures.append(failure)
 
-        if error is None:
+        if isinstance(error, Exception):
+            attempt(self._save_good_steps, error)
+        elif self._pause is not None:
+            # Also if the script has caught the exit, or the adapter was not shown it.
+            error = self._pause
+        elif error is None:
             attempt(self.wrap_up)
         cause = error or next(iter(failures), None)
         if cause is None:
@@ -321,6 +329,9 @@ class Engine:
                 status.directory.take_over()
             attempt(status.directory.close)
         self._helper_thread.stop()
+        if ending.cause == "paused":
+            # A launcher ends all ranks when the first exits, and rank 0 has the logs to finish.
+            attempt(self._ranks.sum, [0.0])
         raised = failures.pop(0) if failures and error is None else None
         for failure in failures:
             self.run.console.warn(f"while ending the run: {failure!r}")
@@ -412,7 +423,15 @@ class Engine:
                     # A resume does not come back to this boundary, so the others save first.
                     exits.append(leaving)
             if exits:
+                self._pause = exits[0] if isinstance(exits[0], Paused) else None
                 raise exits[0]
+
+    def _save_good_steps(self, error: Exception) -> None:
+        if self.rewind(error):
+            with self.recorder.paused("checkpoint"):
+                reasons = self._gather_stop_reasons()
+                for hook in self.hooks.checkpoint:
+                    hook(SaveDecision(Boundary(), True, reasons, after_error=True))
 
     def _agree_on(self, boundary: Boundary) -> SaveDecision:
         """Requests that were on their way belong in this checkpoint."""

@@ -10,3 +10,12 @@ class Paused(SystemExit):
     def __init__(self, reason: str) -> None:
         super().__init__(PAUSED_STATUS)
         self.reason = reason
+
+
+def let_ranks_exit(trainer: object) -> None:
+    """Call it on a Lightning `Trainer` or a `Fabric` that pauses, before any rank can exit.
+
+    Their launcher sends SIGKILL to the script when a rank that it started exits with a status.
+    """
+    launcher = getattr(getattr(trainer, "strategy", None), "launcher", None)
+    getattr(launcher, "procs", []).clear()

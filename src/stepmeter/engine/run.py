@@ -269,7 +269,7 @@ class Run:
         """Save on all ranks at one step, and exit with status 75. The same command goes on."""
         reason, requests = hide_secrets(str(reason)) or "no reason was given", self._parts.requests
         if not self.can_pause:
-            self.warn_once(f"not pausing ({reason}), because without a Checkpoint the run is lost")
+            self.warn_once(f"not pausing ({reason}), because the Monitor has no Checkpoint")
             return
         requests.pause_reason = requests.pause_reason or reason
         self.request_save()

@@ -7,10 +7,12 @@ from importlib import import_module
 from typing import Any, ClassVar
 
 import torch
+from torch.multiprocessing import ProcessExitedException
 
 from stepmeter.checkpoint.callback import has_checkpoint
 from stepmeter.checkpoint.resume_check.given import GivenSettings
 from stepmeter.engine.patches import Patches
+from stepmeter.engine.pause import PAUSED_STATUS, Paused, let_ranks_exit
 from stepmeter.lightning import _internals, signals
 from stepmeter.lightning.fit import Fit
 from stepmeter.lightning.state import supply_last
@@ -116,8 +118,13 @@ class LightningMonitor(BaseMonitor):
         signals.forget_requeue(trainer)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if isinstance(exception, Paused):
+            let_ranks_exit(trainer)
         self._end(trainer, exception)
         self._release()
+        if isinstance(exception, ProcessExitedException) and exception.exit_code == PAUSED_STATUS:
+            # This is the process that spawned the ranks, and it would report a crash.
+            raise SystemExit(PAUSED_STATUS) from None
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":

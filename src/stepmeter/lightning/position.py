@@ -31,7 +31,7 @@ class Position:
         self._trainer = trainer
         self._pl = pl
         self._loop = trainer.fit_loop
-        self._order = DataOrder(self._loaders)
+        self.order = DataOrder(self._loaders)
         self.sums = EpochSums(trainer)
         self._saved: dict[str, Any] | None = None
         self._real_loaders: list[Any] | None = None
@@ -55,7 +55,7 @@ class Position:
         Saving.begin_batches.wrap(trainer, patches, self._begin_batches)
 
     def release(self) -> None:
-        self._order.release()
+        self.order.release()
 
     def add_to(self, checkpoint: dict[str, Any], run: Run) -> None:
         epoch, loop = run.epoch, checkpoint["loops"]["fit_loop"]
@@ -69,7 +69,7 @@ class Position:
             batches = loop["epoch_loop.batch_progress"]
             batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
         checkpoint[KEY] = {
-            "ranks": self._order.gather(
+            "ranks": self.order.gather(
                 run,
                 fetcher=_internals.fetcher_counts(Saving.fetcher.get(self._trainer)),
                 reloads=[reloads.state_dict() for reloads in self._reloads],
@@ -95,15 +95,15 @@ class Position:
     def restore(self, run: Run) -> None:
         self._run, trainer, saved = run, self._trainer, self._saved or {}
         self._follow_unseen_loaders()
-        self._order.load(run, saved.get("ranks"))
-        if self._order.resumed is not None and trainer.enable_validation:
+        self.order.load(run, saved.get("ranks"))
+        if self.order.resumed is not None and trainer.enable_validation:
             # Lightning may leave this for later, but these loaders have state to take back too.
             trainer.validating = True
             self._loop.epoch_loop.val_loop.setup_data()
             trainer.training = True
         for reloads in self._reloads:
             reloads.end_resume()
-        if self._order.resumed is None:
+        if self.order.resumed is None:
             return
         if self._datamodule_state is not None:
             # It may count how often it is asked for loaders, and this launch has asked once more.
@@ -112,9 +112,9 @@ class Position:
         if len(sums := saved.get("sums", ())) == run.plan.world_size:
             self.sums.load_state_dict(sums[run.rank])
         trainer.callback_metrics.update(saved["metrics"])
-        if not self._order.resumed["fetched"]:
+        if not self.order.resumed["fetched"]:
             _internals.end_restart(self._trainer)
-            self._order.resume_between_epochs(run)
+            self.order.resume_between_epochs(run)
             return
         for callback in trainer.callbacks:
             # Lightning leaves out this hook when it resumes inside an epoch.
@@ -134,7 +134,7 @@ class Position:
 
     def _before_iterator(self, original: Callable[[], None]) -> None:
         original()
-        self._order.follow(self._loaders()[0])
+        self.order.follow(self._loaders()[0])
         # A resume makes its own iterator later, so this one need not start any workers.
         is_resuming = self._saved is not None and not hasattr(self, "_run")
         self._begin_iterator(_open_when_asked if is_resuming else _open)
@@ -143,21 +143,21 @@ class Position:
         """Lightning's next iterator goes through our places. It keeps the list that it finds."""
         loader = Saving.training_loader.get(self._trainer)
         self._real_loaders = Loader.loaders.get(loader)
-        Loader.loaders.set(loader, [_StandIn(place, first_open) for place in self._order.places])
+        Loader.loaders.set(loader, [_StandIn(place, first_open) for place in self.order.places])
 
     def _end_iterator(self) -> None:
         if self._real_loaders is None:
             return
         Loader.loaders.set(Saving.training_loader.get(self._trainer), self._real_loaders)
         self._real_loaders = None
-        for place in self._order.places:
+        for place in self.order.places:
             place.buffered = self._buffers_a_batch()
 
     def _follow_unseen_loaders(self) -> None:
         """A data module's `setup` comes before ours, and can make Lightning start its loaders."""
-        if self._order.follows(loaders := self._loaders()[0]):
+        if self.order.follows(loaders := self._loaders()[0]):
             return
-        places = self._order.follow(loaders)
+        places = self.order.follow(loaders)
         running = Loader.iterator.get(Saving.training_loader.get(self._trainer))
         if running is None or len(running.iterators) != len(places):
             return
@@ -173,7 +173,7 @@ class Position:
         return hasattr(fetcher, "batches") and fetcher.length is None
 
     def _reset(self, original: Callable[[], None]) -> None:
-        if self._order.resumed is None:
+        if self.order.resumed is None:
             return original()
         with warnings.catch_warnings():
             # Lightning takes the loader to start over, which is what we are about to prevent.
@@ -182,7 +182,7 @@ class Position:
 
     def _begin_batches(self, original: Callable[[Any], None], fetcher: Any) -> None:
         self._follow_unseen_loaders()
-        if (saved := self._order.resumed) is None:
+        if (saved := self.order.resumed) is None:
             self._begin_iterator(_open)
             try:
                 return original(fetcher)
@@ -191,7 +191,7 @@ class Position:
         # Still restarting, Lightning makes no iterator of its own here.
         original(fetcher)
         _internals.end_restart(self._trainer)
-        self._order.replay(self._run)
+        self.order.replay(self._run)
         self._begin_iterator(lambda place: place)
         try:
             iter(fetcher)
@@ -199,7 +199,7 @@ class Position:
             self._end_iterator()
         used = self._loop.epoch_loop.batch_progress.current.ready
         fetcher.fetched += used
-        if len(saved["places"]) == len(self._order.places):
+        if len(saved["places"]) == len(self.order.places):
             _internals.load_fetcher_counts(fetcher, saved.get("fetcher", {}))
         return None
 

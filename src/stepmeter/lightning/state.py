@@ -33,6 +33,7 @@ class LightningState(TrainerState):
         self._trainer = trainer
         self._pl = pl
         self.position = Position(trainer, pl, patches)
+        self.order = self.position.order
         self._captured_run: Run | None = None
         self._lost_gradients = False
         self._paths = _replace_default_saving(trainer, pl)

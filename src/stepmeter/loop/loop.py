@@ -18,6 +18,7 @@ from stepmeter.checks import check_count
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.counting import length_of
 from stepmeter.engine.engine import Engine
+from stepmeter.engine.pause import Paused, let_ranks_exit
 from stepmeter.engine.run import Replay, TakeMetrics
 from stepmeter.loop.plan import LoopSettings, make_plan, require_equal_lengths
 from stepmeter.loop.state import LoopState
@@ -126,6 +127,8 @@ class Loop(BaseMonitor):
                 self.stopped_early &= (
                     engine.run.step + engine.recorder.updated < engine.run.total_steps
                 )
+            if isinstance(error, Paused):
+                let_ranks_exit(self._settings.backend)
             self.end_run(error)
         finally:
             if self._steps is not None:

@@ -24,8 +24,8 @@ class LoopState(TrainerState):
             raise TypeError("Loop cannot save a DeepSpeed engine. Use its own save_checkpoint.")
         self._loop = loop
         self._plan = plan
-        self._order = DataOrder(lambda: ([loader], []))
-        (self.place,) = self._order.follow([loader])
+        self.order = DataOrder(lambda: ([loader], []))
+        (self.place,) = self.order.follow([loader])
         self._ranks: list[dict[str, Any]] | None = None
         # Gathering the shards has already made a copy on the host.
         wait_reason = "the model is sharded" if plan.sharded else None
@@ -61,13 +61,13 @@ class LoopState(TrainerState):
     def restore(self, run: Run) -> None:
         if run.plan.checkpoint and run.plan.scheduler and not self._loop.keep:
             say_inexact(run, 'its scheduler was not saved. Pass Loop(keep={"scheduler": ...})')
-        self._order.load(run, self._ranks)
-        self._order.resume_between_epochs(run)
+        self.order.load(run, self._ranks)
+        self.order.resume_between_epochs(run)
 
     def iterate(self, run: Run) -> tuple[Iterator[Any], int]:
         """An epoch's remaining batches, and the number that came before them."""
-        if self._order.resumed is not None:
-            self._order.replay(run)
+        if self.order.resumed is not None:
+            self.order.replay(run)
         else:
             self.place.begin()
             self.place.track(iter(self.place.loader))
@@ -92,7 +92,7 @@ class LoopState(TrainerState):
             "optimizers": optimizers,
             "scaler": None if plan.scaler is None else plan.scaler.state_dict(),
             "keep": {name: value.state_dict() for name, value in loop.keep.items()},
-            "ranks": self._order.gather(run),
+            "ranks": self.order.gather(run),
             "stepmeter": run.state_dict(),
         }
 

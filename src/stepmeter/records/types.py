@@ -133,6 +133,8 @@ class SaveDecision(Struct, frozen=True):
     trainers_best: bool = False
     pause_reason: str | None = None
     """Why the script exits after this checkpoint, to go on at its next launch."""
+    after_error: bool = False
+    """The loader has failed, and the run is about to end with its error."""
 
 
 class ProfileRequest(Struct, frozen=True):

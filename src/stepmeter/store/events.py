@@ -50,10 +50,10 @@ def check_format(path: Path) -> None:
 
 def launches(run_dir: Path) -> list[Event]:
     """The `attempts` of a log that may be long, cut short by a kill, or another program's."""
-    return _of_kinds(run_dir, _OPENINGS)
+    return events_of_kinds(run_dir, _OPENINGS)
 
 
-def _of_kinds(run_dir: Path, kinds: Iterable[str]) -> list[Event]:
+def events_of_kinds(run_dir: Path, kinds: Iterable[str]) -> list[Event]:
     starts = tuple(f'{{"kind":"{kind}",'.encode() for kind in kinds)
     for home in (run_dir / layout.SUBDIRECTORY, run_dir):
         if (path := layout.locate(home, layout.EVENTS)).is_file():
@@ -66,7 +66,7 @@ def _of_kinds(run_dir: Path, kinds: Iterable[str]) -> list[Event]:
 
 def saved_names(run_dir: Path) -> set[str]:
     """The names of the checkpoints that a log tells of."""
-    return {Path(event["path"]).name for event in _of_kinds(run_dir, ("checkpoint",))}
+    return {Path(event["path"]).name for event in events_of_kinds(run_dir, ("checkpoint",))}
 
 
 def attempts(events: Iterable[Event]) -> list[Event]:

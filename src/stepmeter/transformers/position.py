@@ -31,8 +31,8 @@ class Position:
     def __init__(self, trainer: Any, checkpoint: Path | None, patches: Patches) -> None:
         self._trainer = trainer
         self._loader = trainer.callback_handler.train_dataloader
-        self._order = DataOrder(self._loaders)
-        (self._place,) = self._order.follow([self._loader])
+        self.order = DataOrder(self._loaders)
+        (self._place,) = self.order.follow([self._loader])
         self._saved = None
         if checkpoint is not None and (checkpoint / FILE).exists():
             self._saved = torch.load(checkpoint / FILE, map_location="cpu", weights_only=True)
@@ -45,14 +45,14 @@ class Position:
     def gather(self, run: Run) -> list[dict[str, Any]]:
         """Call it once the run's state is in the Trainer's."""
         store_planned_step(self._trainer, run, self._place.fetched)
-        return self._order.gather(run, generations=generations.capture(self._trainer))
+        return self.order.gather(run, generations=generations.capture(self._trainer))
 
     @staticmethod
     def write(states: list[dict[str, Any]], checkpoint: Path) -> None:
         save_loadable(states, checkpoint / FILE)
 
     def restore(self, run: Run) -> None:
-        self._run, order = run, self._order
+        self._run, order = run, self.order
         self._took_over = order.load(run, self._saved) and order.resumed is not None
         if self._trainer.args.ignore_data_skip and order.resumed and order.resumed["fetched"]:
             run.warn("the resumed run starts its epoch over, because ignore_data_skip is set")
@@ -67,7 +67,7 @@ class Position:
 
     def release(self) -> None:
         self._batches = None
-        self._order.release()
+        self.order.release()
 
     def _loaders(self) -> tuple[list[Any], list[Any]]:
         trainer, validation = self._trainer, []
@@ -99,8 +99,8 @@ class Position:
 
     def _open(self, trainers: Iterator[Any]) -> Iterator[Any]:
         place, run, length = self._place, self._run, length_of(self._loader)
-        if self._order.resumed is not None:
-            self._order.replay(run, self._iterate)
+        if self.order.resumed is not None:
+            self.order.replay(run, self._iterate)
             # In a resumed epoch, older Trainers would go on beyond the loader's length.
             return itertools.islice(place, length and max(length - place.fetched, 0))
         if self._took_over and not length:

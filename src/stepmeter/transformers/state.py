@@ -39,6 +39,7 @@ class TransformersState(TrainerState):
         is_ours = plan.state and plan.state.get(_BY_CHECKPOINT, True)
         self._resumed = resumed = plan.checkpoint if is_ours else None
         self._position = Position(trainer, resumed, patches)
+        self.order = self._position.order
         model, folder = self._files.model, plan.checkpoint
         if folder and not plan.sharded and model_files.has_other_layout(model, folder):
             # If this fails too, the check of the resume says that the weights are others.

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from stepmeter.callbacks.progress_bar.views import Field, LineView, LiveView, choose_view
-from stepmeter.checks import check_number
+from stepmeter.checks import Seconds, check_seconds
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.run import Run
 from stepmeter.records.totals import Work
 from stepmeter.records.types import Ending, Epoch, Evaluation, Step
-from stepmeter.text import clock_time, milliseconds, number, printable, rate
+from stepmeter.text import clock_time, how_to_go_on, milliseconds, number, printable, rate
 
 # When the terminal is narrow, the fields with the highest number go first.
 _ALWAYS, _IMPORTANT, _USEFUL, _EXTRA = range(4)
@@ -36,8 +36,8 @@ class ProgressBar(Callback):
 
     _view: LiveView | LineView | None = None
 
-    def __init__(self, line_seconds: float = 10.0) -> None:
-        self.line_seconds = check_number("line_seconds", line_seconds)
+    def __init__(self, line_seconds: Seconds = 10.0) -> None:
+        self.line_seconds = check_seconds("line_seconds", line_seconds)
 
     def on_train_begin(self, run: Run) -> None:
         self._view = None
@@ -89,6 +89,8 @@ class ProgressBar(Callback):
     def on_train_end(self, ending: Ending) -> None:
         try:
             self._close(final=True)
+            if ending.cause == "paused" and self._view is not None:
+                self.run.console.print(f"Paused. To go on, {how_to_go_on(self.run.step)}.")
         finally:
             self._view = None
 

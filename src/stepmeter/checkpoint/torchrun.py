@@ -1,0 +1,12 @@
+"""What a worker can tell of the torchrun that started it."""
+
+import os
+import zlib
+from pathlib import Path
+
+
+def torchrun_id() -> int | None:
+    """The same after each of one torchrun's restarts. `TORCHELASTIC_RUN_ID` is often `none`."""
+    # It is <a new temporary folder>/attempt_N/<rank>/error.json.
+    folders = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parents
+    return zlib.crc32(os.fsencode(folders[2])) if len(folders) > 2 else None
