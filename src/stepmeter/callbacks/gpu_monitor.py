@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 
 from stepmeter.analysis.summary_text import row
 from stepmeter.callbacks.periodic_gather import PeriodicGather
-from stepmeter.checks import check_number
+from stepmeter.checks import Seconds, check_seconds
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.guard import WarnOnError
 from stepmeter.engine.run import Run
@@ -45,8 +45,8 @@ class GpuMonitor(Callback):
 
     optional = True
 
-    def __init__(self, every_seconds: float = 10.0) -> None:
-        self.every_seconds = check_number("every_seconds", every_seconds)
+    def __init__(self, every_seconds: Seconds = 10.0) -> None:
+        self.every_seconds = check_seconds("every_seconds", every_seconds)
 
     def on_train_begin(self, run: Run) -> None:
         samplers: dict[str, _Sampler] = {}

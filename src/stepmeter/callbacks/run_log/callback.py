@@ -11,7 +11,7 @@ from stepmeter.analysis.summary_text import row
 from stepmeter.callbacks.run_log import facts
 from stepmeter.callbacks.run_log.overrides import as_used
 from stepmeter.callbacks.run_log.peft_settings import peft_options
-from stepmeter.checks import check_number
+from stepmeter.checks import Seconds, check_seconds
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.guard import WarnOnError
 from stepmeter.engine.run import Run
@@ -48,14 +48,14 @@ class RunLog(Callback):
     def __init__(
         self,
         on_record: Callable[[dict[str, Any]], object] | None = None,
-        breakdown_seconds: float = 30.0,
+        breakdown_seconds: Seconds = 30.0,
     ) -> None:
         if on_record is not None and not callable(on_record):
             raise TypeError(
                 f"on_record must be a function of the record, such as print; got {on_record!r}"
             )
         self.on_record = on_record
-        self.breakdown_seconds = check_number("breakdown_seconds", breakdown_seconds, True)
+        self.breakdown_seconds = check_seconds("breakdown_seconds", breakdown_seconds, True)
         self.launch: dict[str, Any] = {}
         """What opting in adds to the `start` or `resume` record."""
 
