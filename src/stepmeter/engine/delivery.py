@@ -1,6 +1,7 @@
 """Turns the steps that have reached the host into records, and hands them to the callbacks."""
 
 import math
+import threading
 from collections import deque
 
 from stepmeter.engine.hooks import Hooks
@@ -28,6 +29,7 @@ class Delivery:
         self._clock = read_back.clock
         self._on_gpu = read_back.on_device
         self.arrived: deque[StepSums] = deque()
+        self._lock, self._training_thread = threading.RLock(), threading.get_ident()
         self._repeats = count_repeats(
             run.plan.ranks_per_batch,
             run.plan.ranks_per_token,
@@ -37,6 +39,14 @@ class Delivery:
         self._reports_bad_norm = run.plan.scaler is None or not run.plan.scaler.is_enabled()
 
     def deliver(self) -> None:
+        """Another thread does not wait for the training thread, which may be stuck in a hook."""
+        if self._lock.acquire(threading.get_ident() == self._training_thread):
+            try:
+                self._deliver()
+            finally:
+                self._lock.release()
+
+    def _deliver(self) -> None:
         status, hooks, arrived = self._status, self._hooks, self.arrived
         totals, repeats = status.totals, self._repeats
         while arrived:

@@ -7,6 +7,7 @@ save, and to the adapter to stop.
 import contextlib
 import dataclasses
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -92,6 +93,7 @@ class Engine:
         self._validated = self._validated_inside_step = False
         self._validation_began = 0.0
         self._trainers_save: tuple[int, bool] = (-1, False)
+        self._ending_thread: dict[str, int] = {}
         for callback in callbacks:
             callback.run = self.run
 
@@ -308,6 +310,9 @@ class Engine:
             error = self._pause
         elif error is None:
             attempt(self.wrap_up)
+        # A stuck run is ended from another thread, and may wake up meanwhile. The first one goes on.
+        if self._ending_thread.setdefault("id", threading.get_ident()) != threading.get_ident():
+            return
         cause = error or next(iter(failures), None)
         if cause is None:
             attempt(self._cut_epoch)

@@ -41,6 +41,8 @@ class AppendLog:
         self._wake = writer.wake
         self._handed_over = mark
         self._buffer = bytearray()
+        # A watchdog writes from its own thread, and a signal handler from inside a write.
+        self._lock = threading.RLock()
 
     @property
     def length(self) -> int:
@@ -51,20 +53,23 @@ class AppendLog:
         return not self.length
 
     def write(self, data: bytes | memoryview) -> None:
-        self._buffer += data
+        with self._lock:
+            self._buffer += data
         if len(self._buffer) >= FLUSH_BYTES:
             self._wake()
 
     def mark(self) -> Mark:
         """Of all that was written to it, whether or not the disk has that yet."""
-        return self._handed_over.after(self._buffer)
+        with self._lock:
+            return self._handed_over.after(self._buffer)
 
     def hand_over(self) -> None:
-        if self._buffer:
-            chunks, end = [] if self.is_lost else self.backlog.chunks, sys.maxsize
-            mark, empty = self.mark(), bytearray()
-            # In one statement without a call, so that no signal's handler runs in between.
-            self._handed_over, self._buffer, chunks[end:] = mark, empty, [self._buffer]
+        with self._lock:
+            if self._buffer:
+                chunks, end = [] if self.is_lost else self.backlog.chunks, sys.maxsize
+                mark, empty = self.mark(), bytearray()
+                # In one statement without a call, so that no signal's handler runs in between.
+                self._handed_over, self._buffer, chunks[end:] = mark, empty, [self._buffer]
 
 
 class LogWriter:
@@ -150,7 +155,9 @@ class LogWriter:
 
     def _give_notices(self) -> None:
         while self.notices:
-            self._warn(self.notices.popleft())
+            # Another thread may be flushing too.
+            with contextlib.suppress(IndexError):
+                self._warn(self.notices.popleft())
 
     def _make_room(self, log: AppendLog) -> None:
         if log.backlog.memory_bytes > MOST_MEMORY_BYTES:
