@@ -19,6 +19,7 @@ from stepmeter.engine.scalars import Scalars
 from stepmeter.engine.status import Status
 from stepmeter.engine.step_sums import Value
 from stepmeter.logging import get_logger
+from stepmeter.records.hang import Hang
 from stepmeter.records.totals import Totals
 from stepmeter.records.types import Activity, Part
 from stepmeter.schedules import Schedule
@@ -140,6 +141,7 @@ class Run:
         name = next(iter(status.pauses[-1:]), None) or (
             "other" if part is Part.PAUSE else part.name.lower()
         )
+        name = "idle" if status.is_idle else name
         return Activity(name, status.step + status.step_open, max(began, status.checked_in))
 
     @property
@@ -333,6 +335,10 @@ class Run:
             raise TypeError(f"The summary has no {unknown}. It has {sorted(_SUMMARY_FIGURES)}.")
         for name, value in figures.items():
             setattr(self._status.totals, name, value)
+
+    def record_hang(self, hang: Hang, part: str | None = None) -> None:
+        """Put a hang in the summary, and move its time from `part` of the ledger to `hung`."""
+        self._status.totals.add_hang(hang, part)
 
     def record_validation_batch(self, total: int | None, *batch_and_outputs: Any) -> None:
         """Count a batch of the running validation, and show it to the callbacks if it is given."""

@@ -43,6 +43,8 @@ class Status:
 
         self.pauses: list[str] = []
         """The ledger's accounts of the pauses that are under way, the innermost last."""
+        self.is_idle = False
+        """Whether a script has left a `Loop`'s batches, and not yet its `with`."""
         self.checked_in = 0.0
         """When a pause last began, ended or made progress."""
         self.validating = self.updates_in_backward = False

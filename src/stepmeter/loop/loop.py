@@ -122,6 +122,8 @@ class Loop(BaseMonitor):
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        if self.engine is not None:
+            self.engine.status.is_idle = False
         try:
             if (engine := self.engine) is not None and engine.run.total_steps is not None:
                 self.stopped_early &= (
@@ -216,7 +218,11 @@ class Loop(BaseMonitor):
                         break
                 done, step = done + 1, status.step
                 self.step_due = steps.begin_batch(batch, last_in_epoch=done == length)
-                yield batch
+                try:
+                    yield batch
+                except GeneratorExit:
+                    status.is_idle = not status.has_ended
+                    raise
                 steps.end_batch()
                 if status.step > step:
                     last_busy_epoch = epoch

@@ -147,7 +147,7 @@ class Activity(Struct, frozen=True):
     """Where the training thread last checked in."""
 
     part: str
-    """A part of the step in lower case, or else `validation`, `checkpoint` or `startup`."""
+    """A part of the step in lower case, or else `validation`, `checkpoint`, `startup`, `idle`."""
     step: int
     """The step under way, or else the last one."""
     time: float
