@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from stepmeter.analysis.stored import read_state
+from stepmeter.analysis.stored import add_ongoing_hang, read_state
 from stepmeter.analysis.summary import RunState
 from stepmeter.records.totals import Totals
 from stepmeter.store import layout
@@ -35,6 +35,11 @@ def add_earlier_attempts(totals: Totals, run_dir: Path) -> None:
     unaccounted = max(wall_seconds - totals.wall_seconds, 0.0)
     totals.wall_seconds += unaccounted
     totals.attempts = max(totals.attempts, last.attempts)
+    hung = min(last.seconds.get("hung", 0.0) - totals.seconds.get("hung", 0.0), unaccounted)
+    if last.hangs > totals.hangs:
+        totals.hangs, totals.last_hang = last.hangs, last.last_hang
+        totals.seconds["hung"] = totals.seconds.get("hung", 0.0) + hung
+        unaccounted -= hung
     # A checkpoint cannot know how long it took to write, nor what the later start-ups took.
     for part in ("startup", "checkpoint", "lost", *(() if threw_away else ("validation",))):
         more = min(max(last.seconds[part] - totals.seconds[part], 0.0), unaccounted)
@@ -42,6 +47,7 @@ def add_earlier_attempts(totals: Totals, run_dir: Path) -> None:
         unaccounted -= more
     if threw_away:
         totals.seconds["lost"] += unaccounted
+    add_ongoing_hang(totals, run_dir, state.time)
 
 
 def with_logged_steps(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from stepmeter.records.totals import Totals
 from stepmeter.store import layout
 from stepmeter.store.encoding import json_safe
 from stepmeter.store.finding import find_run, not_a_run
+from stepmeter.store.hangs import read_ongoing
 from stepmeter.store.limits import check_depth, json_line, open_regular, read_json
 
 _TAIL_BYTES = 2**16
@@ -75,6 +76,9 @@ def read_summary(run_dir: str | os.PathLike[str]) -> dict[str, Any]:
     state = starting_state(path)
     if state.cause == UNFINISHED:
         _add_newer_rows(state, path)
+        totals = Totals.from_state(state.totals)
+        add_ongoing_hang(totals, path, state.time)
+        state.totals = totals.state_dict()
     return summarize(state)
 
 
@@ -84,6 +88,13 @@ def starting_state(run_dir: Path) -> RunState:
     if state is None and not layout.locate(run_dir, layout.STEPS).is_file():
         raise not_a_run(run_dir)
     return state or _empty_state()
+
+
+def add_ongoing_hang(totals: Totals, run_dir: Path, since: float) -> None:
+    """One that the run is still in, or was killed in, after the summary of that Unix time."""
+    if (hang := read_ongoing(run_dir, since)) is not None:
+        totals.add_hang(hang)
+        totals.wall_seconds += hang.seconds
 
 
 def _empty_state() -> RunState:

@@ -112,6 +112,8 @@ def _ledger(totals: Totals) -> dict[str, Any]:
         "wall_seconds": totals.wall_seconds,
         "seconds": seconds | dict.fromkeys(untimed),
         "attempts": totals.attempts,
+        "hangs": totals.hangs,
+        "last_hang": msgspec.to_builtins(totals.last_hang),
         "resume": msgspec.to_builtins(totals.resume),
         "earlier_resume": msgspec.to_builtins(totals.earlier_resume),
         "validations": totals.validations.count,

@@ -95,6 +95,10 @@ def _results(summary: _Record) -> _Rows:
         yield "non-finite", f"first at step {first} · {count:,} in all, left out of the mean"
     if first := summary["first_spike_step"]:
         yield "spikes", f"first at step {first} · {summary['spikes']:,} in all"
+    if hang := summary["last_hang"]:
+        stuck = f"{duration(hang['seconds'])} at step {hang['step']} ({hang['part']})"
+        count = summary["hangs"] > 1 and f"the last of {summary['hangs']:,}"
+        yield "hang", join([stuck, hang["text"], count or None])
     if earlier := summary["earlier_resume"]:
         yield "resume", f"earlier, at step {earlier['from_step']}: {earlier['text']}"
     if resume := summary["resume"]:

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct, field
 
 from stepmeter.records.distribution import Distribution
+from stepmeter.records.hang import Hang
 from stepmeter.records.improvement import improves, plain_mode
 from stepmeter.records.pace import Pace
 from stepmeter.records.reward import Reward, reward_name
@@ -23,7 +24,7 @@ LEDGER = (
     "checkpoint",
     "lost",
 )
-"""The parts of every run. One that generates also has `generation`."""
+"""The parts of every run. One that generates also has `generation`, and one that hung `hung`."""
 
 
 class Mean(Struct):
@@ -137,6 +138,8 @@ class Totals(Struct):
     non_finite_steps: int = 0
     first_spike_step: int | None = None
     spikes: int = 0
+    hangs: int = 0
+    last_hang: Hang | None = None
     reward: Reward | None = None
 
     validations: PauseTimes = field(default_factory=PauseTimes)
@@ -203,6 +206,13 @@ class Totals(Struct):
         if (seconds := self.seconds["checkpoint"] - self.saves.seconds) > 0:
             self.saves.add(seconds)
         self.saves.seconds = self.seconds["checkpoint"]
+
+    def add_hang(self, hang: Hang, part: str | None = None) -> None:
+        """`part` is where the ledger has its time so far, unless that is `other`."""
+        self.hangs, self.last_hang = self.hangs + 1, hang
+        self.seconds["hung"] = self.seconds.get("hung", 0.0) + hang.seconds
+        if part is not None:
+            self.seconds[part] -= hang.seconds
 
     def add_reward(self, step: int, values: Mapping[str, float]) -> None:
         """Take the reward among a step's scalars, if there is one."""
