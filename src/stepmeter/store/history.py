@@ -161,6 +161,8 @@ class History:
             name = layout.usual(entry.name)
             if layout.FINAL_WEIGHTS.fullmatch(name) and not self.continued:
                 self._strays.append(name)
+            elif layout.HANG_FILES.fullmatch(entry.name) and not self.continued:
+                self._strays.append(entry.name)
             elif _is_log(name) or name == layout.SUMMARY:
                 # Beside a hidden log that goes on, the usual name has someone else's version.
                 theirs = layout.is_foreign(entry) or (
