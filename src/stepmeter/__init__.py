@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from stepmeter.callbacks.slow_rank_detector import SlowRankDetector as SlowRankDetector
     from stepmeter.callbacks.summary import Summary as Summary
     from stepmeter.callbacks.validation import Validation as Validation
+    from stepmeter.callbacks.watchdog.callback import Watchdog as Watchdog
     from stepmeter.checkpoint.callback import Checkpoint as Checkpoint
     from stepmeter.checkpoint.finding import CheckpointError as CheckpointError
     from stepmeter.checkpoint.finding import latest_checkpoint as latest_checkpoint
@@ -75,6 +76,7 @@ _HOMES = {
     "TensorStats": "tensors.stats",
     "TimeLimit": "checkpoint.time_limit",
     "Validation": "callbacks.validation",
+    "Watchdog": "callbacks.watchdog.callback",
     "enable_logging": "logging",
     "get_logger": "logging",
     "latest_checkpoint": "checkpoint.finding",

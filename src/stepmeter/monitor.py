@@ -18,6 +18,7 @@ from stepmeter.callbacks.progress_bar.callback import ProgressBar
 from stepmeter.callbacks.run_log.callback import RunLog
 from stepmeter.callbacks.slow_rank_detector import SlowRankDetector
 from stepmeter.callbacks.summary import Summary
+from stepmeter.callbacks.watchdog.callback import Watchdog
 from stepmeter.checkpoint.finding import latest_checkpoint, newer
 from stepmeter.checkpoint.resume import resume
 from stepmeter.checkpoint.resume_check.given import GivenSettings
@@ -44,6 +45,7 @@ DEFAULTS: tuple[type[Callback], ...] = (
     Mfu,
     GpuMonitor,
     SlowRankDetector,
+    Watchdog,
     Summary,
     Dashboard,
 )
