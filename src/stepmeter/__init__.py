@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from stepmeter.callbacks.memory_report import MemoryReport as MemoryReport
     from stepmeter.callbacks.nan_guard.callback import NanGuard as NanGuard
     from stepmeter.callbacks.nan_guard.callback import NonFiniteError as NonFiniteError
+    from stepmeter.callbacks.notify.callback import Notify as Notify
     from stepmeter.callbacks.phases import Phase as Phase
     from stepmeter.callbacks.phases import Phases as Phases
     from stepmeter.callbacks.profiler.callback import Profiler as Profiler
@@ -27,9 +28,11 @@ if TYPE_CHECKING:
     from stepmeter.callbacks.slow_rank_detector import SlowRankDetector as SlowRankDetector
     from stepmeter.callbacks.summary import Summary as Summary
     from stepmeter.callbacks.validation import Validation as Validation
+    from stepmeter.callbacks.watchdog.callback import Watchdog as Watchdog
     from stepmeter.checkpoint.callback import Checkpoint as Checkpoint
     from stepmeter.checkpoint.finding import CheckpointError as CheckpointError
     from stepmeter.checkpoint.finding import latest_checkpoint as latest_checkpoint
+    from stepmeter.checkpoint.time_limit import TimeLimit as TimeLimit
     from stepmeter.control.callback import Control as Control
     from stepmeter.engine.callback import Callback as Callback
     from stepmeter.engine.run import Run as Run
@@ -63,6 +66,7 @@ _HOMES = {
     "Mfu": "mfu.callback",
     "NanGuard": "callbacks.nan_guard.callback",
     "NonFiniteError": "callbacks.nan_guard.callback",
+    "Notify": "callbacks.notify.callback",
     "Phase": "callbacks.phases",
     "Phases": "callbacks.phases",
     "Profiler": "callbacks.profiler.callback",
@@ -74,7 +78,9 @@ _HOMES = {
     "Summary": "callbacks.summary",
     "TensorLogger": "tensors.logger",
     "TensorStats": "tensors.stats",
+    "TimeLimit": "checkpoint.time_limit",
     "Validation": "callbacks.validation",
+    "Watchdog": "callbacks.watchdog.callback",
     "enable_logging": "logging",
     "get_logger": "logging",
     "latest_checkpoint": "checkpoint.finding",

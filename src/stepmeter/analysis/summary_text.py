@@ -5,7 +5,18 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from stepmeter.records.reward import reward_first
-from stepmeter.text import amount, counted, duration, join, milliseconds, number, plural, rate, size
+from stepmeter.text import (
+    amount,
+    counted,
+    duration,
+    how_to_go_on,
+    join,
+    milliseconds,
+    number,
+    plural,
+    rate,
+    size,
+)
 
 _Record = Mapping[str, Any]
 _Rows = Iterator[tuple[str, str]]
@@ -20,6 +31,8 @@ _SPARE_MEMORY_PARTS = ("reserve", "other", "free", "pinned", "host")
 def render_summary(summary: _Record) -> str:
     rows = [*_results(summary), *_speed(summary), *_hardware(summary), *_time(summary)]
     rows += _verdict(summary["verdict"])
+    if summary["ended"]["cause"] == "paused":
+        rows.append(("to go on", how_to_go_on(summary["steps"])))
     return "\n".join([_title(summary), *(row(label, text) for label, text in rows if text)])
 
 
@@ -80,6 +93,10 @@ def _results(summary: _Record) -> _Rows:
         yield "non-finite", f"first at step {first} · {count:,} in all, left out of the mean"
     if first := summary["first_spike_step"]:
         yield "spikes", f"first at step {first} · {summary['spikes']:,} in all"
+    if hang := summary["last_hang"]:
+        stuck = f"{duration(hang['seconds'])} at step {hang['step']} ({hang['part']})"
+        count = summary["hangs"] > 1 and f"the last of {summary['hangs']:,}"
+        yield "hang", join([stuck, hang["text"], count or None])
     if earlier := summary["earlier_resume"]:
         yield "resume", f"earlier, at step {earlier['from_step']}: {earlier['text']}"
     if resume := summary["resume"]:

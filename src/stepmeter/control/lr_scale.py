@@ -5,7 +5,7 @@ from typing import NamedTuple
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.guard import WarnOnError
 from stepmeter.engine.run import Run
-from stepmeter.store.events import of_kinds
+from stepmeter.store.events import events_of_kinds
 
 
 class _Change(NamedTuple):
@@ -26,7 +26,7 @@ class LaterScales(Callback):
         """Call it on rank 0. The event log has them, since a resume never rewinds it."""
         changes: list[_Change] = []
         with WarnOnError(run, "reading the earlier changes of the learning rate"):
-            for event in of_kinds(run.dir, ["control"]):
+            for event in events_of_kinds(run.dir, ["control"]):
                 if (event["command"], event["outcome"]) == ("scale-lr", "done"):
                     new = _Change(event["step"], event["lr_scale"], event["asked_time"])
                     changes = [*(each for each in changes if each.step < new.step), new]

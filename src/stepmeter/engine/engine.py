@@ -7,6 +7,7 @@ save, and to the adapter to stop.
 import contextlib
 import dataclasses
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -87,10 +88,14 @@ class Engine:
         """What the ranks have agreed to stop for."""
         self.is_interrupted = False
         """Whether the trainer is saving at a moment when no step can be closed."""
+        self.rewind: Callable[[BaseException], bool] = lambda error: False
+        """Goes back to the boundary before an error, and says whether that was possible."""
+        self._pause: Paused | None = None
         self._has_begun_epoch = self._epoch_cut = False
         self._validated = self._validated_inside_step = False
         self._validation_began = 0.0
         self._trainers_save: tuple[int, bool] = (-1, False)
+        self._ending_thread: dict[str, int] = {}
         for callback in callbacks:
             callback.run = self.run
 
@@ -305,8 +310,16 @@ class Engine:
             except BaseException as failure:
                 failures.append(failure)
 
-        if error is None:
+        if isinstance(error, Exception):
+            attempt(self._save_good_steps, error)
+        elif self._pause is not None:
+            # Also if the script has caught the exit, or the adapter was not shown it.
+            error = self._pause
+        elif error is None:
             attempt(self.wrap_up)
+        # A stuck run is ended from another thread, and may wake up meanwhile. The first one goes on.
+        if self._ending_thread.setdefault("id", threading.get_ident()) != threading.get_ident():
+            return
         cause = error or next(iter(failures), None)
         if cause is None:
             attempt(self._cut_epoch)
@@ -328,6 +341,9 @@ class Engine:
                 status.directory.take_over()
             attempt(status.directory.close)
         self._helper_thread.stop()
+        if ending.cause == "paused":
+            # A launcher ends all ranks when the first exits, and rank 0 has the logs to finish.
+            attempt(self._ranks.sum, [0.0])
         raised = failures.pop(0) if failures and error is None else None
         for failure in failures:
             self.run.console.warn(f"while ending the run: {failure!r}")
@@ -434,7 +450,15 @@ class Engine:
                     # A resume does not come back to this boundary, so the others save first.
                     exits.append(leaving)
             if exits:
+                self._pause = exits[0] if isinstance(exits[0], Paused) else None
                 raise exits[0]
+
+    def _save_good_steps(self, error: Exception) -> None:
+        if self.rewind(error):
+            with self.recorder.paused("checkpoint"):
+                reasons = self._gather_stop_reasons()
+                for hook in self.hooks.checkpoint:
+                    hook(SaveDecision(Boundary(), True, reasons, after_error=True))
 
     def _agree_on(self, boundary: Boundary) -> SaveDecision:
         """Requests that were on their way belong in this checkpoint."""

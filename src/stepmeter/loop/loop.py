@@ -18,6 +18,7 @@ from stepmeter.checks import check_count
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.counting import length_of
 from stepmeter.engine.engine import Engine
+from stepmeter.engine.pause import Paused, let_ranks_exit
 from stepmeter.engine.run import Replay, TakeMetrics
 from stepmeter.loop.plan import LoopSettings, make_plan, require_equal_lengths
 from stepmeter.loop.state import LoopState
@@ -121,11 +122,15 @@ class Loop(BaseMonitor):
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        if self.engine is not None:
+            self.engine.status.is_idle = False
         try:
             if (engine := self.engine) is not None and engine.run.total_steps is not None:
                 self.stopped_early &= (
                     engine.run.step + engine.recorder.updated < engine.run.total_steps
                 )
+            if isinstance(error, Paused):
+                let_ranks_exit(self._settings.backend)
             self.end_run(error)
         finally:
             if self._steps is not None:
@@ -216,7 +221,11 @@ class Loop(BaseMonitor):
                         break
                 done, step = done + 1, status.step
                 self.step_due = steps.begin_batch(batch, last_in_epoch=done == length)
-                yield batch
+                try:
+                    yield batch
+                except GeneratorExit:
+                    status.is_idle = not status.has_ended
+                    raise
                 steps.end_batch()
                 if status.step > step:
                     last_busy_epoch = epoch

@@ -137,6 +137,8 @@ class SaveDecision(Struct, frozen=True):
     trainers_best: bool = False
     pause_reason: str | None = None
     """Why the script exits after this checkpoint, to go on at its next launch."""
+    after_error: bool = False
+    """The loader has failed, and the run is about to end with its error."""
 
 
 class ProfileRequest(Struct, frozen=True):
@@ -149,7 +151,7 @@ class Activity(Struct, frozen=True):
     """Where the training thread last checked in."""
 
     part: str
-    """A part of the step in lower case, or else `validation`, `checkpoint` or `startup`."""
+    """A part of the step in lower case, or else `validation`, `checkpoint`, `startup`, `idle`."""
     step: int
     """The step under way, or else the last one."""
     time: float

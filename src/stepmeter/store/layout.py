@@ -21,6 +21,8 @@ LEASE = ".stepmeter.lease"
 CONTROL = ".stepmeter.control"
 INDEX = ".stepmeter.checkpoints.json"
 CUTS = ".stepmeter.cuts.json"
+ONGOING_HANG = ".stepmeter.hang.json"
+HANG_FILES = re.compile(r"hang-rank-\d+\.txt|\.stepmeter\.hang\.json")
 
 CHECKPOINT = re.compile(r"checkpoint-(\d+)(-stepmeter)?(\.ckpt)?")
 ANY_CHECKPOINT = re.compile(r"checkpoint-(\d+)(-best)?(-stepmeter)?(\.ckpt)?")
