@@ -52,7 +52,7 @@ def check_number(name: str, value: Any, zero_allowed: bool = False) -> float:
 
 def check_seconds(name: str, value: Any, zero_allowed: bool = False) -> float:
     """Returns the seconds in any form of `Seconds`."""
-    seconds = _parse_duration(value) if isinstance(value, str) else value
+    seconds: Any = _parse_duration(value) if isinstance(value, str) else value
     if isinstance(seconds, timedelta):
         seconds = seconds.total_seconds()
     if not is_amount(seconds) or not (seconds or zero_allowed):

@@ -153,12 +153,17 @@ class Fit:
             self._steps.release()
 
     def _run(self, original: Callable[[], None]) -> None:
-        original()
         trainer, module = self.trainer, self.trainer.lightning_module
+        monitor: Any = self._monitor
+        try:
+            original()
+        except SystemExit as leaving:
+            # Lightning does not call it in the ranks that it spawns.
+            monitor.on_exception(trainer, module, leaving)
+            raise
         if self.has_started or not (trainer.ckpt_path and trainer.global_step):
             return
         # Lightning calls no hook for a finished run, whose end a kill may have cut short.
-        monitor: Any = self._monitor
         monitor.on_train_start(trainer, module)
         monitor.on_train_end(trainer, module)
         # That kill may also have come before an average took the weights' place.

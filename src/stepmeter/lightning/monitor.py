@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any, ClassVar
 
 import torch
-from torch.multiprocessing import ProcessExitedException
+from torch.multiprocessing.spawn import ProcessExitedException
 
 from stepmeter.checkpoint.callback import has_checkpoint
 from stepmeter.checkpoint.resume_check.given import GivenSettings
