@@ -53,6 +53,10 @@ def _add_work(work: Work, amounts: Floats, step_ms: Floats, gpu_ms: Floats) -> N
 
 
 def _add_pace(pace: Pace, columns: Columns) -> None:
+    if len(excluded := np.flatnonzero(columns.get("excluded", ()))):
+        for place in excluded.tolist():
+            pace.add(step_at(columns, place))
+        columns = {name: np.delete(values, excluded) for name, values in columns.items()}
     step_ms, mfu = columns["step_ms"], columns["mfu"]
     timed = (part for part in ("step", *PARTS, "generation") if f"{part}_ms" in columns)
     parts = {part: _sum(columns[f"{part}_ms"]) for part in timed}

@@ -14,11 +14,22 @@ NOTABLE = {
     "non_finite": "the loss is {loss}",
     "skip": "skipped an update: {cause}",
     "stop": "stopped: {reason}",
+    "profile": "{text}",
     "message": "{text}",
     "warning": "warning: {text}",
 }
 
 
+def is_notable(event: Event) -> bool:
+    return event["kind"] in NOTABLE or is_pause(event)
+
+
+def is_pause(event: Event) -> bool:
+    return bool(event["kind"] == "end" and event.get("cause") == "paused")
+
+
 def note(event: Event) -> str:
+    if is_pause(event):
+        return f"paused: {event['detail']}"
     fields = {name: number(v) if isinstance(v, float) else v for name, v in event.items()}
     return NOTABLE[event["kind"]].format_map(defaultdict(str, fields))

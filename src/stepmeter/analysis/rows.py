@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,7 @@ from stepmeter.records.reward import REWARD_NAMES
 from stepmeter.records.totals import Totals
 from stepmeter.records.types import GENERATION_METRIC, PARTS, Step
 from stepmeter.store import layout
-from stepmeter.store.events import Event, attempts
+from stepmeter.store.events import Event, attempts, of_kinds
 from stepmeter.store.limits import open_regular
 from stepmeter.store.tables import floats, read_metrics
 
@@ -29,6 +29,7 @@ TOTALS_COLUMNS = (
 """What `catch_up` needs."""
 
 _LEAST_JUMP_SECONDS = 30.0
+_EXCLUDING_KINDS = ("excluded_steps", "start", "resume")
 _OPENING_BYTES = 2**18
 _COLUMN_OF_FIELD = {name: name for name in Step.__struct_fields__} | {"samples": "batch_size"}
 
@@ -42,6 +43,8 @@ def catch_up(state: RunState, rows: pd.DataFrame, run_dir: Path | None = None) -
     if run_dir is not None and (metrics := rl_metrics(run_dir)) is not None:
         rows = with_generation(rows, metrics)
         _add_rewards(totals, metrics[metrics["step"] <= rows["step"].iat[-1]])
+    if run_dir is not None:
+        rows = rows.assign(excluded=excluded(rows, of_kinds(run_dir, _EXCLUDING_KINDS)))
     # Without a summary, only an `end` record gives a wall time, and that covers every row.
     is_timed = not state.time and totals.wall_seconds > 0
     if not state.time:
@@ -75,8 +78,25 @@ def with_generation(rows: pd.DataFrame, metrics: pd.DataFrame) -> pd.DataFrame:
     return rows.assign(generation_ms=by_step.reindex(rows["step"]).to_numpy())
 
 
-def steady(rows: pd.DataFrame, events: Iterable[Event]) -> NDArray[np.bool_]:
-    """Which rows are not the warm-up of an attempt."""
+def excluded(rows: pd.DataFrame, events: Iterable[Event]) -> NDArray[np.bool_]:
+    """`Step.excluded` for each row. A launch, like an exclusion, replaces what follows its step."""
+    steps, is_excluded = rows["step"].to_numpy(), np.zeros(len(rows), np.bool_)
+    for event in events:
+        if event["kind"] in _EXCLUDING_KINDS:
+            ends = event["step"], event["step"] + event.get("count", 0)
+            start, end = steps.searchsorted(ends, "right")
+            is_excluded[start:end], is_excluded[end:] = True, False
+    return is_excluded
+
+
+def steady(rows: pd.DataFrame, events: Sequence[Event]) -> NDArray[np.bool_]:
+    """Which rows are neither excluded nor the warm-up of an attempt."""
+    is_steady = ~excluded(rows, events)
+    is_steady[is_steady] = _after_warmup(rows if is_steady.all() else rows[is_steady], events)
+    return is_steady
+
+
+def _after_warmup(rows: pd.DataFrame, events: Iterable[Event]) -> NDArray[np.bool_]:
     starts = [0]
     for attempt in attempts(events):
         # A resume throws away the attempts that began after its checkpoint.

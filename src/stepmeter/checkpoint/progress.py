@@ -36,7 +36,7 @@ class Progress:
     def is_saving(self) -> bool:
         """A `predict` and a trial of the Tuner count too, since they show no progress either."""
         run = self._run
-        is_paused = run.activity.part in ("checkpoint", "validation", "startup")
+        is_paused = run.activity.part in ("checkpoint", "validation", "startup", "profiler")
         return (is_paused and not run.validating) or self._is_writing()
 
     @property

@@ -23,6 +23,7 @@ class Format(StrEnum):
 
     TENSORBOARD = "tensorboard"
     PARQUET = "parquet"
+    TRACE = "trace"
 
 
 @app.callback()
@@ -63,12 +64,19 @@ def run(
 @app.command()
 def summary(run_dir: _RunDir, as_json: _Json = False) -> None:
     """Print the figures and verdict of a finished, live or killed run."""
+    from stepmeter.analysis.profile import latest_profile
+    from stepmeter.analysis.profile_text import render_profile
     from stepmeter.analysis.stored import read_summary
     from stepmeter.analysis.summary_text import render_summary
+    from stepmeter.store.finding import find_run
 
     with _one_line_errors():
         result = read_summary(run_dir)
+        if profile := latest_profile(find_run(run_dir)):
+            result["profile"] = profile
     _print(_json(result) if as_json else render_summary(result))
+    if profile and not as_json:
+        _print(render_profile(profile))
 
 
 @app.command()
@@ -151,23 +159,31 @@ def compare(
 @app.command()
 def export(
     run_dir: _RunDir,
-    formats: Annotated[list[Format] | None, typer.Option("--to", help="By default both.")] = None,
+    formats: Annotated[
+        list[Format] | None, typer.Option("--to", help="By default tensorboard and parquet.")
+    ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A folder. By default RUN/export.")
     ] = None,
 ) -> None:
-    """Write a run as TensorBoard events and as Parquet tables."""
+    """Write a run as TensorBoard events, Parquet tables or a timeline for Perfetto."""
     from stepmeter.analysis.reading import read_run
     from stepmeter.store.files import own_folder
 
     with _one_line_errors():
-        from stepmeter.cli.export import to_parquet, to_tensorboard
-
         stored = read_run(run_dir)
         folder = output or own_folder(stored.path / "export")
-        for each in formats or Format:
-            write = to_parquet if each is Format.PARQUET else to_tensorboard
-            _print(f"Wrote {each} to {write(stored, folder)}")
+        for each in formats or (Format.TENSORBOARD, Format.PARQUET):
+            if each is Format.TRACE:
+                # It needs none of the extra that the others import.
+                from stepmeter.cli.timeline import to_trace
+
+                written = to_trace(stored, folder)
+            else:
+                from stepmeter.cli.export import to_parquet, to_tensorboard
+
+                written = (to_parquet if each is Format.PARQUET else to_tensorboard)(stored, folder)
+            _print(f"Wrote {each} to {written}")
 
 
 def _json(result: Any) -> str:

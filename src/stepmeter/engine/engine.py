@@ -250,12 +250,14 @@ class Engine:
         is_busy = is_inside_engine(caller)
         if not is_busy and not is_inside_step(caller):
             before()
+            saved_seconds = self.status.totals.seconds["checkpoint"]
             with recorder.paused("checkpoint"):
                 if self._requests.metrics and not self.status.step_open:
                     # A resume from this checkpoint would miss the step's value.
                     self._report_logged(None)
                 yield
-            self.run.event("trainer_checkpoint")
+            seconds = self.status.totals.seconds["checkpoint"] - saved_seconds
+            self.run.event("trainer_checkpoint", seconds=seconds)
             return
         if not is_busy:
             # Another rank may be in its own handler, and not have sent its part of a step.

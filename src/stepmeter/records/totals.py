@@ -167,7 +167,7 @@ class Totals(Struct):
 
     @property
     def paused_seconds(self) -> float:
-        return self.seconds["validation"] + self.seconds["checkpoint"]
+        return sum(self.seconds.get(part, 0.0) for part in ("validation", "checkpoint", "profiler"))
 
     def add_step(self, step: Step) -> None:
         """`analysis/bulk.py` does the same for stored rows, a column at a time."""

@@ -159,7 +159,8 @@ class History:
                 kept.add(own)
         for entry in sorted(self._path.iterdir()):
             name = layout.usual(entry.name)
-            if layout.FINAL_WEIGHTS.fullmatch(name) and not self.continued:
+            is_of_one_run = layout.FINAL_WEIGHTS.fullmatch(name) or name == layout.PROFILES
+            if is_of_one_run and not self.continued:
                 self._strays.append(name)
             elif _is_log(name) or name == layout.SUMMARY:
                 # Beside a hidden log that goes on, the usual name has someone else's version.

@@ -21,6 +21,7 @@ from stepmeter.transformers._internals import Hub, Lasting
 
 _PRIVATE = (f"{layout.ABANDONED}/*", "non-finite-step-*.pt", "tensors.log", "tensors-rank*.log")
 _ANYWHERE = (*_PRIVATE, ".checkpoint-*", ".stepmeter*", "stepmeter-report.html")
+_ANYWHERE += (f"{layout.PROFILES}/*",)
 _GITIGNORE = ".gitignore"
 _HEADING = b"# stepmeter: these can hold training data and tokens"
 _LOGS = (layout.STEPS, layout.EVENTS)

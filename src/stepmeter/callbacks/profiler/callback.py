@@ -39,10 +39,10 @@ class Profiler(Callback):
 
     def on_train_begin(self, run: Run) -> None:
         if self.start is not None and self.start > run.step:
-            run.add_callback(Capture(self.start, self.steps))
+            run.add_callback(Capture(self.start, self.steps), last=True)
 
     def on_request(self, request: object) -> None:
         run = self.run
         first = next((each for each in run.callbacks if isinstance(each, Profiler)), self)
         if isinstance(request, ProfileRequest) and self is first:
-            run.add_callback(Capture(run.step + 1, request.steps))
+            run.add_callback(Capture(run.step + 1, request.steps), last=True)

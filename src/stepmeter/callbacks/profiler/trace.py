@@ -1,19 +1,25 @@
 """One rank's use of torch.profiler: start it, mark the steps, and write the trace."""
 
+import gc
 import json
 import os
 import tempfile
 import time
+import weakref
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 _TAIL_BYTES = 8192
+_Session = torch.autograd.profiler.profile
+_Instance = TypeVar("_Instance")
 
 
 def another_profiler_runs() -> bool:
-    return torch._C._autograd._profiler_enabled()
+    """One with a schedule counts while it waits, too, since a process has only one recording."""
+    return _is_recording() or any(each.step_rec_fn for each in _instances(profile))
 
 
 class Trace:
@@ -25,23 +31,31 @@ class Trace:
             activities.append(getattr(ProfilerActivity, device.type.upper()))
         self._profile = profile(activities=activities)
         self._profile.start()
+        self._known_sessions = weakref.WeakSet(_instances(_Session))
         self._span: record_function | None = None
         self._began = 0.0
         self._parts: dict[int, list[tuple[str, float]]] = {}
 
     def begin_step(self, step: int) -> None:
-        self._end_span()
-        # This is torch's own name for a step, which other tools look for.
-        self._span = record_function(f"ProfilerStep#{step}")
-        self._span.__enter__()
-        self._began = time.perf_counter()
+        """Safe to call again."""
+        if self._span is None:
+            # This is torch's own name for a step, which other tools look for.
+            self._span = record_function(f"ProfilerStep#{step}")
+            self._span.__enter__()
+            self._began = time.perf_counter()
 
     def end_step(self, step: int, parts: list[tuple[str, float]]) -> None:
+        """`parts` has the `perf_counter` at which each began."""
+        parts = [*parts, ("end", time.perf_counter())]
         self._end_span()
         self._parts[step] = [(part, round((at - self._began) * 1e6, 1)) for part, at in parts]
 
     def stop(self) -> None:
         self._end_span()
+        newer = (each for each in _instances(_Session) if each not in self._known_sessions)
+        # The recording is then no longer this one's to stop.
+        if not _is_recording() or any(each.entered for each in newer):
+            raise RuntimeError("another torch.profiler was started during the capture")
         self._profile.add_metadata_json("stepmeter_parts", json.dumps(self._parts))
         self._profile.stop()
 
@@ -59,6 +73,15 @@ class Trace:
         if self._span is not None:
             self._span.__exit__(None, None, None)
             self._span = None
+
+
+def _is_recording() -> bool:
+    return torch._C._autograd._profiler_enabled()
+
+
+def _instances(kind: type[_Instance]) -> list[_Instance]:
+    """torch keeps no list of its profilers."""
+    return [each for each in gc.get_referrers(kind) if type(each) is kind]
 
 
 def _is_whole(path: Path) -> bool:

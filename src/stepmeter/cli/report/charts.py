@@ -2,6 +2,7 @@
 
 import html
 import math
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -9,23 +10,27 @@ from typing import Any
 import numpy as np
 
 from stepmeter.analysis.curves import Floats, extremes, ratios
-from stepmeter.analysis.notes import note
+from stepmeter.analysis.notes import is_pause, note
 from stepmeter.analysis.reading import StoredRun
 from stepmeter.analysis.rows import TIME_COLUMNS, part_times, so_far, steady, work, work_column
 from stepmeter.records.reward import reward_name, validation_reward_name
-from stepmeter.records.totals import LEDGER
 from stepmeter.records.types import GENERATION_METRIC
 from stepmeter.store import layout
-from stepmeter.store.events import TENSOR_KINDS
+from stepmeter.store.events import TENSOR_KINDS, Event, of_kept_steps
 from stepmeter.store.tables import floats
-from stepmeter.text import plural
+from stepmeter.text import join, milliseconds, plural
 
 COLUMNS = ("sequence_unit", "loss", "lr", "grad_norm", "batch_size", "units", "mfu", *TIME_COLUMNS)
 COLORS = (
     *("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777"),
     *("#0891b2", "#ca8a04", "#7c2d12", "#94a3b8"),
 )
-_PART_COLORS = dict(zip((*LEDGER, "other"), COLORS, strict=True)) | {"generation": "#84cc16"}
+_PARTS = ("startup", "data", "forward", "backward", "optimizer", "validation", "checkpoint", "lost")
+_PART_COLORS = dict(zip(_PARTS, COLORS, strict=False))
+_PART_COLORS |= {"hung": "#dc2626", "profiler": "#0f172a", "generation": "#84cc16"}
+_PART_COLORS |= {"other": COLORS[-1]}
+_CAUSES = ("gc", "data", "compile", "contention", "allocator", "batch", "storage", "code")
+_CAUSE_COLORS = dict(zip(_CAUSES, COLORS, strict=False))
 
 _BUCKETS = 1000
 _MOST_MARKS = 100
@@ -37,6 +42,10 @@ _MARKS = {
     "save": {"symbol": "triangle-down", "color": "#64748b"},
     "restart": {"symbol": "triangle-right", "color": "#d97706"},
     "NaN or inf": {"symbol": "x", "color": "#dc2626"},
+    "hang": {"symbol": "octagon", "color": "#991b1b", "size": 10},
+    "pause": {"symbol": "square", "color": "#0891b2"},
+    "control": {"symbol": "circle-open", "color": "#2563eb"},
+    "profile": {"symbol": "star", "color": "#0f172a"},
 }
 _GPU = {
     "gpu_utilization_percent": "GPU utilisation (%)",
@@ -64,10 +73,10 @@ class Charts:
         self._marks = [self._marks_of(run) for run in self._runs]
         for index, run in enumerate(self._runs):
             self._reward(index, run)
-        for add in (self._loss, self._optimizer, self._speed, self._step_time, self._ledger):
+        for add in (self._loss, self._optimizer, self._speed, self._step_time, self._slow_steps):
             for index, run in enumerate(self._runs):
                 add(index, run)
-        for add in (self._memory, self._gpu, self._tensors, self._metrics):
+        for add in (self._ledger, self._memory, self._gpu, self._tensors, self._metrics):
             for index, run in enumerate(self._runs):
                 add(index, run)
 
@@ -161,10 +170,29 @@ class Charts:
                 }
             self._line(title, index, rows["step"].to_numpy()[places], means, part, **style)
 
+    def _slow_steps(self, index: int, run: StoredRun) -> None:
+        by_cause = defaultdict(list)
+        for event in slow_steps(run)[: self._buckets]:
+            by_cause[event["cause"]].append(event)
+        for cause, events in by_cause.items():
+            chart = self._add(
+                "Slow steps (ms), by cause",
+                run=index,
+                name=join([self._names[index] * self._several, _label(cause)]),
+                x=[event["step"] for event in events],
+                y=_rounded(event["ms"] for event in events),
+                text=[_wrapped(_slow_step_text(event)) for event in events],
+                mode="markers",
+                marker={"color": _CAUSE_COLORS.get(cause, COLORS[-1]), "size": 8, "symbol": index},
+            )
+            chart["sparse"] = True
+
     def _ledger(self, index: int, run: StoredRun) -> None:
-        for part in (*LEDGER, "generation", "other"):
-            if seconds := run.summary["seconds"].get(part):
-                self._bar("Where the time went (s)", index, part, _PART_COLORS[part], seconds)
+        by_part = run.summary["seconds"]
+        for part in {**_PART_COLORS, **by_part}:
+            if seconds := by_part.get(part):
+                color = _PART_COLORS.get(part, COLORS[-1])
+                self._bar("Where the time went (s)", index, _label(part), color, seconds)
 
     def _memory(self, index: int, run: StoredRun) -> None:
         for place, part in enumerate(_MEMORY):
@@ -211,6 +239,10 @@ class Charts:
             "phase": [(e["first_step"], note(e)) for e in run.events_of("phase")],
             "save": [(s, "saved") for s in sorted(saves | {int(m[1]) for m in kept if m})],
             "restart": [(e["step"], "resumed") for e in run.events_of("resume")],
+            "hang": [(e["step"], note(e)) for e in run.events_of("hang")],
+            "pause": [(e["step"], note(e)) for e in run.events if is_pause(e)],
+            "control": [(e["step"], note(e)) for e in run.events_of("control")],
+            "profile": [(e["step"], "profiled") for e in run.events_of("profile") if e["path"]],
             "NaN or inf": [
                 (s, "not finite") for s in self._few(run.steps["step"][is_bad].tolist())
             ],
@@ -221,7 +253,7 @@ class Charts:
                 "name": name,
                 "marker": _MARKS[name],
                 "x": [step for step, _ in marks],
-                "text": [_label(text) for _, text in marks],
+                "text": [_wrapped(text) for _, text in marks],
             }
             for name, marks in thinned.items()
         ]
@@ -241,6 +273,17 @@ class Charts:
         return known | {"step": steps.tolist()}
 
 
+def slow_steps(run: StoredRun) -> list[Event]:
+    """Those that lost the most time come first."""
+    events = (event for event in of_kept_steps(run.events) if event["kind"] == "slow_step")
+    return sorted(events, key=lambda event: event["usual_ms"] - event["ms"])
+
+
+def _slow_step_text(event: Event) -> str:
+    usual = f"usually {milliseconds(event['usual_ms'])} ms"
+    return join([f"{event['cause']} in {event['part']}", event["where"], usual])
+
+
 def _other_metrics(runs: list[StoredRun]) -> list[str]:
     names = dict.fromkeys(name for run in runs for name in run.metric_names)
     drawn = {GENERATION_METRIC, *(run.validation_loss_name() for run in runs)}
@@ -257,6 +300,11 @@ def _largest(modules: dict[str, Any], field: str) -> tuple[float, str]:
 def _label(text: str) -> str:
     """plotly reads tags in its labels."""
     return html.escape(text, quote=False)
+
+
+def _wrapped(text: str) -> str:
+    """plotly does not wrap a hover label by itself."""
+    return "<br>".join(map(_label, textwrap.wrap(text, 45, max_lines=8)))
 
 
 def _rounded(values: Iterable[float]) -> list[float]:

@@ -53,6 +53,13 @@ function scale(chart, index) {
   return index && low >= 0 && high > 0 ? { exponentformat, range: [0, 1.15 * high] } : { exponentformat };
 }
 
+// A few points are shown in their places within the whole run.
+function whole(chart) {
+  if (!chart.sparse) return {};
+  const end = Math.max(...runs.map((run) => run.axes[axis.value]?.at(-1) ?? 0));
+  return { autorangeoptions: { include: [0, end] } };
+}
+
 function draw(chart, index) {
   const own = chart.traces.map((trace) => chart.bars ? { ...trace } : {
     ...trace,
@@ -79,7 +86,7 @@ function draw(chart, index) {
     hoverlabel: { namelength: -1 },
     barmode: "stack",
     bargap: 0.5,
-    xaxis: { ...style, title: { text: chart.bars ? "" : title, standoff: 4 } },
+    xaxis: { ...style, title: { text: chart.bars ? "" : title, standoff: 4 }, ...whole(chart) },
     yaxis: { ...style, ...scale(chart, index), ticklabelstandoff: 4 },
     yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
   }, config);

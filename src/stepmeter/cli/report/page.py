@@ -9,13 +9,15 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from stepmeter.analysis.notes import NOTABLE, note
+from stepmeter.analysis.notes import is_notable, is_pause, note
 from stepmeter.analysis.options import differences, options_of
+from stepmeter.analysis.profile import SHORT_GAP_MS, latest_profile
+from stepmeter.analysis.profile_text import headline
 from stepmeter.analysis.reading import StoredRun
 from stepmeter.analysis.rows import TOTALS_COLUMNS
 from stepmeter.analysis.stored import written_state
 from stepmeter.analysis.summary_text import render_summary
-from stepmeter.cli.report.charts import COLORS, COLUMNS, Charts
+from stepmeter.cli.report.charts import COLORS, COLUMNS, Charts, slow_steps
 from stepmeter.store import layout
 from stepmeter.store.encoding import json_safe
 from stepmeter.store.files import open_output, replace_file
@@ -23,6 +25,8 @@ from stepmeter.store.finding import find_runs
 from stepmeter.text import duration, milliseconds, number, printable, rate
 
 _MOST_NOTES = 200
+_MOST_SLOW_STEPS = 10
+_MOST_INTERRUPTIONS = 5
 
 
 def write_report(run_dirs: Sequence[str | os.PathLike[str]], output: Path | None = None) -> Path:
@@ -56,13 +60,13 @@ def _render(runs: dict[str, StoredRun]) -> str:
     assets = files("stepmeter.cli.report")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    environment.filters["duration"] = duration
+    environment.filters |= {"duration": duration, "ms": milliseconds, "headline": headline}
     sides = [[run] for run in runs.values()]
     options = {name: [value] for name, value in options_of(sides[0][0]).items()}
     notes = [
         (name, event["step"], note(event)[:500])
         for name, run in runs.items()
-        for event in run.events_of(*NOTABLE)[-(_MOST_NOTES // len(runs) + 1) :]
+        for event in [*filter(is_notable, run.events)][-(_MOST_NOTES // len(runs) + 1) :]
     ]
     return environment.from_string((assets / "page.html").read_text("utf-8")).render(
         runs=[_card(name, run) for name, run in runs.items()],
@@ -70,6 +74,7 @@ def _render(runs: dict[str, StoredRun]) -> str:
         data=json_safe(Charts(runs).data()),
         options=differences(sides) if len(runs) > 1 else options,
         notes=notes,
+        short_gap_ms=SHORT_GAP_MS,
         plotly=get_plotlyjs(),
         script=(assets / "page.js").read_text("utf-8"),
     )
@@ -96,4 +101,14 @@ def _card(name: str, run: StoredRun) -> dict[str, Any]:
         "text": text,
         "findings": [summary["verdict"], *summary["verdict"]["also"]],
         "figures": {label: value for label, value in figures.items() if value},
+        "interruptions": _interruptions(run)[-_MOST_INTERRUPTIONS:],
+        "slow_steps": slow_steps(run)[:_MOST_SLOW_STEPS],
+        "profile": latest_profile(run.path),
     }
+
+
+def _interruptions(run: StoredRun) -> list[tuple[int, str]]:
+    """The hangs and pauses."""
+    kinds = ("hang", "hang_recovered")
+    found = (event for event in run.events if event["kind"] in kinds or is_pause(event))
+    return [(event["step"], note(event)[:500]) for event in found]
