@@ -1,5 +1,6 @@
 """Reads the trace that `Profiler` had torch.profiler write. Its times are in microseconds."""
 
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -79,7 +80,7 @@ def read_trace(path: Path) -> KinetoTrace:
         if (origin := starts.get(f"ProfilerStep#{step}")) is not None:
             # The first step began before the trace did.
             reached = stretches[-1].end if stretches else origin
-            for (part, start), (_, end) in zip(parts, parts[1:], strict=False):
+            for (part, start), (_, end) in pairwise(parts):
                 if part != "pause" and (begins := max(origin + start, reached)) < origin + end:
                     stretches.append(Stretch(begins, reached := origin + end, step, part))
     if not stretches:

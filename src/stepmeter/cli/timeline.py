@@ -155,8 +155,8 @@ class _Attempt:
                 if writing:
                     yield _Slice("background writes", "write", end, end + writing, fields)
             case "slow_step":
-                span = self._span_of(step) or (time - event["ms"] / 1e3, time)
-                yield _Slice("slow steps", event["cause"], *span, fields)
+                start, end = self._span_of(step) or (time - event["ms"] / 1e3, time)
+                yield _Slice("slow steps", event["cause"], start, end, fields)
             case "hang":
                 later = (e["time"] for e in self._events[place:] if e["kind"] == "hang_recovered")
                 end = next(later, self._ended)

@@ -19,9 +19,11 @@ from stepmeter.engine.run import Run
 from stepmeter.store import layout
 from stepmeter.transformers._internals import Hub, Lasting
 
-_PRIVATE = (f"{layout.ABANDONED}/*", "non-finite-step-*.pt", "tensors.log", "tensors-rank*.log")
+_PRIVATE = (
+    *(f"{layout.ABANDONED}/*", "non-finite-step-*.pt", "tensors.log", "tensors-rank*.log"),
+    f"{layout.PROFILES}/*",
+)
 _ANYWHERE = (*_PRIVATE, ".checkpoint-*", ".stepmeter*", "stepmeter-report.html")
-_ANYWHERE += (f"{layout.PROFILES}/*",)
 _GITIGNORE = ".gitignore"
 _HEADING = b"# stepmeter: these can hold training data and tokens"
 _LOGS = (layout.STEPS, layout.EVENTS)

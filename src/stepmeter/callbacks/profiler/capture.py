@@ -55,7 +55,8 @@ class Capture(Callback):
     def on_train_end(self, ending: Ending) -> None:
         run = self.run
         if self._trace is None:
-            if (ending.error is None and ending.cause == "finished") or run.step + 1 >= self._first:
+            # A run that is resumed may still reach a later step.
+            if ending.cause in ("finished", "stopped") or run.step + 1 >= self._first:
                 self._report_failure(f"the run ended before step {self._first}")
         # Only the thread that started torch.profiler can stop it.
         elif threading.current_thread() is self._thread:
