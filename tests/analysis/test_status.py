@@ -55,7 +55,7 @@ def shown(run_dir):
     """The state, which all the commands must agree on."""
     state = json.loads(command("summary", run_dir, "--json").stdout)["status"]
     watched = command("watch", run_dir, "--once")
-    assert command("summary", run_dir).stdout.startswith(f"Run {state} after 2 steps")
+    assert command("summary", run_dir).stdout.startswith(f"Run is {state} after 2 steps")
     assert watched.stdout.splitlines()[-1].startswith(f"The run is {state} after step 2")
     assert watched.exit_code == {"live": 0, "dead": 3, "hung": 4}[state]
     return state

@@ -197,7 +197,7 @@ def test_a_killed_run_has_the_same_figures_from_its_directory(adapter, tmp_path)
     assert summary["seconds"]["data"] == approx(sum(row["data_ms"] for row in rows) / 1e3)
     assert summary["wall_seconds"] == approx(lived, abs=0.1)
     assert summary["verdict"]["cause"] == "data"
-    assert render_summary(summary).startswith("Run dead after 14 steps")
+    assert render_summary(summary).startswith("Run is dead after 14 steps")
     assert_adds_up(summary)
 
 

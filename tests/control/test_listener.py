@@ -156,7 +156,7 @@ def test_another_user_sees_that_the_run_is_live_and_cannot_steer_it(tmp_path):
         os.seteuid(65534)
         summary, refusal = command("summary", "."), command("control", ".", "stop")
         os.seteuid(0)
-        return summary.stdout[:8], refusal.exit_code, refusal.stderr
+        return summary.stdout[:11], refusal.exit_code, refusal.stderr
 
     def ask(run):
         run.dir.chmod(0o1777)
@@ -168,7 +168,7 @@ def test_another_user_sees_that_the_run_is_live_and_cannot_steer_it(tmp_path):
     results = []
     assert_unsteered(train("loop", tmp_path, At(2, ask)))
     refusal = "stepmeter: only those who may change the files in . can steer its run\n"
-    assert results == [("Run live", 2, refusal)]
+    assert results == [("Run is live", 2, refusal)]
 
 
 def test_a_link_in_the_folders_place_is_not_followed(tmp_path):

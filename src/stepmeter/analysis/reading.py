@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from stepmeter.analysis.curves import Floats
 from stepmeter.analysis.rows import TOTALS_COLUMNS, catch_up, rl_metrics, with_generation
 from stepmeter.analysis.status import CONFIRM_SECONDS
-from stepmeter.analysis.stored import read_status, read_summary, with_status, written_state
-from stepmeter.analysis.summary import UNFINISHED, summarize
+from stepmeter.analysis.stored import current_summary, read_status, read_summary, written_state
+from stepmeter.analysis.summary import UNFINISHED
 from stepmeter.records.improvement import find_metric
 from stepmeter.store import layout
 from stepmeter.store.events import Event, EventReader
@@ -74,7 +74,7 @@ class StoredRun:
         if state.time or not {*TOTALS_COLUMNS} <= {*self._columns} or self.steps.empty:
             return read_summary(self.path)
         catch_up(state, self.steps, self.path)
-        return with_status(summarize(state), read_status(self.path, CONFIRM_SECONDS))
+        return current_summary(state, self.path, read_status(self.path, CONFIRM_SECONDS))
 
     @property
     def metric_names(self) -> list[str]:

@@ -10,6 +10,7 @@ import psutil
 
 from stepmeter.store import control_files
 from stepmeter.store.control_files import HEARTBEAT_SECONDS, ControlFolder, Heartbeat
+from stepmeter.store.hangs import read_ongoing
 from stepmeter.store.lock import has_fresh_lease, is_locked
 from stepmeter.text import duration
 
@@ -35,8 +36,8 @@ class Status(NamedTuple):
         return self.state in (LIVE, HUNG)
 
     def sentence(self, step: int | None = None) -> str:
-        verb = f"is {self.state}" if self.is_running or self.state == DEAD else self.state
-        text = f"The run {'was interrupted' if verb == 'interrupted' else verb}"
+        verb = "was " if self.state == "interrupted" else "is " * (self.state in (LIVE, HUNG, DEAD))
+        text = f"The run {verb}{self.state}"
         text += "" if step is None else f" after step {step}"
         return f"{text}: {self.detail}" if self.detail else f"{text}."
 
@@ -82,15 +83,22 @@ def _judge(
         if not locked:
             return _GONE, True
         if process == psutil.STATUS_STOPPED:
-            return Status(HUNG, f"its process {beat.pid} is stopped, at step {beat.step}"), True
+            why = f"its process {beat.pid} is stopped, at step {beat.step}"
+            return Status(HUNG, _reported_hang(folder, beat) or why), True
     if min(ages) < SILENT_SECONDS and (locked or not is_copy):
         return beating, True
-    silence = f"has not answered for {duration(min(ages))}, since step {beat.step}"
+    silence = f"its process on {beat.host} has not answered for {duration(min(ages))}"
     if locked:
-        why = "Python's GIL is held, or the process or its disk is stopped"
-        return Status(HUNG, beat.hang or f"its process on {beat.host} {silence}: {why}"), False
-    status = _GONE if is_copy else Status(DEAD, f"its process on {beat.host} {silence}")
+        why = f"{silence}. It holds Python's GIL, is stopped, or waits for its disk."
+        return Status(HUNG, _reported_hang(folder, beat) or why), False
+    status = _GONE if is_copy else Status(DEAD, silence)
     return status, min(ages) > _MOST_CLOCK_ERROR_SECONDS
+
+
+def _reported_hang(folder: ControlFolder, beat: Heartbeat) -> str | None:
+    """Another rank's watchdog speaks for a rank 0 that cannot."""
+    hang = read_ongoing(folder.path.parent, since=beat.time)
+    return beat.hang if hang is None else hang.text
 
 
 def _process_state(pid: int) -> str | None:

@@ -79,10 +79,7 @@ def read_summary(run_dir: str | os.PathLike[str]) -> dict[str, Any]:
     status, state = read_status(path, CONFIRM_SECONDS), starting_state(path)
     if state.cause == UNFINISHED:
         _add_newer_rows(state, path)
-        totals = Totals.from_state(state.totals)
-        add_ongoing_hang(totals, path, state.time)
-        state.totals = totals.state_dict()
-    return with_status(summarize(state), status)
+    return current_summary(state, path, status)
 
 
 def read_status(run_dir: Path, wait_seconds: float = 0.0) -> Status:
@@ -97,8 +94,12 @@ def read_status(run_dir: Path, wait_seconds: float = 0.0) -> Status:
     return status if state.cause == UNFINISHED else Status(state.cause, state.detail)
 
 
-def with_status(summary: dict[str, Any], status: Status) -> dict[str, Any]:
-    return summary | {"status": status.state, "status_detail": status.detail}
+def current_summary(state: RunState, run_dir: Path, status: Status) -> dict[str, Any]:
+    """With what a run cannot write about itself: its status, and a hang that it is still in."""
+    if state.cause == UNFINISHED:
+        add_ongoing_hang(totals := Totals.from_state(state.totals), run_dir, state.time)
+        state = msgspec.structs.replace(state, totals=totals.state_dict())
+    return summarize(state) | {"status": status.state, "status_detail": status.detail}
 
 
 def starting_state(run_dir: Path) -> RunState:

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from stepmeter.analysis.status import DEAD, HUNG, LIVE
 from stepmeter.records.reward import reward_first
 from stepmeter.text import (
     amount,
@@ -31,7 +32,7 @@ _SPARE_MEMORY_PARTS = ("reserve", "other", "free", "pinned", "host")
 def render_summary(summary: _Record) -> str:
     rows = [*_results(summary), *_speed(summary), *_hardware(summary), *_time(summary)]
     rows += _verdict(summary["verdict"])
-    if summary["ended"]["cause"] == "paused":
+    if summary["status"] == "paused":
         rows.append(("to go on", how_to_go_on(summary["steps"])))
     return "\n".join([_title(summary), *(row(label, text) for label, text in rows if text)])
 
@@ -70,6 +71,7 @@ def speed_of_light_text(ideal: _Record) -> str:
 
 def _title(summary: _Record) -> str:
     state, detail = summary["status"], summary["status_detail"]
+    state = f"is {state}" if state in (LIVE, HUNG, DEAD) else state
     title = f"Run {state} after {counted(summary['steps'], 'step')}"
     title += f" in {duration(summary['wall_seconds'])}"
     if summary["attempts"] > 1:

@@ -96,12 +96,11 @@ def watch(
     run_dir: _RunDir,
     once: Annotated[bool, typer.Option("--once", help="Show the run once, and exit.")] = False,
     silent_after: Annotated[
-        float | None,
+        str | None,
         typer.Option(
-            metavar="SECONDS",
-            min=0,
-            help="When to call the run silent. By default 30 s, or more if its steps or pauses "
-            "are long.",
+            metavar="DURATION",
+            help="When to point out that a live run writes nothing, such as 90 or 10m. By default "
+            "30 s, or more if its steps or validations are long.",
         ),
     ] = None,
 ) -> None:
@@ -109,11 +108,15 @@ def watch(
 
     It exits with 0 if the run finished or stopped, 1 if it failed, 75 if it paused, and 3 if dead.
     """
+    from stepmeter.checks import check_seconds
     from stepmeter.cli.exit_status import exit_status
     from stepmeter.cli.watch.view import follow
 
     with _one_line_errors():
-        status = follow(run_dir, once, silent_after, _note)
+        seconds = None
+        if silent_after is not None:
+            seconds = check_seconds("--silent-after", silent_after, zero_allowed=True)
+        status = follow(run_dir, once, seconds, _note)
     raise typer.Exit(exit_status(status.state))
 
 

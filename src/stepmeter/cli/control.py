@@ -18,6 +18,7 @@ from stepmeter.cli.exit_status import exit_status
 from stepmeter.store import control_files
 from stepmeter.store.control_files import Answer, ControlFolder, Heartbeat, Request
 from stepmeter.store.finding import find_run
+from stepmeter.store.hangs import report_path
 from stepmeter.store.limits import open_regular
 from stepmeter.text import duration, printable
 
@@ -223,7 +224,7 @@ class _Exchange:
             f"Rank {rank} did not answer: it holds the GIL, is stopped or dead, or does not share "
             "this file system.\n"
         )
-        path = self._path / f"hang-rank-{rank}.txt"
+        path = report_path(self._path, rank)
         with contextlib.suppress(OSError, ValueError), open_regular(path) as file:
             report = file.read(control_files.MOST_ANSWER_BYTES).decode(errors="replace")
             age = duration(max(time.time() - path.stat().st_mtime, 0))

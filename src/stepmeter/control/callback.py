@@ -10,10 +10,12 @@ from stepmeter.control.commands import COMMANDS
 from stepmeter.control.listener import POLL_SECONDS, Listener, open_folder
 from stepmeter.control.lr_scale import LaterScales
 from stepmeter.engine.callback import Callback
+from stepmeter.engine.helper_thread import call_within
 from stepmeter.engine.run import Run
 from stepmeter.store.control_files import MOST_ANSWER_BYTES, Answer, Request
 from stepmeter.store.secrets import hide_secrets
 
+_COLLECTIVES_SECONDS = 2.0
 # JSON spells a character in up to six bytes.
 _MOST_STACKS_CHARACTERS = MOST_ANSWER_BYTES // 7
 
@@ -115,7 +117,8 @@ class Control(Callback):
         if listener is None:
             return
         # NCCL asks CUDA about its collectives, and a stuck GPU may never answer.
-        text = diagnose(run, self._training_thread, collectives=run.plan.device.type != "cuda")
+        describe = partial(diagnose, run, self._training_thread)
+        text = call_within(_COLLECTIVES_SECONDS, describe) or describe(collectives=False)
         listener.answer(key, Answer("done", hide_secrets(text)[:_MOST_STACKS_CHARACTERS]))
         run.poll(self._record_stacks)
 

@@ -29,6 +29,7 @@ MOST_PROFILE_STEPS = 100
 LR_FACTORS = (1e-9, 1e9)
 
 _HEARTBEAT = "heartbeat.json"
+_ACCESS_LIST = "system.posix_acl_access"
 _REQUEST = re.compile(r"request-([0-9a-f]{16})")
 _ANSWER = re.compile(r"answer-([0-9a-f]{16})-([0-9]+)")
 _Record = TypeVar("_Record")
@@ -124,6 +125,10 @@ class ControlFolder:
                 os.fchown(folder, -1, outer.st_gid)
             except OSError:
                 mode &= ~stat.S_IWGRP
+            if mode & stat.S_IWGRP and sys.platform == "linux":
+                # Under an access list that bit is only a mask, and says nothing of the group.
+                with contextlib.suppress(OSError):
+                    os.setxattr(folder, _ACCESS_LIST, os.getxattr(self.path.parent, _ACCESS_LIST))
             os.fchmod(folder, mode | stat.S_IRWXU)
 
     def remove_if_empty(self) -> None:

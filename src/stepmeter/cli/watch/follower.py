@@ -10,8 +10,8 @@ import pandas as pd
 from stepmeter.analysis.notes import NOTABLE
 from stepmeter.analysis.rows import TOTALS_COLUMNS, catch_up
 from stepmeter.analysis.status import CONFIRM_SECONDS
-from stepmeter.analysis.stored import read_state, read_status, starting_state, with_status
-from stepmeter.analysis.summary import UNFINISHED, summarize
+from stepmeter.analysis.stored import current_summary, read_state, read_status, starting_state
+from stepmeter.analysis.summary import UNFINISHED
 from stepmeter.store import layout
 from stepmeter.store.events import Event, EventReader
 from stepmeter.store.tables import StepReader
@@ -38,7 +38,7 @@ class Follower:
 
     @property
     def summary(self) -> dict[str, Any]:
-        return with_status(summarize(self._state), self.status)
+        return current_summary(self._state, self.path, self.status)
 
     @property
     def silent_seconds(self) -> float:
