@@ -37,6 +37,7 @@ bench: peers
 	$(BIN)/python -m benchmarks.log_calls
 	$(BIN)/python -m benchmarks.launch
 	$(BIN)/python -m benchmarks.command
+	$(BIN)/python -m benchmarks.control
 
 bench-gpu: peers
 	$(BIN)/python -m benchmarks.gpu

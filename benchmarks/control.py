@@ -1,6 +1,6 @@
 """How soon `stepmeter control` takes effect, what listening costs, and what a status check costs.
 
-Usage: python benchmarks/control.py [COMMANDS]
+Usage: python -m benchmarks.control [COMMANDS]
 """
 
 import random
