@@ -112,10 +112,9 @@ def slowed_by_the_profiler(monkeypatch):
     for name in ("__init__", "write"):
         original = getattr(Trace, name)
         monkeypatch.setattr(Trace, name, lambda *args, then=original: slow() or then(*args))
-    settings = stalled(
+    return stalled(
         30, data=lambda: torch.autograd._profiler_enabled() and slow(), forward=Stall(0.02)
     )
-    return settings
 
 
 def assert_judged_without_the_capture(summary):

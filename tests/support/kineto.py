@@ -41,13 +41,10 @@ class CudaTrace:
             }
         )
 
-    def step(self, step, start, end, **parts):
+    def step(self, step, end, **parts):
         """`parts` has the time at which each begins."""
-        self.add("user_annotation", f"ProfilerStep#{step}", start, end)
-        self.add("gpu_user_annotation", f"ProfilerStep#{step}", start + 1, end + 9, tid=7)
-        self.parts[step] = [
-            [part, (at - start) * 1e3] for part, at in (parts | {"end": end}).items()
-        ]
+        self.add("user_annotation", f"stepmeter: end of step {step}", end, end + 0.004)
+        self.parts[step] = [[part, (at - end) * 1e3] for part, at in parts.items()]
 
     def launch(self, operator, at, name, start, end, category="kernel", tid=HOST, stream=7):
         ids = {"External id": next(self._ids), "correlation": 1000 + next(self._ids)}
@@ -68,9 +65,9 @@ def two_steps():
     """Steps 5 and 6 take 100 ms each, with a save of 50 ms between. The GPU runs for 56 and 61."""
     trace = CudaTrace()
     for step, t in ((5, 0), (6, 150)):
-        before = {"pause": t - 50} if t else {"other": -3}
+        before = {"pause": t - 50} if t else {"other": 0}
         trace.step(
-            step, t, t + 100, **before, data=t, forward=t + 20, backward=t + 70, optimizer=t + 90
+            step, t + 100, **before, data=t, forward=t + 20, backward=t + 70, optimizer=t + 90
         )
         trace.add("user_annotation", LOADER, t + 1, t + 19)
         trace.launch("aten::mm", t + 20, GEMM, t + 20.05, t + 40)
@@ -82,6 +79,7 @@ def two_steps():
         trace.launch("aten::mm", t + 70, GEMM, t + 70.15, t + 85, tid=AUTOGRAD)
         trace.launch("c10d::allreduce_", t + 71, "ncclDevKernel", t + 80, t + 90, stream=20)
         trace.add("user_annotation", "Optimizer.step#AdamW.step", t + 90, t + 99.5)
+        trace.add("gpu_user_annotation", "Optimizer.step#AdamW.step", t + 90, t + 100, tid=7)
         trace.add("cuda_runtime", "cudaMalloc", t + 91, t + 98)
         # The last step's kernels outlast it.
         trace.launch(

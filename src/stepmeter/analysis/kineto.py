@@ -9,6 +9,8 @@ from msgspec import Struct, field
 
 from stepmeter.store.limits import open_regular
 
+STEP_LABEL = "stepmeter: end of step {}"
+PARTS_KEY = "stepmeter_parts"
 _DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 _DRIVER_CALLS = ("cuda_runtime", "cuda_driver", "xpu_runtime")
 
@@ -45,8 +47,8 @@ class Stretch(NamedTuple):
 
 class _File(Struct):
     spans: list[Span] = field(name="traceEvents")
-    parts: dict[int, list[tuple[str, float]]] = field(name="stepmeter_parts")
-    """When each part of a step began, from the start of the step's label. The last is its end."""
+    parts: dict[int, list[tuple[str, float]]] = field(name=PARTS_KEY)
+    """When each part of a step began, from the label at its end."""
 
 
 class KinetoTrace(NamedTuple):
@@ -73,17 +75,14 @@ def read_trace(path: Path) -> KinetoTrace:
         return [span for span in spans if span.category in categories]
 
     labels = of("user_annotation")
-    # The GPU's copy of a label has another category.
-    starts = {label.name: label.start for label in labels}
-    stretches: list[Stretch] = []
-    for step, parts in sorted(content.parts.items()):
-        if (origin := starts.get(f"ProfilerStep#{step}")) is not None:
-            # The first step began before the trace did.
-            reached = stretches[-1].end if stretches else origin
-            for (part, start), (_, end) in pairwise(parts):
-                if part != "pause" and (begins := max(origin + start, reached)) < origin + end:
-                    stretches.append(Stretch(begins, reached := origin + end, step, part))
+    ends = {label.name: label.start for label in labels}
+    stretches = [
+        Stretch(origin + start, origin + end, step, part)
+        for step, parts in sorted(content.parts.items())
+        if (origin := ends.get(STEP_LABEL.format(step))) is not None
+        for (part, start), (_, end) in pairwise([*parts, ("", 0.0)])
+        if part != "pause" and origin + start < origin + end
+    ]
     if not stretches:
         raise ValueError(f"{path} holds no step")
-    labels = [label for label in labels if not label.name.startswith("ProfilerStep#")]
     return KinetoTrace(stretches, of("cpu_op"), labels, of(*_DRIVER_CALLS), of(*_DEVICE_WORK))

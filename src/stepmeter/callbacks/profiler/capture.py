@@ -40,8 +40,6 @@ class Capture(Callback):
         elif self._trace is None and run.step + 1 >= self._first and not boundary.final:
             with run.exclude_time(_LEDGER_PART):
                 self._start()
-        if self._trace is not None:
-            self._trace.begin_step(run.step + 1)
 
     def on_step_close(self, run: Run) -> None:
         if self._trace is not None:

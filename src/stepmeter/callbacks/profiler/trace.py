@@ -12,6 +12,8 @@ from typing import TypeVar
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from stepmeter.analysis.kineto import PARTS_KEY, STEP_LABEL
+
 _TAIL_BYTES = 8192
 _Session = torch.autograd.profiler.profile
 _Instance = TypeVar("_Instance")
@@ -32,31 +34,25 @@ class Trace:
         self._profile = profile(activities=activities)
         self._profile.start()
         self._known_sessions = weakref.WeakSet(_instances(_Session))
-        self._span: record_function | None = None
-        self._began = 0.0
+        self._began = time.perf_counter()
         self._parts: dict[int, list[tuple[str, float]]] = {}
-
-    def begin_step(self, step: int) -> None:
-        """Safe to call again."""
-        if self._span is None:
-            # This is torch's own name for a step, which other tools look for.
-            self._span = record_function(f"ProfilerStep#{step}")
-            self._span.__enter__()
-            self._began = time.perf_counter()
 
     def end_step(self, step: int, parts: list[tuple[str, float]]) -> None:
         """`parts` has the `perf_counter` at which each began."""
-        parts = [*parts, ("end", time.perf_counter())]
-        self._end_span()
-        self._parts[step] = [(part, round((at - self._began) * 1e6, 1)) for part, at in parts]
+        # A label that stayed open for the step would write to freed memory as it closed, if the
+        # script had started a profiler of its own meanwhile.
+        with record_function(STEP_LABEL.format(step)):
+            now = time.perf_counter()
+        self._parts[step] = [
+            (part, round((max(began, self._began) - now) * 1e6, 1)) for part, began in parts
+        ]
 
     def stop(self) -> None:
-        self._end_span()
         newer = (each for each in _instances(_Session) if each not in self._known_sessions)
         # The recording is then no longer this one's to stop.
         if not _is_recording() or any(each.entered for each in newer):
             raise RuntimeError("another torch.profiler was started during the capture")
-        self._profile.add_metadata_json("stepmeter_parts", json.dumps(self._parts))
+        self._profile.add_metadata_json(PARTS_KEY, json.dumps(self._parts))
         self._profile.stop()
 
     def write(self, path: Path) -> None:
@@ -68,11 +64,6 @@ class Trace:
             if not _is_whole(written):
                 raise OSError(f"torch.profiler could not write {path}; the disk may be full")
             written.replace(path)
-
-    def _end_span(self) -> None:
-        if self._span is not None:
-            self._span.__exit__(None, None, None)
-            self._span = None
 
 
 def _is_recording() -> bool:
