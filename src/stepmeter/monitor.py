@@ -18,11 +18,14 @@ from stepmeter.callbacks.progress_bar.callback import ProgressBar
 from stepmeter.callbacks.run_log.callback import RunLog
 from stepmeter.callbacks.slow_rank_detector import SlowRankDetector
 from stepmeter.callbacks.summary import Summary
+from stepmeter.callbacks.watchdog.callback import Watchdog
 from stepmeter.checkpoint.finding import latest_checkpoint, newer
 from stepmeter.checkpoint.resume import resume
 from stepmeter.checkpoint.resume_check.given import GivenSettings
+from stepmeter.checkpoint.time_limit import default_time_limit
 from stepmeter.checks import check_switch
 from stepmeter.config import read_arguments
+from stepmeter.control.callback import Control
 from stepmeter.engine import device
 from stepmeter.engine.adapter import Adapter
 from stepmeter.engine.callback import Callback
@@ -43,8 +46,10 @@ DEFAULTS: tuple[type[Callback], ...] = (
     Mfu,
     GpuMonitor,
     SlowRankDetector,
+    Watchdog,
     Summary,
     Dashboard,
+    Control,
 )
 _MOST_EARLY_EVENTS = 1000
 
@@ -103,6 +108,7 @@ class BaseMonitor:
         ]
         adds_defaults = check_switch("defaults", choose("defaults", defaults, True))
         self.callbacks = _with_defaults([*kept, *callbacks], adds_defaults)
+        self.callbacks += default_time_limit(self.callbacks) if adds_defaults else []
         run_dir = choose("run_dir", run_dir)
         self.run_dir = None if run_dir is None else local_path(run_dir)
         self.verbosity: Verbosity = choose("verbosity", verbosity, "default")

@@ -15,6 +15,7 @@ NOTABLE = {
     "skip": "skipped an update: {cause}",
     "stop": "stopped: {reason}",
     "profile": "{text}",
+    "control": "{command}: {text}",
     "message": "{text}",
     "warning": "warning: {text}",
 }

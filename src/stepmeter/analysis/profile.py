@@ -13,7 +13,7 @@ from typing import Any
 
 from stepmeter.analysis.kineto import KinetoTrace, Span, Stretch, read_trace
 from stepmeter.store import layout
-from stepmeter.store.events import of_kinds
+from stepmeter.store.events import events_of_kinds
 
 SHORT_GAP_MS = 0.1
 """Below this, a gap is the host's ordinary cost of launching the next kernel."""
@@ -24,7 +24,7 @@ _MOST_GAPS = 8
 def latest_profile(run_dir: Path) -> dict[str, Any] | None:
     """Of rank 0. A trace that cannot be read gives only its `path` and the `error`."""
     folder = run_dir / layout.PROFILES
-    events = of_kinds(run_dir, ("profile",)) if folder.is_dir() else []
+    events = events_of_kinds(run_dir, ("profile",)) if folder.is_dir() else []
     if not (paths := [str(event["path"]) for event in events if event.get("path")]):
         return None
     # The run directory may have been moved since.

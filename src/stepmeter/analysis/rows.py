@@ -17,7 +17,7 @@ from stepmeter.records.reward import REWARD_NAMES
 from stepmeter.records.totals import Totals
 from stepmeter.records.types import GENERATION_METRIC, PARTS, Step
 from stepmeter.store import layout
-from stepmeter.store.events import Event, attempts, of_kinds
+from stepmeter.store.events import Event, attempts, events_of_kinds
 from stepmeter.store.limits import open_regular
 from stepmeter.store.tables import floats, read_metrics
 
@@ -44,7 +44,7 @@ def catch_up(state: RunState, rows: pd.DataFrame, run_dir: Path | None = None) -
         rows = with_generation(rows, metrics)
         _add_rewards(totals, metrics[metrics["step"] <= rows["step"].iat[-1]])
     if run_dir is not None:
-        rows = rows.assign(excluded=excluded(rows, of_kinds(run_dir, _EXCLUDING_KINDS)))
+        rows = rows.assign(excluded=excluded(rows, events_of_kinds(run_dir, _EXCLUDING_KINDS)))
     # Without a summary, only an `end` record gives a wall time, and that covers every row.
     is_timed = not state.time and totals.wall_seconds > 0
     if not state.time:

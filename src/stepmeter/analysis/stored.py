@@ -7,11 +7,13 @@ from typing import Any
 
 import msgspec
 
+from stepmeter.analysis.status import CONFIRM_SECONDS, Status, process_status
 from stepmeter.analysis.summary import UNFINISHED, RunState, summarize
 from stepmeter.records.totals import Totals
 from stepmeter.store import layout
 from stepmeter.store.encoding import json_safe
 from stepmeter.store.finding import find_run, not_a_run
+from stepmeter.store.hangs import read_ongoing
 from stepmeter.store.limits import check_depth, json_line, open_regular, read_json
 
 _TAIL_BYTES = 2**16
@@ -57,6 +59,8 @@ def written_state(run_dir: Path) -> RunState:
 def read_summary(run_dir: str | os.PathLike[str]) -> dict[str, Any]:
     """What `summary.json` holds, brought up to the last whole row of `steps.csv`.
 
+    Its `status` is `live`, `hung` or `dead`, or else the cause of the run's end.
+
     Args:
         run_dir: A run directory, or a trainer's log directory that holds one.
 
@@ -72,10 +76,29 @@ def read_summary(run_dir: str | os.PathLike[str]) -> dict[str, Any]:
         ```
     """
     path = find_run(run_dir)
-    state = starting_state(path)
+    status, state = read_status(path, CONFIRM_SECONDS), starting_state(path)
     if state.cause == UNFINISHED:
         _add_newer_rows(state, path)
-    return summarize(state)
+        totals = Totals.from_state(state.totals)
+        add_ongoing_hang(totals, path, state.time)
+        state.totals = totals.state_dict()
+    return with_status(summarize(state), status)
+
+
+def read_status(run_dir: Path, wait_seconds: float = 0.0) -> Status:
+    """Whether the run is live, hung or dead, or how it ended. It reads only two small files.
+
+    See `process_status` for `wait_seconds`.
+    """
+    # In this order, or a run that ends meanwhile would be taken for dead.
+    if (status := process_status(run_dir, wait_seconds)).is_running:
+        return status
+    state = written_state(run_dir)
+    return status if state.cause == UNFINISHED else Status(state.cause, state.detail)
+
+
+def with_status(summary: dict[str, Any], status: Status) -> dict[str, Any]:
+    return summary | {"status": status.state, "status_detail": status.detail}
 
 
 def starting_state(run_dir: Path) -> RunState:
@@ -84,6 +107,13 @@ def starting_state(run_dir: Path) -> RunState:
     if state is None and not layout.locate(run_dir, layout.STEPS).is_file():
         raise not_a_run(run_dir)
     return state or _empty_state()
+
+
+def add_ongoing_hang(totals: Totals, run_dir: Path, since: float) -> None:
+    """One that the run is still in, or was killed in, after the summary of that Unix time."""
+    if (hang := read_ongoing(run_dir, since)) is not None:
+        totals.add_hang(hang)
+        totals.wall_seconds += hang.seconds
 
 
 def _empty_state() -> RunState:

@@ -33,6 +33,8 @@ def summarize(state: RunState) -> dict[str, Any]:
     totals.count_save()
     return {
         "ended": {"cause": state.cause, "detail": state.detail},
+        "status": state.cause,
+        "status_detail": state.detail,
         "steps": totals.last_step,
         "unit": state.unit,
         "source_unit": state.source_unit,
@@ -112,6 +114,8 @@ def _ledger(totals: Totals) -> dict[str, Any]:
         "wall_seconds": totals.wall_seconds,
         "seconds": seconds | dict.fromkeys(untimed),
         "attempts": totals.attempts,
+        "hangs": totals.hangs,
+        "last_hang": msgspec.to_builtins(totals.last_hang),
         "resume": msgspec.to_builtins(totals.resume),
         "earlier_resume": msgspec.to_builtins(totals.earlier_resume),
         "validations": totals.validations.count,

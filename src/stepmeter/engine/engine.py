@@ -7,6 +7,7 @@ save, and to the adapter to stop.
 import contextlib
 import dataclasses
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -22,13 +23,14 @@ from stepmeter.engine.helper_thread import HelperThread
 from stepmeter.engine.hooks import Hooks
 from stepmeter.engine.learning_rates import LearningRates
 from stepmeter.engine.logged import LoggedMetrics
+from stepmeter.engine.pause import Paused
 from stepmeter.engine.plan import Plan
 from stepmeter.engine.ranks import Ranks
 from stepmeter.engine.read_back import ReadBack
 from stepmeter.engine.recorder import Recorder
 from stepmeter.engine.reentry import is_inside_engine, is_inside_step
 from stepmeter.engine.requests import Requests
-from stepmeter.engine.run import Run, RunParts
+from stepmeter.engine.run import Evaluate, Run, RunParts
 from stepmeter.engine.scalars import Scalars, as_number, is_number
 from stepmeter.engine.status import TRAINER, Status
 from stepmeter.engine.step_sums import Means
@@ -75,6 +77,7 @@ class Engine:
             helper_thread=self._helper_thread,
             flush=self._flush_arrived,
             abort=self.finish,
+            validate=self._validate_on_request,
             paused=lambda account: self.recorder.paused(account),
         )
         self.run: Run = Run(parts)
@@ -85,10 +88,14 @@ class Engine:
         """What the ranks have agreed to stop for."""
         self.is_interrupted = False
         """Whether the trainer is saving at a moment when no step can be closed."""
+        self.rewind: Callable[[BaseException], bool] = lambda error: False
+        """Goes back to the boundary before an error, and says whether that was possible."""
+        self._pause: Paused | None = None
         self._has_begun_epoch = self._epoch_cut = False
         self._validated = self._validated_inside_step = False
         self._validation_began = 0.0
         self._trainers_save: tuple[int, bool] = (-1, False)
+        self._ending_thread: dict[str, int] = {}
         for callback in callbacks:
             callback.run = self.run
 
@@ -199,7 +206,8 @@ class Engine:
         source: str = TRAINER,
         batches: int | None = None,
         samples: int | None = None,
-    ) -> None:
+        requested: bool = False,
+    ) -> Evaluation:
         """`samples` is this rank's, and weighs its metrics against those of the others."""
         status, recorded = self.status, self.recorder.scalars.validation
         for hook in self.hooks.validation_batches_end:
@@ -220,14 +228,17 @@ class Engine:
             status.totals.loss_since_validation.value,
             batches or status.validation_batches[0] or None,
             samples,
+            requested,
         )
         self.leave_validation()
-        status.metrics.update(values)
-        status.totals.add_evaluation(evaluation)
-        status.unheard_validators.discard(source)
-        self._validated, self._validated_inside_step = True, status.step_open
+        if not requested:
+            status.metrics.update(values)
+            status.totals.add_evaluation(evaluation)
+            status.unheard_validators.discard(source)
+            self._validated, self._validated_inside_step = True, status.step_open
         for hook in self.hooks.validation:
             hook(evaluation)
+        return evaluation
 
     def leave_validation(self) -> None:
         """Go back to training. On its own, this is for a validation that did not happen."""
@@ -301,8 +312,16 @@ class Engine:
             except BaseException as failure:
                 failures.append(failure)
 
-        if error is None:
+        if isinstance(error, Exception):
+            attempt(self._save_good_steps, error)
+        elif self._pause is not None:
+            # Also if the script has caught the exit, or the adapter was not shown it.
+            error = self._pause
+        elif error is None:
             attempt(self.wrap_up)
+        # A stuck run is ended from another thread, and may wake up meanwhile. The first one goes on.
+        if self._ending_thread.setdefault("id", threading.get_ident()) != threading.get_ident():
+            return
         cause = error or next(iter(failures), None)
         if cause is None:
             attempt(self._cut_epoch)
@@ -324,6 +343,9 @@ class Engine:
                 status.directory.take_over()
             attempt(status.directory.close)
         self._helper_thread.stop()
+        if ending.cause == "paused":
+            # A launcher ends all ranks when the first exits, and rank 0 has the logs to finish.
+            attempt(self._ranks.sum, [0.0])
         raised = failures.pop(0) if failures and error is None else None
         for failure in failures:
             self.run.console.warn(f"while ending the run: {failure!r}")
@@ -371,6 +393,19 @@ class Engine:
         if self._requests.metrics and not self.status.step_open:
             self._report_logged(boundary)
 
+    def _validate_on_request(self, evaluate: Evaluate) -> Evaluation:
+        self.begin_validation()
+        try:
+            metrics = dict(evaluate())
+        except Exception:
+            # Training may go on, so the callbacks must take their hooks off the model.
+            for hook in self.hooks.validation_batches_end:
+                hook(self.run)
+            self.leave_validation()
+            raise
+        batches, samples = metrics.pop("batches", None), metrics.pop("samples", None)
+        return self.end_validation(metrics, "request", batches, samples, requested=True)
+
     def _report_logged(self, boundary: Boundary | None) -> None:
         logged = self._logged.take(self._requests.metrics, boundary)
         # As after a validation, a stop that this leads to is to come at this very step.
@@ -409,8 +444,23 @@ class Engine:
             return
         with self.recorder.paused("checkpoint"):
             decision = SaveDecision(boundary) if boundary.inside_step else self._agree_on(boundary)
+            exits: list[SystemExit] = []
             for hook in hooks.checkpoint:
-                hook(decision)
+                try:
+                    hook(decision)
+                except SystemExit as leaving:
+                    # A resume does not come back to this boundary, so the others save first.
+                    exits.append(leaving)
+            if exits:
+                self._pause = exits[0] if isinstance(exits[0], Paused) else None
+                raise exits[0]
+
+    def _save_good_steps(self, error: Exception) -> None:
+        if self.rewind(error):
+            with self.recorder.paused("checkpoint"):
+                reasons = self._gather_stop_reasons()
+                for hook in self.hooks.checkpoint:
+                    hook(SaveDecision(Boundary(), True, reasons, after_error=True))
 
     def _agree_on(self, boundary: Boundary) -> SaveDecision:
         """Requests that were on their way belong in this checkpoint."""
@@ -419,7 +469,11 @@ class Engine:
         requested, requests.agreed_save = requests.agreed_save, False
         reasons = self._gather_stop_reasons() if requests.agreed_stop or self.stop_reason else ()
         for_trainer = step == self.status.step
-        return SaveDecision(boundary, requested, reasons, for_trainer, for_trainer and is_best)
+        pauses = () if boundary.final else self._ranks.gather(requests.pause_reason)
+        pause = next(filter(None, pauses), None)
+        return SaveDecision(
+            boundary, requested, reasons, for_trainer, for_trainer and is_best, pause
+        )
 
     def _gather_stop_reasons(self) -> tuple[str, ...]:
         reasons = [] if self.stop_reason is None else [self.stop_reason]
@@ -444,6 +498,8 @@ class Engine:
             hook(epoch)
 
     def _ending(self, error: BaseException | None) -> Ending:
+        if isinstance(error, Paused):
+            return Ending("paused", error.reason)
         if isinstance(error, Exception):
             return Ending("failed", describe_error(error), error)
         if error is not None:

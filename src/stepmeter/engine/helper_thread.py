@@ -1,9 +1,12 @@
 """The one thread of a rank that watches and polls while the training thread is busy or stuck."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
+T = TypeVar("T")
 Task = Callable[[], float | None]
 """Returns the seconds until its next call, or `None` when it is done."""
 
@@ -16,12 +19,12 @@ class HelperThread:
     Every call takes the GIL from training, so a task asks to be called as rarely as it can.
     """
 
-    def __init__(self, on_error: Callable[[Exception], None]) -> None:
+    def __init__(self, on_error: Callable[[Exception], None], name: str = "helper") -> None:
         self._on_error = on_error
         self._due: dict[Task, float] = {}
         self._changed = threading.Event()
         self._is_stopped = False
-        self._thread = threading.Thread(target=self._serve, name="stepmeter-helper", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name=f"stepmeter-{name}", daemon=True)
 
     def add(self, task: Task) -> None:
         """Call `task` at once. A task that is already there is only brought forward."""
@@ -56,3 +59,17 @@ class HelperThread:
         if seconds is not None:
             # An `add` during the call comes first.
             self._due.setdefault(task, time.monotonic() + seconds)
+
+
+def call_within(seconds: float, action: Callable[[], T]) -> T | None:
+    """For what a frozen disk or a full pipe can block. Gives `None` if it is late or fails."""
+    results: list[T] = []
+
+    def call() -> None:
+        with contextlib.suppress(Exception):
+            results.append(action())
+
+    thread = threading.Thread(target=call, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return next(iter(results), None)

@@ -19,6 +19,8 @@ class RateRequest:
     factor: float = 1.0
     min_lr: float = 0.0
     """The factor takes the first group's learning rate no lower than this."""
+    scale: float = 1.0
+    """Multiplies the result of all that."""
 
 
 class Requests:
@@ -27,6 +29,8 @@ class Requests:
     def __init__(self) -> None:
         self.stop_reasons: list[str] = []
         self.save = False
+        self.pause_reason: str | None = None
+        """It travels as a vote to save."""
         self.rate = RateRequest()
         self.metrics: list[str] = []
         self.others: deque[object] = deque()

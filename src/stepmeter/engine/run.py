@@ -20,14 +20,17 @@ from stepmeter.engine.scalars import Scalars
 from stepmeter.engine.status import Status
 from stepmeter.engine.step_sums import Value
 from stepmeter.logging import get_logger
+from stepmeter.records.hang import Hang
 from stepmeter.records.totals import Totals
-from stepmeter.records.types import Activity, Part
+from stepmeter.records.types import Activity, Evaluation, Part
 from stepmeter.schedules import Schedule
 from stepmeter.store.directory import RunDirectory
 from stepmeter.store.secrets import hide_secrets
 
 Replay = Callable[[], Tensor | None]
 """Returns the loss."""
+Evaluate = Callable[[], Mapping[str, Any]]
+"""Returns a validation's metrics."""
 TakeMetrics = Callable[[], dict[str, float]]
 """Gives the metrics of the steps delivered since the last call."""
 
@@ -48,6 +51,9 @@ class TrainerView(Protocol):
 
     def replayer(self, batch: Any) -> Replay:
         """A function that runs the micro-batch now beginning forward again, updating nothing."""
+
+    def validator(self) -> Evaluate | None:
+        """For `Run.validate`: the trainer's own validation, if it has one, but deciding nothing."""
 
     def connect_loggers(self, take_metrics: TakeMetrics) -> bool:
         """Log these metrics whenever the trainer logs. False if this rank never will.
@@ -72,6 +78,7 @@ class RunParts(NamedTuple):
     helper_thread: HelperThread
     flush: Callable[[], None]
     abort: Callable[[BaseException], None]
+    validate: Callable[[Evaluate], Evaluation]
     paused: Callable[[str], AbstractContextManager[None]]
 
 
@@ -142,6 +149,7 @@ class Run:
         name = next(iter(status.pauses[-1:]), None) or (
             "other" if part is Part.PAUSE else part.name.lower()
         )
+        name = "idle" if status.is_idle else name
         return Activity(name, status.step + status.step_open, max(began, status.checked_in))
 
     @property
@@ -230,6 +238,23 @@ class Run:
         return status.step >= plan.min_steps and status.completed_epochs >= plan.min_epochs
 
     @property
+    def can_pause(self) -> bool:
+        """Whether there is a `Checkpoint`, without which `request_pause` only warns."""
+        return self._status.can_pause
+
+    @property
+    def lr_scale(self) -> float:
+        """What `request_lr_scale` last set."""
+        return self._parts.requests.rate.scale
+
+    @property
+    def can_set_lr(self) -> bool:
+        """Whether the weights move by learning rates that a request can change."""
+        groups = [group for each in self.plan.optimizers for group in each.param_groups]
+        has_rates = bool(groups) and all(group.get("lr") is not None for group in groups)
+        return has_rates and not self._status.hides_lr
+
+    @property
     def callbacks(self) -> Sequence[Any]:
         """The `Monitor`'s callbacks, the defaults included."""
         return tuple(self._parts.callbacks)
@@ -266,6 +291,15 @@ class Run:
     def request_save(self) -> None:
         """Have `Checkpoint` save on all ranks at one step."""
         self._parts.requests.save = True
+
+    def request_pause(self, reason: str = "a callback asked to pause") -> None:
+        """Save on all ranks at one step, and exit with status 75. The same command goes on."""
+        reason, requests = hide_secrets(str(reason)) or "no reason was given", self._parts.requests
+        if not self.can_pause:
+            self.warn_once(f"not pausing ({reason}), because the Monitor has no Checkpoint")
+            return
+        requests.pause_reason = requests.pause_reason or reason
+        self.request_save()
 
     def request(self, request: object) -> None:
         """Have `on_request` give this small, picklable object to the callbacks of all ranks.
@@ -308,6 +342,15 @@ class Run:
         rate = self._parts.requests.rate
         rate.active, rate.factor, rate.min_lr = True, factor, min_lr
 
+    def request_lr_scale(self, scale: float) -> None:
+        """Multiply the learning rate again, after `request_lr_factor`. Call it on all ranks."""
+        rate = self._parts.requests.rate
+        rate.active, rate.scale = True, scale
+
+    def validate(self, evaluate: Evaluate) -> Evaluation:
+        """Run a validation that is logged, and decides nothing. Call it in `on_request`."""
+        return self._parts.validate(evaluate)
+
     def record(self, name: str, value: Any) -> None:
         """Write a number or a one-element tensor to `metrics.csv`, without waiting for it."""
         self._parts.scalars.record(name, value)
@@ -326,6 +369,10 @@ class Run:
             raise TypeError(f"The summary has no {unknown}. It has {sorted(_SUMMARY_FIGURES)}.")
         for name, value in figures.items():
             setattr(self._status.totals, name, value)
+
+    def record_hang(self, hang: Hang, part: str | None = None) -> None:
+        """Put a hang in the summary, and move its time from `part` of the ledger to `hung`."""
+        self._status.totals.add_hang(hang, part)
 
     def record_validation_batch(self, total: int | None, *batch_and_outputs: Any) -> None:
         """Count a batch of the running validation, and show it to the callbacks if it is given."""

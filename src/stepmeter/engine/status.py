@@ -26,7 +26,7 @@ class Status:
         self.step_open = False
         self.epoch = self.completed_epochs = 0
         self.epoch_open = False
-        self.has_ended = False
+        self.has_ended = self.can_pause = False
         self.totals = Totals()
         self.earlier_seconds = 0.0
         """The wall time of earlier launches."""
@@ -44,9 +44,13 @@ class Status:
         self.pauses: list[str] = []
         """The ledger's accounts of the pauses that are under way, the innermost last."""
         self.excluded_steps = range(0)
+        self.is_idle = False
+        """Whether a script has left a `Loop`'s batches, and not yet its `with`."""
         self.checked_in = 0.0
         """When a pause last began, ended or made progress."""
         self.validating = self.updates_in_backward = False
+        self.hides_lr = False
+        """Whether gradient hooks update the weights without an optimizer."""
         self.validation_batches: tuple[int, int | None] = (0, None)
         self.unheard_validators: set[str] = set()
 

@@ -79,6 +79,8 @@ class Evaluation(Struct):
     """The mean training loss since the validation before."""
     batches: int | None = None
     samples: int | None = None
+    requested: bool = False
+    """It was asked for outside the cadence, so it must not count towards any decision."""
 
 
 class Epoch(Struct):
@@ -93,7 +95,7 @@ class Epoch(Struct):
 class Ending(Struct):
     """Why the run ended. After a `failed` or `interrupted` run, `error` is the exception."""
 
-    cause: Literal["finished", "stopped", "interrupted", "failed"]
+    cause: Literal["finished", "stopped", "paused", "interrupted", "failed"]
     detail: str = ""
     """Fit for a file: of an error that is not stepmeter's, only the type and place."""
     error: BaseException | None = None
@@ -133,6 +135,10 @@ class SaveDecision(Struct, frozen=True):
     for_trainer: bool = False
     """Whether the trainer's own settings call for a checkpoint of this step."""
     trainers_best: bool = False
+    pause_reason: str | None = None
+    """Why the script exits after this checkpoint, to go on at its next launch."""
+    after_error: bool = False
+    """The loader has failed, and the run is about to end with its error."""
 
 
 class ProfileRequest(Struct, frozen=True):
@@ -145,7 +151,7 @@ class Activity(Struct, frozen=True):
     """Where the training thread last checked in."""
 
     part: str
-    """A part of the step in lower case, or else `validation`, `checkpoint` or `startup`."""
+    """A part of the step in lower case, or else `validation`, `checkpoint`, `startup`, `idle`."""
     step: int
     """The step under way, or else the last one."""
     time: float
