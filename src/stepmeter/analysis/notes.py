@@ -14,8 +14,8 @@ NOTABLE = {
     "non_finite": "the loss is {loss}",
     "skip": "skipped an update: {cause}",
     "stop": "stopped: {reason}",
+    "control": "control: {text}",
     "profile": "{text}",
-    "control": "{command}: {text}",
     "message": "{text}",
     "warning": "warning: {text}",
 }
