@@ -124,6 +124,7 @@ def measure_one_run(folder: Path) -> None:
         "watch --once": _command("watch", killed, "--once"),
         "export to Parquet": _command("export", killed, "--to", "parquet"),
         "export to TensorBoard": _command("export", killed, "--to", "tensorboard"),
+        "export to a timeline": _command("export", killed, "--to", "trace"),
     }
     table = "metrics" if (killed / layout.METRICS).exists() else "steps"
     table = "events" if (killed / layout.EVENTS).exists() else table

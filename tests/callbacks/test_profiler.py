@@ -96,15 +96,6 @@ def test_requests_are_answered_once_each_and_not_during_a_capture(adapter, tmp_p
     assert (late["path"], late["error"]) == (None, "the run ended before step 10")
 
 
-def test_a_run_without_a_profiler_can_be_given_one(tmp_path):
-    class Ensure(sm.Callback):
-        def on_train_begin(self, run):
-            sm.Profiler.ensure(run)
-
-    for name, own in (("without", ()), ("with", [sm.Profiler()])):
-        assert captured(train("loop", tmp_path / name, Ensure(), ask_at(1, 2), *own)) == [(2, 3)]
-
-
 def slowed_by_the_profiler(monkeypatch):
     """Steps of 20 ms, whose loader takes 2 s under the profiler. So do its start and its write."""
     SimulatedClock().install(monkeypatch)
@@ -191,6 +182,15 @@ def test_an_error_in_a_capture_is_raised_and_keeps_the_whole_steps(
         run.run()
     assert captured(run) == [kept]
     assert (latest_profile(run.run_dir) or {}).get("last_step") == kept[1]
+
+
+def test_a_pause_in_a_capture_saves_and_keeps_the_trace(adapter, tmp_path):
+    pause = At(3, lambda run: run.request_pause("time is up"))
+    run = Job(adapter, tmp_path, (sm.Profiler(5, start=2), sm.Checkpoint(2), pause))
+    with pytest.raises(SystemExit, match="75"):
+        run.run()
+    assert (captured(run), sm.latest_checkpoint(run.run_dir) is None) == ([(2, 3)], False)
+    assert latest_profile(run.run_dir)["last_step"] == 3
 
 
 def test_a_full_disk_costs_the_trace_and_leaves_nothing_of_it(tmp_path):
@@ -291,6 +291,9 @@ def test_it_comes_from_yaml_and_a_fresh_start_sets_its_traces_aside(tmp_path):
 def test_bad_arguments_are_refused(given):
     with pytest.raises(ValueError, match=f"{next(iter(given))} must be a whole number, 1 or more"):
         sm.Profiler(**given)
+    if "steps" in given:
+        with pytest.raises(ValueError, match="steps must be a whole number"):
+            ProfileRequest(**given)
 
 
 @pytest.mark.gpu

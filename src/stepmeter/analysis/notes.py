@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from stepmeter.store.events import Event
-from stepmeter.text import number
+from stepmeter.text import duration, number
 
 NOTABLE = {
     "resume": "resumed",
@@ -16,6 +16,8 @@ NOTABLE = {
     "stop": "stopped: {reason}",
     "control": "control: {text}",
     "profile": "{text}",
+    "hang": "hang: {text}",
+    "hang_recovered": "recovered from the hang after {seconds}",
     "message": "{text}",
     "warning": "warning: {text}",
 }
@@ -33,4 +35,6 @@ def note(event: Event) -> str:
     if is_pause(event):
         return f"paused: {event['detail']}"
     fields = {name: number(v) if isinstance(v, float) else v for name, v in event.items()}
+    if isinstance(event.get("seconds"), int | float):
+        fields["seconds"] = duration(event["seconds"])
     return NOTABLE[event["kind"]].format_map(defaultdict(str, fields))

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 
+from stepmeter.checks import check_count
+
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.optim import Optimizer
@@ -145,6 +147,9 @@ class ProfileRequest(Struct, frozen=True):
     """For `run.request`: capture the next steps with torch.profiler."""
 
     steps: int = 3
+
+    def __post_init__(self) -> None:
+        check_count("steps", self.steps)
 
 
 class Activity(Struct, frozen=True):

@@ -11,6 +11,7 @@ import pytest
 
 import stepmeter as sm
 from stepmeter.cli.report.charts import Charts
+from support.kineto import GEMM, LOADER, profiled_run, two_steps
 from support.stored_runs import command, write_run
 from support.toy import sentences
 from support.trainers import train
@@ -88,6 +89,40 @@ def test_overlaid_runs_are_drawn_offline_and_names_stay_text(tmp_path):
     labels = set(map(html.unescape, re.findall(r">([^<>]+)</text>", page)))
     assert {f"{MARKUP} · smoothed", "run · validation", "restart", "save", "phase"} <= labels
     assert "NaN or inf" in labels
+
+
+@needs_browser
+def test_slow_steps_hangs_pauses_and_a_profile_are_shown_as_text(tmp_path):
+    slow = {"kind": "slow_step", "usual_ms": 100.0, "part": "data", "where": None}
+    events = [
+        slow | {"step": 2, "ms": 390.0, "cause": "gc", "where": f"{MARKUP}.py:62"},
+        slow | {"step": 5, "ms": 999.0, "cause": "compile"},
+        {"kind": "hang", "step": 6, "text": f"rank 1 is at {MARKUP}"},
+        {"kind": "resume", "step": 3},
+        slow | {"step": 4, "ms": 700.0, "cause": "data", "detail": MARKUP},
+        {"kind": "control", "step": 4, "command": "pause", "text": "paused"},
+        {"kind": "end", "step": 4, "cause": "paused", "detail": "the time limit"},
+        {"kind": "resume", "step": 4},
+    ]
+    run = profiled_run(tmp_path / "run", two_steps(), events)
+    command("report", run)
+    page = drawn(run / "stepmeter-report.html", tmp_path)
+    assert "<img" not in page
+    labels = set(re.findall(r">([^<>]+)</text>", page))
+    assert {"gc", "data", "hang", "pause", "control", "profile"} <= labels
+    [chart] = (each for each in charts_of([run]) if each["title"].startswith("Slow steps"))
+    # The resume threw step 5 away.
+    points = [(trace["name"], trace["x"], trace["y"]) for trace in chart["traces"]]
+    assert points == [("data", [4], [700]), ("gc", [2], [390])]
+    text = html.unescape(re.sub("<[^>]*>", "", page))
+    for part in (
+        f"{MARKUP}.py:62",
+        f"Step 6: hang: rank 1 is at {MARKUP}",
+        "paused: the time limit",
+    ):
+        assert part in text
+    for part in ("Top kernels", GEMM, "GPU idle 43%", LOADER, "after aten::item waited"):
+        assert part in text
 
 
 def charts_of(runs):

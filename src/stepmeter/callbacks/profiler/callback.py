@@ -15,9 +15,9 @@ class Profiler(Callback):
     verdict. A job that the host limits may stay 11 to 36% slower afterwards.
 
     Args:
-        steps: How many steps to capture from `start`.
-        start: The first step to capture, counted from 1. With `None`, it only waits for
-            `stepmeter control RUN profile`, at no cost.
+        steps: How many steps to capture from `start`, and for `stepmeter control RUN profile`.
+        start: The first step to capture, counted from 1. With `None`, it only waits for a
+            `ProfileRequest`, at no cost.
 
     Example:
         ```python
@@ -30,12 +30,6 @@ class Profiler(Callback):
     def __init__(self, steps: int = 3, start: int | None = None) -> None:
         self.steps = check_count("steps", steps)
         self.start = None if start is None else check_count("start", start)
-
-    @classmethod
-    def ensure(cls, run: Run) -> None:
-        """Have a run without a `Profiler` answer requests. Call it in `on_train_begin`."""
-        if not any(isinstance(callback, cls) for callback in run.callbacks):
-            run.add_callback(cls())
 
     def on_train_begin(self, run: Run) -> None:
         if self.start is not None and self.start > run.step:

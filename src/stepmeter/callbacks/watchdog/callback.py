@@ -69,6 +69,9 @@ class Watchdog(Callback):
             # The last save waits for its write, which the earlier ones may have left to a thread.
             watcher.timer.limits.learn("checkpoint", event.get("write_seconds", 0.0))
             watcher.timer.limits.known.add("checkpoint")
+        elif event["kind"] == "excluded_steps":
+            # Ending a profile can hold the GIL for long.
+            watcher.beat()
         elif event["kind"] == "end" and self.run.has_ended:
             del self._watcher
             watcher.stop()
