@@ -312,7 +312,11 @@ def test_a_push_to_the_hub_leaves_our_files_out(folder, from_checkpoint, tmp_pat
         monkeypatch.setattr(transformers.trainer, "hf_api", lambda: api)
     root, uploaded = tmp_path / "output", []
     settings = {"options": {"run_dir": root / folder}, "steps": 1}
-    trainer = Job("transformers", tmp_path, (sm.Checkpoint(),), **settings).build().trainer
+    trainer = (
+        Job("transformers", tmp_path, (sm.Checkpoint(), sm.Profiler(1, 1)), **settings)
+        .build()
+        .trainer
+    )
     trainer.args.output_dir = str(root)
     trainer.train()
     trainer.train()

@@ -74,6 +74,24 @@ def attempts(events: Iterable[Event]) -> list[Event]:
     return [event for event in events if event["kind"] in _OPENINGS]
 
 
+def by_attempt(events: Iterable[Event]) -> list[list[Event]]:
+    """The records of each launch, from its `start` or `resume`."""
+    groups: list[list[Event]] = []
+    for event in events:
+        if event["kind"] in _OPENINGS or not groups:
+            groups.append([])
+        groups[-1].append(event)
+    return groups
+
+
+def of_kept_steps(events: Iterable[Event]) -> list[Event]:
+    """Without the records of steps that a resume threw away."""
+    kept: list[Event] = []
+    for opening, *others in by_attempt(events):
+        kept = [*(event for event in kept if event["step"] <= opening["step"]), opening, *others]
+    return kept
+
+
 def _parse_checked(line: bytes, number: int, path: Path) -> Event:
     check_depth(line, f"{path}, line {number}")
     return _parse(line, number, path)
