@@ -1,3 +1,5 @@
+import gc
+
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -109,6 +111,10 @@ def test_it_starts_no_persistent_workers_early(trainer, tmp_path):
         return run
 
     assert_undisturbed(make, 1)
+    # Left to the garbage collector, each takes five seconds to end.
+    for each in gc.get_objects():
+        if type(each).__name__ == "_MultiProcessingDataLoaderIter":
+            each._shutdown_workers()
 
 
 def test_a_generator_that_both_loaders_share_is_put_back(tmp_path):
