@@ -114,10 +114,12 @@ def test_files_that_no_command_is_waiting_for_are_deleted_unread(tmp_path, monke
         folder.request("1" * 16).symlink_to(tmp_path / "target")
         os.mkfifo(folder.request("2" * 16))
         folder.request("3" * 16).write_bytes(b'{"launch":"')
-        wait_until(lambda: not requests_in(run.dir))
+        wait_until(lambda: sum("ignored a request" in e.get("text", "") for e in events) == 4)
+        assert requests_in(run.dir) == []
 
+    events = []
     monkeypatch.setattr(listener, "SILENT_COMMAND_SECONDS", 0.05)
-    assert_unsteered(train("loop", tmp_path, At(2, plant)))
+    assert_unsteered(train("loop", tmp_path, sm.RunLog(events.append), At(2, plant)))
     assert (tmp_path / "target").exists()
 
 

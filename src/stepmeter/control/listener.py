@@ -27,6 +27,7 @@ DISK_WAIT_SECONDS = 5.0
 
 _RECHECK_SECONDS = 0.02
 _MOST_REQUESTS = 64
+_IGNORED = "ignored a request that no stepmeter control command of this launch is waiting for"
 _T = TypeVar("_T")
 
 
@@ -164,6 +165,7 @@ class Listener:
         if time.monotonic() - before.time > SILENT_COMMAND_SECONDS and not self._run.rank:
             with contextlib.suppress(OSError):
                 path.unlink()
+                self._run.poll(partial(self._run.event, "message", text=_IGNORED))
 
     def _take(self, key: str) -> bool:
         path, deadline = self._folder.request(key), time.monotonic() + SILENT_COMMAND_SECONDS
