@@ -267,8 +267,15 @@ def _loop(job):
     loader = job.loader(job.data, job.shuffle)
     if world_size() > 1:
         model = torch.nn.parallel.DistributedDataParallel(model)
+    if world_size() > 1 and not isinstance(job.data, IterableDataset):
         sampler = torch.utils.data.DistributedSampler(job.data, shuffle=job.shuffle)
-        loader = DataLoader(job.data, job.batch_size, sampler=sampler, collate_fn=job.collate)
+        loader = DataLoader(
+            job.data,
+            job.batch_size,
+            sampler=sampler,
+            collate_fn=job.collate,
+            num_workers=job.workers,
+        )
     scaler = job.scaler = torch.amp.GradScaler(job.device, enabled=job.precision == "fp16")
     dtype = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}[job.precision]
     callbacks = list(job.callbacks)

@@ -76,9 +76,8 @@ def read_summary(run_dir: str | os.PathLike[str]) -> dict[str, Any]:
     state = starting_state(path)
     if state.cause == UNFINISHED:
         _add_newer_rows(state, path)
-        totals = Totals.from_state(state.totals)
-        add_ongoing_hang(totals, path, state.time)
-        state.totals = totals.state_dict()
+    add_ongoing_hang(totals := Totals.from_state(state.totals), path, state.time)
+    state.totals = totals.state_dict()
     return summarize(state)
 
 
@@ -92,9 +91,9 @@ def starting_state(run_dir: Path) -> RunState:
 
 def add_ongoing_hang(totals: Totals, run_dir: Path, since: float) -> None:
     """One that the run is still in, or was killed in, after the summary of that Unix time."""
-    if (hang := read_ongoing(run_dir, since)) is not None:
-        totals.add_hang(hang)
-        totals.wall_seconds += hang.seconds
+    if (ongoing := read_ongoing(run_dir, since)) is not None:
+        totals.add_hang(ongoing.hang)
+        totals.wall_seconds += ongoing.hang.seconds
 
 
 def _empty_state() -> RunState:

@@ -310,7 +310,7 @@ class Engine:
             error = self._pause
         elif error is None:
             attempt(self.wrap_up)
-        # A stuck run is ended from another thread, and may wake up meanwhile. The first one goes on.
+        # Training may wake up while another thread ends a stuck run. Only the first goes on.
         if self._ending_thread.setdefault("id", threading.get_ident()) != threading.get_ident():
             return
         cause = error or next(iter(failures), None)

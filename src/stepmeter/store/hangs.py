@@ -16,9 +16,13 @@ from stepmeter.store.limits import open_regular, read_json
 _MOST_SENTENCE_BYTES = 1000
 
 
-class _Record(msgspec.Struct):
+class Ongoing(msgspec.Struct):
+    """A hang that the run has not recovered from."""
+
     hang: Hang
     reported_at: float
+    is_logged: bool = False
+    """Only rank 0 writes the event log, which it cannot while it is stopped or holds the GIL."""
 
 
 def report_path(run_dir: Path, rank: int) -> Path:
@@ -41,17 +45,17 @@ def reported_sentence(run_dir: Path, rank: int, since: float) -> str | None:
     return None
 
 
-def write_ongoing(run_dir: Path, hang: Hang, reported_at: float) -> None:
+def write_ongoing(run_dir: Path, ongoing: Ongoing) -> None:
     with contextlib.suppress(OSError), replace_file(run_dir / layout.ONGOING_HANG) as file:
-        file.write(msgspec.json.encode(_Record(hang, reported_at)))
+        file.write(msgspec.json.encode(ongoing))
 
 
-def read_ongoing(run_dir: Path, since: float) -> Hang | None:
-    """The hang that the run has not recovered from, if it was reported after the time `since`."""
+def read_ongoing(run_dir: Path, since: float) -> Ongoing | None:
+    """`None` unless it was reported after the Unix time `since`."""
     with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
-        record = read_json(run_dir / layout.ONGOING_HANG, _Record)
+        record = read_json(run_dir / layout.ONGOING_HANG, Ongoing)
         if record.reported_at > since:
-            return record.hang
+            return record
     return None
 
 

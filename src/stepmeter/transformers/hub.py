@@ -26,7 +26,12 @@ _HEADING = b"# stepmeter: these can hold training data and tokens"
 _LOGS = (layout.STEPS, layout.EVENTS)
 # A script may have its own files of these names elsewhere.
 _LOGS_AND_SUMMARY = (*_LOGS, layout.METRICS, layout.SUMMARY)
-_BESIDE_LOGS: tuple[str, ...] = (*_LOGS_AND_SUMMARY, ".*.tmp", "checkpoint-*", "stepmeter-final-weights*")
+_BESIDE_LOGS: tuple[str, ...] = (
+    *_LOGS_AND_SUMMARY,
+    ".*.tmp",
+    "checkpoint-*",
+    "stepmeter-final-weights*",
+)
 _BESIDE_LOGS += ("hang-rank-*.txt",)
 
 

@@ -103,7 +103,9 @@ def _mismatched(states: Sequence[RankState]) -> Iterator[Blame]:
                 for call in (theirs, expected)
             ]
             others = ranks_text(_numbers([state for state, _ in usual]))
-            found = _about([s for s, _ in odd], f"entered {calls[0]} where {others} entered {calls[1]}")
+            found = _about(
+                [s for s, _ in odd], f"entered {calls[0]} where {others} entered {calls[1]}"
+            )
             if (len(odd), theirs.repeats) == (len(usual), expected.repeats):
                 found = Blame(
                     sorted(state.rank for state, _ in (*odd, *usual)),

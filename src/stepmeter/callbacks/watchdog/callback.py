@@ -75,7 +75,7 @@ class Watchdog(Callback):
 
     def on_train_end(self, ending: Ending) -> None:
         if self._watcher is not None:
-            self._watcher.end_training(has_failed=ending.error is not None)
+            self._watcher.end_training(ending)
 
 
 class _EpochOpening(Callback):

@@ -20,12 +20,14 @@ from stepmeter.records.types import Activity
 
 _SIGEV_THREAD = 2
 IS_SUPPORTED = sys.platform == "linux" and not hasattr(sys, "frozen")
+_signals_in_use: set[int] = set()
+"""A run can be started inside another, and each needs a real-time signal of its own."""
 
 
 class GilWatch:
     """The process reports a hang if `beat` is not called again within the limit that it gave."""
 
-    def __init__(self, run_dir: Path, options: dict[str, object]) -> None:
+    def __init__(self, options: dict[str, object]) -> None:
         """`options` are those of `gil_report.Rank` that only the run knows."""
         self.thread_id = os.getpid()
         """The native id of a thread that the signal for the stacks may interrupt."""
@@ -34,16 +36,18 @@ class GilWatch:
             stack.callback(os.close, dump)
             if (queue := _exit_queue() if options["action"] == "exit" else -1) >= 0:
                 stack.callback(os.close, queue)
-            # Nothing happens on SIGURG by default, and `chain` keeps a handler of the script's.
-            faulthandler.register(signal.SIGURG, dump, chain=True)
-            stack.callback(faulthandler.unregister, signal.SIGURG)
+            number = max(set(range(signal.SIGRTMIN, signal.SIGRTMAX - 2)) - _signals_in_use)
+            _signals_in_use.add(number)
+            stack.callback(_signals_in_use.remove, number)
+            faulthandler.register(number, dump)
+            stack.callback(faulthandler.unregister, number)
             heard, self._beats = os.pipe()
             stack.callback(os.close, self._beats)
             os.set_blocking(self._beats, False)
-            options = {**options, "run_dir": str(run_dir), "dump": dump, "queue": queue}
+            options = {**options, "dump": dump, "dump_signal": number, "queue": queue}
             search_path = [str(Path(__file__).parents[3]), *map(str, sys.path)]
             arguments = [str(os.getpid()), ascii(options), ascii(search_path)]
-            with open(heard, "rb") as stdin:
+            with os.fdopen(heard, "rb") as stdin:
                 process = subprocess.Popen(
                     [sys.executable, "-I", "-S", gil_process.__file__, *arguments],
                     stdin=stdin,
@@ -65,11 +69,9 @@ class GilWatch:
 def _exit_queue() -> int:
     """A message queue that ends this process with status 1, without the GIL; -1 if there is none.
 
-    A signal could only kill it, which a launcher takes for the work of someone else.
+    A signal could kill the process, but not give it an exit status.
     """
-    libc, name = ctypes.CDLL(None), f"/stepmeter-{uuid.uuid4().hex}".encode()
-    if not hasattr(libc, "mq_open"):
-        return -1
+    libc, name = ctypes.CDLL("librt.so.1"), f"/stepmeter-{uuid.uuid4().hex}".encode()
     one_byte = (ctypes.c_long * 8)(0, 1, 1)
     queue: int = libc.mq_open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, one_byte)
     libc.mq_unlink(name)

@@ -1,4 +1,4 @@
-"""The script of the process that `gil.py` starts. Until a beat is late it imports nearly nothing."""
+"""The process that `gil.py` starts. Until a beat is late it imports nearly nothing."""
 
 import os
 import select
@@ -7,7 +7,7 @@ import time
 
 _TICK_SECONDS = 0.5
 # A busy machine can keep a thread waiting without anything being wrong.
-_SPARE_SECONDS = 1.5
+_SPARE_SECONDS = 1.0
 
 
 def main(pid: int, options: str, search_path: str) -> None:
@@ -42,4 +42,8 @@ def _is_stopped(pid: int) -> bool:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), *sys.argv[2:])
+    try:  # noqa: SIM105
+        main(int(sys.argv[1]), *sys.argv[2:])
+    except (ProcessLookupError, FileNotFoundError):
+        # The rank has gone since the last look.
+        pass

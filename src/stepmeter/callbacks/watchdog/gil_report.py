@@ -8,13 +8,21 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from stepmeter.callbacks.watchdog.limits import FIRST_TIME_SECONDS
 from stepmeter.callbacks.watchdog.messages import hang_message
 from stepmeter.callbacks.watchdog.processes import kill_workers, workers_text
 from stepmeter.callbacks.watchdog.slow_work import SlowWork
-from stepmeter.callbacks.watchdog.stacks import Stack, parse_dump, place, stacks_text
+from stepmeter.callbacks.watchdog.stacks import (
+    Stack,
+    parse_dump,
+    passes_through,
+    place,
+    stacks_text,
+)
 from stepmeter.records.hang import Hang
 from stepmeter.store import hangs
 
+_SERIALIZERS = ("stepmeter/checkpoint/writer.py", "torch/serialization.py", "/safetensors/")
 _DUMP_SECONDS = 0.3
 # To tell slow work from a hang takes more than one sample.
 _SAMPLES = 2
@@ -34,6 +42,7 @@ class Rank(NamedTuple):
     exit_delay_seconds: float
     """For the other ranks to report, before they lose this one."""
     dump: int
+    dump_signal: int
     queue: int
 
 
@@ -53,7 +62,7 @@ class Silence:
         rank = self._rank
         if self._hang is None:
             stacks = self._stacks()
-            explained = self._slow_work.explains(stacks, seconds)
+            explained = self._slow_work.explains(stacks, seconds) or self._saves(stacks, seconds)
             self._unexplained = 0 if explained else self._unexplained + 1
             if self._unexplained < _SAMPLES:
                 return
@@ -61,16 +70,21 @@ class Silence:
             self._reported_at, self._exit_at = time.time(), seconds + rank.exit_delay_seconds
         self._hang.seconds = seconds
         if rank.rank == 0:
-            hangs.write_ongoing(Path(rank.run_dir), self._hang, self._reported_at)
+            hangs.write_ongoing(Path(rank.run_dir), hangs.Ongoing(self._hang, self._reported_at))
         if rank.action == "exit" and seconds >= self._exit_at:
             self._end_rank()
+
+    def _saves(self, stacks: dict[int, Stack], seconds: float) -> bool:
+        """A save may have begun since the last beat, whose limit is then too short for it."""
+        is_early = not self._rank.has_fixed_limit and seconds < FIRST_TIME_SECONDS
+        return is_early and any(passes_through(stack, *_SERIALIZERS) for stack in stacks.values())
 
     def _stacks(self) -> dict[int, Stack]:
         dump = self._rank.dump
         os.ftruncate(dump, 0)
         os.lseek(dump, 0, os.SEEK_SET)
         # Linux prefers the thread that is named, so the one that holds the GIL is not interrupted.
-        os.kill(self._thread_id, signal.SIGURG)
+        os.kill(self._thread_id, self._rank.dump_signal)
         time.sleep(_DUMP_SECONDS)
         return parse_dump(os.pread(dump, 1 << 24, 0).decode(errors="replace"))
 
@@ -98,7 +112,7 @@ class Silence:
         rank = self._rank
         kill_workers(rank.pid)
         if rank.queue >= 0:
-            ctypes.CDLL(None).mq_send(rank.queue, b"", 0, 0)
+            ctypes.CDLL("librt.so.1").mq_send(rank.queue, b"", 0, 0)
         for _ in range(round(_EXIT_SECONDS * 100)):
             if os.getppid() != rank.pid:
                 return

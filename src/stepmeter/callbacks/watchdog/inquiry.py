@@ -20,8 +20,14 @@ from stepmeter.store.hangs import reported_sentence
 
 ANSWER_SECONDS = 4.0
 
-_COLLECTIVES = ("/distributed_c10d.py", "stepmeter/engine/ranks.py", "stepmeter/engine/read_back.py")
+_COLLECTIVES = (
+    "/distributed_c10d.py",
+    "stepmeter/engine/ranks.py",
+    "stepmeter/engine/read_back.py",
+)
+_EPOCH_ENDS = ("end_epoch", "close_epoch", "_end_epoch")
 _SPARE_SECONDS = 1.0
+_POLL_SECONDS = 0.25
 
 
 class Inquiry:
@@ -60,14 +66,12 @@ class Inquiry:
         return alarm
 
     def answer(self) -> Alarm | None:
-        """The alarm of another rank, if it is about this moment. It blocks if the store does."""
+        """Answer the other ranks, and give the latest alarm. This one blocks if the store does."""
         try:
-            alarm = self._peers.answer(self._state)
+            return self._peers.answer(self._state)
         except (RuntimeError, ValueError):
             # The store's host has gone, or the script has destroyed the process group.
             return None
-        is_current = alarm and alarm.places.get(self._run.rank) == self._run.activity.time
-        return alarm if is_current else None
 
     def find_suspects(self, alarm: Alarm) -> Blame:
         """This may call CUDA. Every rank that answered comes here."""
@@ -83,9 +87,18 @@ class Inquiry:
         states = (call_within(3 * ANSWER_SECONDS, exchange) if others else None) or []
         self._reported = max(state.question for state in (own, *states))
         silent = set(self._others) - {state.rank for state in states}
-        evidence = {rank: text for rank in silent if (text := self._evidence_on(rank))}
+        is_near = any(self._hosts[rank] == self._host for rank in silent)
+        # A rank that holds the GIL is reported from outside, which takes a little longer.
+        for _ in range(round(ANSWER_SECONDS / _POLL_SECONDS)):
+            evidence = self._evidence(silent)
+            if evidence or not is_near:
+                break
+            time.sleep(_POLL_SECONDS)
         states = sorted([own, *states], key=lambda state: state.rank)
-        # Where the store is silent, all the ranks seem to be.
+        if not evidence and silent and not alarm.question:
+            # All the ranks seem silent when the store is. Rank 0's process or launcher hosts it.
+            text = "the ranks' store does not answer, so suspect rank 0's machine"
+            return Blame([0], f"{text}; rank {own.rank} {own.where}")
         return blame(states, evidence or {rank: self._no_answer(rank) for rank in silent})
 
     def wait_for_others(self, alarm: Alarm, seconds: float) -> None:
@@ -114,7 +127,7 @@ class Inquiry:
             run.rank,
             run.step,
             whereabouts(timer.training_thread),
-            has_run_out=run.has_run_out,
+            has_run_out=any(frame.function in _EPOCH_ENDS for frame in stack),
             is_waiting=is_waiting,
             needs_time=timer.standstill.is_explained or not (is_waiting or timer.is_overdue),
             place=(activity.time, entered),
@@ -128,16 +141,23 @@ class Inquiry:
             and timer.paused_at is not None
             and self._run.step - timer.paused_at <= LAG
             and timer.standstill.seconds < timer.limits.of("another rank's save")
-            and not any(map(self._evidence_on, silent))
+            and not self._evidence(silent)
         )
 
+    def _evidence(self, silent: set[int]) -> dict[int, str]:
+        """What this machine and its disk show of the ranks that do not answer."""
+
+        def look() -> dict[int, str]:
+            return {rank: text for rank in silent if (text := self._evidence_on(rank))}
+
+        return call_within(_SPARE_SECONDS, look) or {}
+
     def _evidence_on(self, rank: int) -> str | None:
-        """What this machine and its disk show of a rank that does not answer."""
         state = state_of(self._pids[rank]) if self._hosts[rank] == self._host else ""
         if state.startswith(("stopped", "dead")):
             return f"rank {rank} does not answer: its process (pid {self._pids[rank]}) is {state}"
         since = time.time() - self._timer.standstill.seconds
-        found = call_within(_SPARE_SECONDS, lambda: reported_sentence(self._run.dir, rank, since))
+        found = reported_sentence(self._run.dir, rank, since)
         return found if found and found.startswith(f"rank {rank} holds the GIL") else None
 
     def _no_answer(self, rank: int) -> str:

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -17,7 +18,8 @@ from stepmeter.store.secrets import describe_error
 ENDING_SECONDS = 30.0
 """Enough for the engine's wait for the steps in flight, and for `Notify` to deliver."""
 
-_LAST_WORDS_SECONDS = 5.0
+_OUTPUT_SECONDS = 5.0
+_POLL_SECONDS = 0.1
 
 
 class HangExit(BaseException):
@@ -30,41 +32,54 @@ class _Hold(Callback):
     def __init__(self, training_thread: int) -> None:
         self._thread = training_thread
 
-    def _hold(self, *_: Any) -> Any:
+    def _hold(self, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() == self._thread:
             threading.Event().wait()
 
     on_epoch_begin = on_step_begin = on_batch_begin = on_before_update = on_step_close = _hold
-    on_validation_begin = on_validation_batches_end = checkpoint_due = _hold
+    on_validation_begin = on_validation_batches_end = checkpoint_due = on_checkpoint = _hold
 
 
 def leave(
-    run: Run, text: str, training_thread: int, write_seconds: float, meet: Callable[[float], None]
+    run: Run,
+    text: str,
+    training_thread: int,
+    write_seconds: float,
+    end_is_recorded: threading.Event,
+    wait_for_others: Callable[[float], None],
 ) -> NoReturn:
-    """A checkpoint that is being written gets `write_seconds`. `meet` waits for the other ranks."""
+    """A checkpoint that is being written gets `write_seconds` to commit."""
     try:
+        # If training wakes up with an error, Python waits for this thread and does not exit.
+        threading.Thread(target=threading.Event().wait, daemon=False).start()
         run.add_callback(_Hold(training_thread))
-        if not run.has_ended:
-            _end_run(run, HangExit(text), training_thread, write_seconds)
-        call_within(_LAST_WORDS_SECONDS, lambda: _record_end(run, HangExit(text)))
-        meet(write_seconds + 2 * ENDING_SECONDS)
+        error, has_ended = HangExit(text), run.has_ended
+        ending = threading.Thread(target=run.abort, args=(error,), daemon=True)
+        ending.start()
+        for _ in range(round(write_seconds / _POLL_SECONDS)):
+            if not running_write(training_thread):
+                break
+            time.sleep(_POLL_SECONDS)
+        is_stuck = has_ended or running_write(training_thread)
+        if end_is_recorded.wait(ENDING_SECONDS / 2 if is_stuck else ENDING_SECONDS):
+            ending.join(ENDING_SECONDS)
+        else:
+            call_within(_OUTPUT_SECONDS, lambda: _record_end(run, error))
+        call_within(_OUTPUT_SECONDS, lambda: _flush(run))
+        wait_for_others(write_seconds + 2 * ENDING_SECONDS)
         kill_workers(os.getpid())
     finally:
         os._exit(PAUSED_STATUS)
 
 
-def _end_run(run: Run, error: HangExit, training_thread: int, write_seconds: float) -> None:
-    ending = threading.Thread(target=run.abort, args=(error,), daemon=True)
-    ending.start()
-    for _ in range(round(write_seconds * 10)):
-        if running_write(training_thread):
-            ending.join(0.1)
-    ending.join(ENDING_SECONDS)
-
-
 def _record_end(run: Run, error: HangExit) -> None:
-    """For a run that is stuck in a callback's `on_train_end`. A closed log ignores this."""
-    run.event("end", cause="interrupted", detail=describe_error(error), wall_seconds=run.wall_seconds)
+    """In the engine's place, when a callback's `on_train_end` is stuck too."""
+    run.event(
+        "end", cause="interrupted", detail=describe_error(error), wall_seconds=run.wall_seconds
+    )
+
+
+def _flush(run: Run) -> None:
     run.flush()
     for stream in (sys.stdout, sys.stderr):
         stream.flush()

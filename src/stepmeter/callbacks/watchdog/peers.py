@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import msgspec
+import torch
 import torch.distributed as dist
 
 from stepmeter.callbacks.watchdog.blame import RankState
@@ -36,8 +37,9 @@ class Peers:
     @cached_property
     def _store(self) -> Any:
         shared: Any = dist.distributed_c10d._get_default_store()
-        # The training thread may be stuck on the shared connection. Before torch 2.8 it must do.
-        return dist.PrefixStore(self._name, shared.clone() if hasattr(shared, "clone") else shared)
+        # The training thread may be stuck on the shared connection. Older releases have no other.
+        own = shared.clone() if hasattr(shared, "clone") else shared
+        return torch._C._distributed_c10d.PrefixStore(self._name, own)
 
     def new_question(self) -> int:
         number: int = self._store.add("question", 1)

@@ -1,15 +1,17 @@
-"""Tells of a hang: in this rank's file, on the console, in the event log and in the ledger."""
+"""Tells of a hang: in this rank's file, on the console and in the event log."""
 
+import dataclasses
 import threading
 import time
 from functools import partial
 
-import msgspec
+from msgspec.structs import asdict
 
 from stepmeter.callbacks.watchdog.diagnosis import diagnose, whereabouts
+from stepmeter.callbacks.watchdog.hung_time import HungTime
 from stepmeter.callbacks.watchdog.inquiry import Inquiry
 from stepmeter.callbacks.watchdog.leaving import leave
-from stepmeter.callbacks.watchdog.limits import STEP_PARTS, Limits
+from stepmeter.callbacks.watchdog.limits import Limits
 from stepmeter.callbacks.watchdog.messages import hang_message
 from stepmeter.callbacks.watchdog.peers import Alarm
 from stepmeter.callbacks.watchdog.timer import Standstill, Timer
@@ -18,28 +20,29 @@ from stepmeter.engine.helper_thread import call_within
 from stepmeter.engine.pause import PAUSED_STATUS
 from stepmeter.engine.run import Run
 from stepmeter.records.hang import Hang
+from stepmeter.records.types import Ending
 from stepmeter.store import hangs
 from stepmeter.text import duration
 
 _DISK_SECONDS = 3.0
 _RECORD_SECONDS = 1.0
-# Of a hang's time, for a part of the ledger to be the one that holds it.
-_LEAST_SHARE = 0.8
+_POLL_SECONDS = 0.05
 
 
 class Reporter:
     """Its calls wait for disks and other ranks, so they run in a thread of their own."""
 
-    def __init__(self, run: Run, timer: Timer, inquiry: Inquiry, action: str) -> None:
+    def __init__(
+        self, run: Run, timer: Timer, inquiry: Inquiry, ledger: HungTime, action: str
+    ) -> None:
         self._run = run
         self._timer = timer
         self._inquiry = inquiry
+        self._ledger = ledger
         self._action = action
         self.is_leaving = False
-        self.has_failed = False
-        """Whether an error, and no recovery, has ended the standstill."""
-        self._unbooked: list[tuple[Hang, Standstill]] = []
-        self._booking = threading.Lock()
+        self.ending: Ending | None = None
+        self.end_is_recorded = threading.Event()
 
     def follow(self, alarm: Alarm, standstill: Standstill) -> None:
         """Report a hang, and stay with it until it is over or the process ends."""
@@ -52,50 +55,49 @@ class Reporter:
         self._write(text, call_within(_DISK_SECONDS, partial(diagnose, run, thread)) or details)
         part = "teardown" if standstill.kind == "teardown" else activity.part
         hang = Hang(activity.step, part, standstill.seconds, suspects, text, self._action)
-        self._unbooked.append((hang, standstill))
+        self._ledger.expect(hang, standstill)
         # The first rank that answers stands in for a rank 0 that does not.
-        leads, reported_at = run.rank == min(alarm.places), time.time()
-        record = partial(hangs.write_ongoing, run.dir, hang, reported_at) if leads else lambda: None
-        call_within(_DISK_SECONDS, record)
-        call_within(2 * _DISK_SECONDS, partial(self._announce, hang, leads))
+        leads = run.rank == min(alarm.places)
+        ongoing, progress = hangs.Ongoing(hang, time.time(), run.rank == 0), self._progress()
+        if leads:
+            call_within(_DISK_SECONDS, partial(hangs.write_ongoing, run.dir, ongoing))
+        if leads and self._inquiry.speaks:
+            message = hang_message(hang, run.dir, run.rank, PAUSED_STATUS)
+            call_within(_DISK_SECONDS, partial(warn_unbuffered, message))
+        call_within(_DISK_SECONDS, partial(run.event, "hang", **asdict(hang)))
+        call_within(_DISK_SECONDS, run.flush)
         if self.is_leaving:
-            meet = partial(self._inquiry.wait_for_others, alarm)
-            leave(run, text, thread, self._write_seconds(standstill), meet)
+            meet, seconds = partial(self._inquiry.wait_for_others, alarm), self._write_seconds()
+            leave(run, text, thread, seconds, self.end_is_recorded, meet)
         while not standstill.ended.wait(_RECORD_SECONDS):
             hang.seconds = standstill.seconds
-            record()
-        if not self.has_failed:
-            self._recover(hang, standstill, leads)
+            if leads:
+                hangs.write_ongoing(run.dir, ongoing)
+        # An error ends a standstill too, so a recovery takes more.
+        while self._progress() == progress and not (self._timer.is_overdue or self.ending):
+            time.sleep(_POLL_SECONDS)
+        if self.ending is None or self.ending.error is None or self._progress() != progress:
+            self._recover(hang.step, standstill.seconds, leads)
 
     def catch_up(self, standstill: Standstill, since: float) -> None:
-        """This rank has slept since that Unix time. Log any hang that was reported for it."""
-        if (hang := hangs.read_ongoing(self._run.dir, since)) is not None:
-            standstill.seconds = hang.seconds
-            self._unbooked.append((hang, standstill))
-            self._run.event("hang", **msgspec.structs.asdict(hang))
-            self._recover(hang, standstill, leads=True)
+        """Rank 0 has slept since that Unix time. Log any hang that was reported in its place."""
+        if (ongoing := hangs.read_ongoing(self._run.dir, since)) is not None:
+            hang = ongoing.hang
+            self._ledger.expect(hang, dataclasses.replace(standstill, seconds=hang.seconds))
+            self._run.event("hang", **asdict(hang))
+            self._recover(hang.step, hang.seconds, leads=True)
 
-    def book(self, at_end: bool = False) -> None:
-        """Move each hang that is over from its part of the ledger, once its step is in there."""
+    def log_earlier_hang(self) -> None:
+        """The launch before this one may have ended in a hang that it could not log."""
+        ongoing = hangs.read_ongoing(self._run.dir, since=0.0)
+        if ongoing is not None and not ongoing.is_logged:
+            self._run.event("hang", time=ongoing.reported_at, **asdict(ongoing.hang))
+            ongoing.is_logged = True
+            hangs.write_ongoing(self._run.dir, ongoing)
+
+    def _progress(self) -> tuple[int, ...]:
         run = self._run
-        with self._booking:
-            while self._unbooked and (at_end or run.totals.last_step > self._unbooked[0][0].step):
-                hang, standstill = self._unbooked.pop(0)
-                # On a GPU the time goes to the part that the device was in, and not the host.
-                parts = (*STEP_PARTS, "generation") if hang.part != "teardown" else ()
-                seconds, before = run.totals.seconds, standstill.ledger
-                growth = {
-                    part: seconds[part] - before.get(part, 0.0)
-                    for part in (parts if hang.part in parts else [hang.part])
-                    if part in seconds
-                }
-                hang = msgspec.structs.replace(hang, seconds=standstill.seconds)
-                part = max(growth, key=growth.__getitem__, default=None)
-                if part is None or growth[part] < _LEAST_SHARE * hang.seconds:
-                    run.record_hang(hang)
-                else:
-                    hang.seconds = min(hang.seconds, growth[part])
-                    run.record_hang(hang, part)
+        return run.step, run.validation_batches[0], run.totals.validations.count
 
     def _write(self, sentence: str, details: str) -> None:
         run = self._run
@@ -108,24 +110,17 @@ class Reporter:
             text = f"cannot write {hangs.report_path(run.dir, run.rank)}: {sentence}\n{details}"
             call_within(_DISK_SECONDS, partial(warn_unbuffered, text))
 
-    def _announce(self, hang: Hang, leads: bool) -> None:
+    def _recover(self, step: int, seconds: float, leads: bool) -> None:
         run = self._run
-        run.event("hang", **msgspec.structs.asdict(hang))
+        run.event("hang_recovered", step=step, seconds=seconds)
         if leads and self._inquiry.speaks:
-            warn_unbuffered(hang_message(hang, run.dir, run.rank, PAUSED_STATUS))
-        run.flush()
-
-    def _recover(self, hang: Hang, standstill: Standstill, leads: bool) -> None:
-        run, seconds = self._run, standstill.seconds
-        run.event("hang_recovered", step=hang.step, seconds=seconds)
-        if leads and self._inquiry.speaks:
-            warn_unbuffered(f"the run has recovered, after {duration(seconds)} at step {hang.step}")
+            warn_unbuffered(f"the run has recovered, after {duration(seconds)} at step {step}")
         if run.rank == 0:
             hangs.remove_ongoing(run.dir)
 
-    def _write_seconds(self, standstill: Standstill) -> float:
-        """None for a write that is itself the hang. `seconds` says nothing about the others."""
-        if standstill.kind in ("checkpoint", "teardown"):
-            return 0.0
+    def _write_seconds(self) -> float:
+        """No time for a write that is itself the hang. `seconds` says nothing about the others."""
         limits = self._timer.limits
+        if self._timer.standstill.kind in ("checkpoint", "teardown"):
+            return 0.0
         return (Limits(None) if limits.fixed_seconds else limits).of("checkpoint")

@@ -21,7 +21,12 @@ _COMPILERS = (
     "triton/testing.py",
 )
 _TRANSFERS = ("/huggingface_hub/", "/transformers/utils/hub.py")
-_OWN_BOUNDED_WAITS = ("stepmeter/callbacks/notify", "stepmeter/store/log.py")
+# A resume that goes through the used batches again, and waits that have limits of their own.
+_OWN_WORK = (
+    "stepmeter/checkpoint/replay.py",
+    "stepmeter/callbacks/notify/",
+    "stepmeter/store/log.py",
+)
 _KNOWN_WORK_SECONDS = 3600.0
 _LEAST_BYTES = 1 << 20
 # A loop that polls or spins shows fewer lines than this.
@@ -45,7 +50,8 @@ class SlowWork:
         if any(frame.function in _BREAKPOINTS for frame in stack):
             return True
         compiles = any(passes_through(each, *_COMPILERS) for each in stacks.values())
-        if compiles or passes_through(stack, *_TRANSFERS, *_OWN_BOUNDED_WAITS):
+        ends = any(frame.function == "_deliver_after_error" for frame in stack)
+        if compiles or ends or passes_through(stack, *_TRANSFERS, *_OWN_WORK):
             return seconds < _KNOWN_WORK_SECONDS
         return self._is_busy(stack) and seconds < limits.FIRST_TIME_SECONDS
 

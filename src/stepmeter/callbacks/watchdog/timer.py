@@ -6,7 +6,13 @@ import threading
 from dataclasses import dataclass, field
 from types import CodeType
 
-from stepmeter.callbacks.watchdog.limits import EPOCH_TURN, FIRST_STEP, FIRST_VALIDATION, STEP_PARTS, Limits
+from stepmeter.callbacks.watchdog.limits import (
+    EPOCH_TURN,
+    FIRST_STEP,
+    FIRST_VALIDATION,
+    STEP_PARTS,
+    Limits,
+)
 from stepmeter.callbacks.watchdog.slow_work import SlowWork
 from stepmeter.callbacks.watchdog.stacks import all_stacks, live_frames
 from stepmeter.engine.run import Run
@@ -26,6 +32,9 @@ class Standstill:
     """Since the last moment that had an explanation."""
     all_seconds: float = 0.0
     is_explained: bool = False
+    ask_at: float = 0.0
+    """The `all_seconds` before which the other ranks are not to be asked again."""
+    is_reported: bool = False
     ended: threading.Event = field(default_factory=threading.Event)
 
 
@@ -41,7 +50,7 @@ class Timer:
         """Since the step count last changed."""
         self.paused_at: int | None = None
         """The step at which the last validation or save was seen."""
-        self._step = run.step
+        self._step, self._step_seconds = run.step, 0.0
         self._paused_seconds = run.totals.paused_seconds
         self._cell = self._running_cell()
         self.standstill = self._begin(run.activity)
@@ -56,8 +65,7 @@ class Timer:
 
     def limit_of(self, kind: str) -> float:
         run = self._run
-        usual = run.totals.pace.usual
-        limit = self.limits.of(kind, usual.step / usual.steps / 1e3 if usual.steps > 0 else 0.0)
+        limit = self.limits.of(kind, self._step_seconds)
         if kind in STEP_PARTS and run.step == run.first_step + 1:
             return max(limit, self.limits.of_second_step())
         return limit
@@ -84,6 +92,8 @@ class Timer:
     def tick(self, seconds: float) -> None:
         run, standstill = self._run, self.standstill
         self.seconds_in_step = self.seconds_in_step + seconds if run.step == self._step else 0.0
+        if run.step != self._step and (usual := run.totals.pace.usual).steps > 0:
+            self._step_seconds = usual.step / usual.steps / 1e3
         if run.totals.paused_seconds != self._paused_seconds:
             self.paused_at = run.step
         self._step, self._paused_seconds = run.step, run.totals.paused_seconds

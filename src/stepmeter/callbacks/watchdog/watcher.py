@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 
 from stepmeter.callbacks.watchdog import gil
+from stepmeter.callbacks.watchdog.hung_time import HungTime
 from stepmeter.callbacks.watchdog.inquiry import ANSWER_SECONDS, Inquiry
 from stepmeter.callbacks.watchdog.limits import STEP_PARTS, Limits
 from stepmeter.callbacks.watchdog.peers import Alarm
@@ -17,6 +18,7 @@ from stepmeter.callbacks.watchdog.timer import Standstill, Timer
 from stepmeter.engine.console import warn_unbuffered
 from stepmeter.engine.guard import WarnOnError
 from stepmeter.engine.run import Run
+from stepmeter.records.types import Ending
 
 _TICK_SECONDS = 1.0
 _TICKS_IN_LIMIT = 10
@@ -30,11 +32,12 @@ class Watcher:
         self._run = run
         self.timer = timer = Timer(run, Limits(seconds))
         self._inquiry = Inquiry(run, timer)
-        self._reporter = Reporter(run, timer, self._inquiry, action)
+        self._hung_time = HungTime(run)
+        self._reporter = Reporter(run, timer, self._inquiry, self._hung_time, action)
+        if run.rank == 0 and run.step:
+            self._reporter.log_earlier_hang()
         self._tick_seconds = min(_TICK_SECONDS, timer.limits.least_seconds / _TICKS_IN_LIMIT)
         self._looked_at = time.monotonic()
-        self._ask_at: tuple[Standstill | None, float] = (None, 0.0)
-        self._alarm: Alarm | None = None
         self._jobs: dict[str, threading.Thread] = {}
         self._lock = threading.RLock()
         self._stopped = threading.Event()
@@ -43,6 +46,7 @@ class Watcher:
         if gil.IS_SUPPORTED:
             options = {
                 "rank": run.rank,
+                "run_dir": str(run.dir),
                 "training_thread": timer.training_thread,
                 "action": action,
                 "has_fixed_limit": seconds is not None,
@@ -50,7 +54,7 @@ class Watcher:
                 "exit_delay_seconds": 2 * ANSWER_SECONDS * (run.plan.world_size > 1),
             }
             with WarnOnError(run, "starting the process that watches for a held GIL"):
-                self._gil = gil.GilWatch(run.dir, options)
+                self._gil = gil.GilWatch(options)
         self._thread = threading.Thread(target=self._serve, name="stepmeter-watchdog", daemon=True)
         self._thread.start()
         if self._gil is not None:
@@ -67,23 +71,24 @@ class Watcher:
                 limit = max(timer.limit_of(timer.kind_of(part)) for part in parts)
                 self._gil.beat(limit, activity)
 
-    def end_training(self, has_failed: bool) -> None:
+    def end_training(self, ending: Ending) -> None:
         """Bring the ledger up to date for the summary. What follows is still watched."""
-        reporter = self._reporter
-        reporter.has_failed = has_failed and self._run.step <= self.timer.standstill.activity.step
-        self._look()
-        if not reporter.is_leaving:
-            self._join("report", "catch up")
-        reporter.book(at_end=True)
-        reporter.has_failed = False
+        self._reporter.ending = ending
+        self._guarded(self._look)
+        if not self._reporter.is_leaving:
+            self._join(_JOIN_SECONDS, "report", "catch up")
+        self._hung_time.book(at_end=True)
 
     def stop(self) -> None:
-        self._stopped.set()
+        """The run's end is in the log."""
+        self._reporter.end_is_recorded.set()
         if self._reporter.is_leaving:
             return
+        self._stopped.set()
         self._thread.join()
         self.timer.standstill.ended.set()
-        self._join("report")
+        self._join(_JOIN_SECONDS, "report")
+        self._join(_TICK_SECONDS, "answer")
         with self._lock:
             if self._gil is not None:
                 self._gil.close()
@@ -102,30 +107,34 @@ class Watcher:
             # Time in which this thread slept too is a suspended job, or is the GIL process's.
             timer.tick(min(slept, 2 * self._tick_seconds))
             if slept >= timer.limits.least_seconds and run.rank == 0 and not self._runs("report"):
-                self._start("catch up", partial(self._reporter.catch_up, before, time.time() - slept))
-            self._reporter.book()
-            standstill, (asked_about, ask_at) = timer.standstill, self._ask_at
-            is_due = timer.is_overdue and (standstill is not asked_about or standstill.seconds >= ask_at)
-            if is_due or self._alarm is not None:
+                self._start(
+                    "catch up", partial(self._reporter.catch_up, before, time.time() - slept)
+                )
+            self._hung_time.book()
+            standstill = timer.standstill
+            may_ask = standstill.all_seconds >= standstill.ask_at and not standstill.is_reported
+            if timer.is_overdue and may_ask:
                 self._start("report", partial(self._report, standstill))
             if run.plan.world_size > 1 and timer.seconds_in_step >= timer.limits.least_seconds / 4:
                 self._start("answer", self._answer)
 
     def _answer(self) -> None:
-        if (alarm := self._inquiry.answer()) is not None:
-            self._alarm = alarm
-            self._start("report", partial(self._report, self.timer.standstill))
+        standstill, alarm = self.timer.standstill, self._inquiry.answer()
+        # The alarm may be of an earlier hang.
+        if alarm and self._is_about(alarm, standstill) and not standstill.is_reported:
+            self._start("report", partial(self._report, standstill, alarm))
 
-    def _report(self, standstill: Standstill) -> None:
-        alarm = self._heard(standstill) or self._inquiry.confirm() or self._heard(standstill)
-        if alarm is None or standstill.ended.is_set():
-            self._ask_at = (standstill, standstill.seconds + self.timer.limits.least_seconds / 4)
-        else:
+    def _report(self, standstill: Standstill, alarm: Alarm | None = None) -> None:
+        alarm = alarm or self._inquiry.confirm()
+        if alarm is not None and self._is_about(alarm, standstill):
+            standstill.is_reported = True
             self._reporter.follow(alarm, standstill)
+        else:
+            standstill.ask_at = standstill.all_seconds + self.timer.limits.least_seconds / 4
 
-    def _heard(self, standstill: Standstill) -> Alarm | None:
-        alarm, self._alarm = self._alarm, None
-        return alarm if alarm and alarm.places[self._run.rank] == standstill.activity.time else None
+    def _is_about(self, alarm: Alarm, standstill: Standstill) -> bool:
+        activity = standstill.activity
+        return activity == self._run.activity and alarm.places.get(self._run.rank) == activity.time
 
     def _runs(self, name: str) -> bool:
         return name in self._jobs and self._jobs[name].is_alive()
@@ -139,9 +148,9 @@ class Watcher:
                 )
                 self._jobs[name].start()
 
-    def _join(self, *names: str) -> None:
+    def _join(self, seconds: float, *names: str) -> None:
         for name in filter(self._runs, names):
-            self._jobs[name].join(_JOIN_SECONDS)
+            self._jobs[name].join(seconds)
 
     def _guarded(self, job: Callable[[], None]) -> None:
         try:
