@@ -43,6 +43,37 @@ _ADVICE = {
         "transformers": "a higher logging_steps; time your callbacks with monitor.section(name)",
         _ANY: "timing the rest of the loop and your callbacks with loop.section(name)",
     },
+    "host": {
+        "lightning": "a larger DataLoader(batch_size=...), torch.compile(model), CUDA graphs with "
+        'torch.compile(model, mode="reduce-overhead"), or AdamW(..., fused=True)',
+        "transformers": "a larger per_device_train_batch_size, torch_compile=True, CUDA graphs "
+        'with torch_compile_mode="reduce-overhead", or optim="adamw_torch_fused"',
+        _ANY: "a larger batch, torch.compile(model), CUDA graphs with "
+        'torch.compile(model, mode="reduce-overhead"), or AdamW(..., fused=True)',
+    },
+    "sync": {
+        "lightning": "keeping values on the GPU: self.log(name, tensor) needs no .item()",
+        "transformers": "keeping values on the GPU: monitor.record(name, tensor) needs no .item()",
+        _ANY: "keeping values on the GPU: loop.record(name, tensor) needs no .item()",
+    },
+    "sync in logging_nan_inf_filter": {_ANY: "logging_nan_inf_filter=False"},
+    "sync in logging_steps": {_ANY: "a higher logging_steps"},
+    "sync in non_blocking": {
+        _ANY: 'accelerator_config={{"non_blocking": True}} with dataloader_pin_memory=True'
+    },
+    "sync in log_every_n_steps": {_ANY: "a higher Trainer(log_every_n_steps=...)"},
+    "precision": {
+        "lightning": 'Trainer(precision="bf16-mixed"), or '
+        'torch.set_float32_matmul_precision("high") for TF32',
+        "transformers": "bf16=True, or tf32=True",
+        _ANY: 'torch.autocast("cuda", torch.bfloat16) around the forward pass, or '
+        'torch.set_float32_matmul_precision("high") for TF32',
+    },
+    "precision without bf16": {
+        "lightning": 'Trainer(precision="16-mixed")',
+        "transformers": "fp16=True",
+        _ANY: 'torch.autocast("cuda", torch.float16) around the forward pass, with a GradScaler',
+    },
     "straggler in data": {_ANY: "checking the disk, CPU cores and loader workers of rank {rank}"},
     "straggler in other": {_ANY: "less logging and other work that only rank {rank} does"},
     "straggler in compute": {
