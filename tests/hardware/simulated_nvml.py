@@ -3,8 +3,9 @@
     nvml = SimulatedNvml().install(monkeypatch)
     gpu = open_gpu(torch.device("cuda", 0))
 
-`readings` holds what the driver reports, in its own units; `errors` makes a C function fail with an
-NVML code; `calls` counts the calls of each. `install` also gives torch the device's properties.
+`readings` holds what the driver reports, in its own units, or a function that gives it;
+`errors` makes a C function fail with an NVML code; `calls` counts the calls of each. `install` also
+gives torch the device's properties.
 """
 
 import ctypes
@@ -57,6 +58,8 @@ class SimulatedNvml:
         self.readings_by_handle = {}
         """For a board whose readings differ from `readings`."""
         self.slice_free_bytes = 9 * 2**30
+        self.processes = {4242: 50}
+        """Each process with a context, by an ID that is not ours, and its utilisation."""
         self.errors = {}
         self.calls = Counter()
 
@@ -97,16 +100,33 @@ class SimulatedNvml:
             arguments[0].value = next(k for k, v in self.handles.items() if v == device).encode()
         elif name == "DeviceHandleFromMigDeviceHandle":
             _point(arguments[0], _BOARD)
+        elif name.startswith("ComputeRunningProcesses"):
+            return _fill(arguments[1], arguments[0], [{"pid": pid} for pid in self.processes])
+        elif name == "ProcessUtilization":
+            busy = [{"pid": pid, "smUtil": used} for pid, used in self.processes.items() if used]
+            return _fill(*arguments[:2], busy) if busy else pynvml.NVML_ERROR_NOT_FOUND
         elif device == _SLICE:
             arguments[0]._obj.free = self.slice_free_bytes
         else:
             selected = isinstance(arguments[0], ctypes.c_uint)
             readings = self.readings | self.readings_by_handle.get(device, {})
             reading = readings[(name, arguments[0].value) if selected else name]
+            reading = reading() if callable(reading) else reading
             fields = reading if isinstance(reading, dict) else {"value": reading}
             for field, value in fields.items():
                 setattr(arguments[selected]._obj, field, value)
         return None
+
+
+def _fill(array, count_reference, records):
+    """A first call without an array asks for the count."""
+    count_reference._obj.value = len(records)
+    if array is None:
+        return pynvml.NVML_ERROR_INSUFFICIENT_SIZE if records else None
+    for entry, fields in zip(array, records, strict=False):
+        for field, value in fields.items():
+            setattr(entry, field, value)
+    return None
 
 
 def _point(handle_reference, device):

@@ -61,6 +61,12 @@ _ADVICE = {
     "sync in non_blocking": {
         _ANY: 'accelerator_config={{"non_blocking": True}} with dataloader_pin_memory=True'
     },
+    "sync in include_num_input_tokens_seen": {
+        _ANY: "include_num_input_tokens_seen=False, since stepmeter counts the tokens"
+    },
+    "sync in attention_mask": {_ANY: "a 4-D attention_mask, which transformers does not inspect"},
+    "sync in GradScaler": {_ANY: "bf16 in place of fp16, or AdamW(..., fused=True)"},
+    "sync in prog_bar": {_ANY: "self.log(..., prog_bar=False); the bar shows the loss anyway"},
     "sync in log_every_n_steps": {_ANY: "a higher Trainer(log_every_n_steps=...)"},
     "precision": {
         "lightning": 'Trainer(precision="bf16-mixed"), or '

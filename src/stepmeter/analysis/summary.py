@@ -5,7 +5,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from stepmeter.analysis.gpu_idle import empty_parts
 from stepmeter.analysis.verdict import verdict
+from stepmeter.records.gpu_idle import GpuIdle
 from stepmeter.records.totals import Totals
 from stepmeter.records.types import PARTS, PASSES
 
@@ -130,11 +132,10 @@ def _ledger(totals: Totals) -> dict[str, Any]:
 
 
 def _hardware(totals: Totals) -> dict[str, Any]:
-    steady, joules, units = totals.pace.steady, totals.energy_joules, totals.energy_units
-    # Taking the warm-up away can leave a rounding error where there should be nothing.
-    rated = steady if steady.rated > 1e-6 else totals.pace.total
+    joules, units = totals.energy_joules, totals.energy_units
     return {
-        "mfu": rated.ideal / rated.rated if rated.rated else None,
+        "mfu": totals.pace.mfu,
+        "gpu_idle": totals.gpu_idle and _idle(totals.gpu_idle),
         "speed_of_light": totals.speed_of_light,
         "memory": totals.memory,
         "energy_joules": joules,
@@ -142,3 +143,9 @@ def _hardware(totals: Totals) -> dict[str, Any]:
         "slow_rank": msgspec.to_builtins(totals.slow_rank),
         "throttling": msgspec.to_builtins(totals.throttling),
     }
+
+
+def _idle(idle: GpuIdle) -> dict[str, Any]:
+    figures: dict[str, Any] = msgspec.to_builtins(idle)
+    del figures["queue"]
+    return figures | {"queue_empty_in": empty_parts(idle)}

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from stepmeter.analysis.gpu_idle import listed
 from stepmeter.analysis.summary import UNFINISHED
 from stepmeter.records.reward import reward_first
 from stepmeter.text import amount, counted, duration, join, milliseconds, number, plural, rate, size
@@ -97,11 +98,30 @@ def _results(summary: _Record) -> _Rows:
 def _speed(summary: _Record) -> _Rows:
     yield "batch", join(_batch_fields(summary))
     if (step_ms := summary["wall_ms_per_step"]) is not None:
-        yield "wall", join([f"{milliseconds(step_ms)} ms/step", *_rates(summary, "wall_rates")])
-    for label, key in (("step ms", "step_ms"), ("GPU ms", "gpu_ms")):
-        yield label, join(f"{n} {milliseconds(v)}" for n, v in (summary.get(key) or {}).items())
-    if (gap := summary["wall_gpu_gap_percent"]) is not None:
-        yield "GPU", join([*_rates(summary, "gpu_rates"), f"wall-GPU gap {gap:.1f}%"])
+        yield "wall", join([f"{milliseconds(step_ms)} ms/step", *_rates(summary)])
+    if times := summary.get("step_ms"):
+        yield "step ms", join(_times(times))
+    if times := summary.get("gpu_ms"):
+        yield "GPU ms", join([*_times(times), "idle time included"])
+    if idle := summary["gpu_idle"]:
+        yield "GPU", join(_idle_fields(idle))
+
+
+def _times(times: _Record) -> list[str]:
+    return [f"{name} {milliseconds(value)}" for name, value in times.items()]
+
+
+def _idle_fields(idle: _Record) -> Iterator[str]:
+    if idle["share"] is None:
+        yield f"idle time unknown: {idle['unknown']}"
+        return
+    yield f"idle {idle['share']:.0%} of the steady steps"
+    if idle["ranks"] > 1:
+        yield f"on rank {idle['rank']}, the most of {idle['ranks']} ranks"
+    if idle["gpus"] > 1:
+        yield f"the mean of {idle['gpus']} GPUs"
+    if parts := idle["queue_empty_in"]:
+        yield f"its queue is empty in {listed(parts)}"
 
 
 def _hardware(summary: _Record) -> _Rows:
@@ -150,6 +170,6 @@ def _batch_fields(summary: _Record) -> Iterator[str]:
             yield f"{1 - units / padded:.0%} padding"
 
 
-def _rates(summary: _Record, key: str) -> list[str | None]:
+def _rates(summary: _Record) -> list[str | None]:
     names = {"samples": "sample", "units": summary["unit"], "source_units": summary["source_unit"]}
-    return [rate(value, names[kind]) for kind, value in summary[key].items()]
+    return [rate(value, names[kind]) for kind, value in summary["wall_rates"].items()]

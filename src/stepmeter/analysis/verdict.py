@@ -8,8 +8,12 @@ from msgspec.structs import replace
 
 from stepmeter.analysis.advice import advice
 from stepmeter.analysis.cost import Cost
+from stepmeter.analysis.gpu_idle import IdleTime
+from stepmeter.analysis.no_finding import LEAST_ONE_OFF_SECONDS, no_finding
+from stepmeter.analysis.precision import precision
 from stepmeter.records.pace import Pace, Times
 from stepmeter.records.totals import PauseTimes, Totals
+from stepmeter.records.types import PASSES
 from stepmeter.text import counted, duration, milliseconds
 
 LEAST_SHARE = 0.15
@@ -19,7 +23,6 @@ LEAST_STEPS = 3
 # Less than these is within what a busy machine does to a short run.
 _LEAST_STALL_SECONDS = 0.25
 _LEAST_PAUSE_SECONDS = 0.5
-_LEAST_ONE_OFF_SECONDS = 1.0
 # What a trainer itself may spend on a micro-batch, which is much of a tiny model's step.
 _FREE_DATA_MS = 1.0
 _FREE_OTHER_MS = 5.0
@@ -28,12 +31,13 @@ _FAIR_PAUSE_SHARE = 0.05
 # RL cannot do without generation, so this much of it, for the time of training, is not avoidable.
 _FAIR_GENERATION_SHARE = 0.5
 _LEAST_LONE_VALIDATION_SHARE = 1 / 3
+_GPU_WORK = ("padding", "precision", "throttling")
 
 
 def verdict(totals: Totals, trainer: str) -> dict[str, Any]:
     """`seconds` is the time that could be saved. Lesser causes are listed under `also`."""
     if totals.pace.usual.steps < LEAST_STEPS:
-        cause = "compute" if totals.steps.amount else "startup"
+        cause = "unknown" if totals.steps.amount else "startup"
         findings = [Cost(cause, 0.0, "too few steps after warm-up to judge", None)]
     else:
         findings = _CostAnalysis(totals, trainer).findings()
@@ -67,27 +71,39 @@ class _CostAnalysis:
             *self._pause("checkpoint", totals.saves, _recurring(totals.saves), "save"),
             *self._lost(),
             *self._hardware(),
+            *precision(totals, self._trainer, self._usual),
         ]
         # Where the passes could not be timed apart, they are in `other`.
         if self._usual.backward > 0:
             found += self._stall("other", _FREE_OTHER_MS, "outside the loader, model and optimizer")
+        found = self._with_gpu_idle_time(found)
         found = [each for each in found if each.seconds >= LEAST_SHARE * self._all_seconds > 0]
-        return sorted(found, key=lambda each: -each.seconds) or [self._no_avoidable_cost()]
+        return sorted(found, key=lambda each: -each.seconds) or [no_finding(totals, self._usual)]
 
-    def _no_avoidable_cost(self) -> Cost:
-        totals = self._totals
-        beside = {name: totals.seconds[name] for name in ("validation", "checkpoint", "lost")}
-        opening = {"startup": totals.seconds["startup"], "warm-up": totals.pace.warmup.step / 1e3}
-        known_seconds = sum((beside | opening).values()) + totals.pace.steady.step / 1e3
-        beside["other"] = totals.wall_seconds - known_seconds
-        one_off = max(beside, key=beside.__getitem__)
-        largest = max(opening, key=opening.__getitem__)
-        evidence = "compute-bound; no avoidable cost stands out"
-        if beside[one_off] >= max(_LEAST_ONE_OFF_SECONDS, totals.pace.steady.step / 1e3):
-            evidence = f"no recurring cost stands out, but {one_off} took longer than the steps"
-        elif opening[largest] > totals.wall_seconds / 2:
-            evidence = f"the steps are compute-bound; {largest} took most of this short run"
-        return Cost("compute", 0.0, evidence, None)
+    def _with_gpu_idle_time(self, found: list[Cost]) -> list[Cost]:
+        """Add the idle time that `found` does not explain, and limit gains that it would absorb."""
+        totals, usual, batches = self._totals, self._usual, self._totals.pace.micro_batches
+        if totals.gpu_idle is None:
+            return found
+        free_ms = {"data": _FREE_DATA_MS * batches, "other": _FREE_OTHER_MS * batches}
+        idle = IdleTime(totals.gpu_idle, self._steps, free_ms | {"generation": 0.0})
+        outliers = totals.pace.steady.compute / 1e3 - usual.compute * self._seconds_per_ms
+        stalls = sum(each.seconds for each in found if each.cause == "stalls")
+        explained = max(outliers, stalls, 0.0)
+        if (
+            (slow := totals.slow_rank)
+            and slow.rank == totals.gpu_idle.rank
+            and slow.phase in PASSES
+        ):
+            explained += slow.late_ms * self._steps / 1e3
+        least = max(LEAST_SHARE * self._all_seconds, _LEAST_STALL_SECONDS)
+        costs = list(idle.costs(self._trainer, explained, least))
+        is_host_bound = any(each.cause == "host" for each in costs)
+        for each in found:
+            if is_host_bound and each.cause in _GPU_WORK:
+                each = each._replace(seconds=min(each.seconds, idle.lead_seconds))
+            costs.append(idle.with_sync(each))
+        return costs
 
     def _stall(self, part: str, free_ms: float, doing: str) -> Iterator[Cost]:
         stall_ms = getattr(self._usual, part) / self._usual.steps
@@ -188,7 +204,7 @@ def _representative_steps(pace: Pace) -> Times:
         delays = [(getattr(times, part) - usual_ms) / 1e3 for times in outliers]
         stalls = [index for index, delay in enumerate(delays) if delay >= _LEAST_STALL_SECONDS]
         outweighs = getattr(steady, part) > steady.compute
-        if len(stalls) > 1 or (outweighs and max(delays, default=0) >= _LEAST_ONE_OFF_SECONDS):
+        if len(stalls) > 1 or (outweighs and max(delays, default=0) >= LEAST_ONE_OFF_SECONDS):
             kept.update(stalls)
     steps = sum((outliers[index] for index in kept), usual)
     # A trainer may generate in only some steps, which are then the slowest and still no outliers.
@@ -200,7 +216,7 @@ def _validating_seconds(totals: Totals) -> float:
     """A lone validation has no others to be measured by, so it counts only when it is large."""
     validations = totals.validations
     steady_seconds = validations.seconds + totals.pace.steady.step / 1e3
-    least = max(_LEAST_ONE_OFF_SECONDS, _LEAST_LONE_VALIDATION_SHARE * steady_seconds)
+    least = max(LEAST_ONE_OFF_SECONDS, _LEAST_LONE_VALIDATION_SHARE * steady_seconds)
     is_large = validations.count == 1 and validations.seconds >= least
     return validations.seconds if is_large else _recurring(validations)
 

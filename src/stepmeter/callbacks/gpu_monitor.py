@@ -1,4 +1,4 @@
-"""Records the model and state of every GPU in use, its energy, and whether it was held back."""
+"""Records each GPU's model, state, energy and idle time, and whether it was throttled."""
 
 import math
 import time
@@ -6,16 +6,20 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from stepmeter.analysis.summary_text import row
+from stepmeter.callbacks.gpu_idle.meter import IdleMeter
 from stepmeter.callbacks.periodic_gather import PeriodicGather
 from stepmeter.checks import check_number
+from stepmeter.engine import device as engine_device
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.guard import WarnOnError
 from stepmeter.engine.run import Run
 from stepmeter.hardware.nvml import Gpu, GpuModel, GpuPoller, GpuState, open_gpu
 from stepmeter.hardware.throttling import ClockLoss
+from stepmeter.hardware.utilization import SHARED, TOO_FEW_STEPS
+from stepmeter.records.gpu_idle import GpuIdle
 from stepmeter.records.totals import Throttling
 from stepmeter.records.types import Ending
 from stepmeter.text import join, size
@@ -33,6 +37,9 @@ _Place = tuple[int, str]
 
 class GpuMonitor(Callback):
     """GPU telemetry through NVML. Without an NVIDIA GPU and its driver it does nothing.
+
+    It also measures the GPU's idle time and finds the lines that wait for the GPU, for the
+    verdicts `host`, `sync` and `compute`.
 
     Args:
         every_seconds: The time between a GPU's records. Beyond 8 GPUs it grows in proportion.
@@ -81,6 +88,9 @@ class _Report(NamedTuple):
     energy_joules: float | None
     slowdown: float
     reason: str
+
+
+_RankReport = tuple[dict[str, _Report], GpuIdle | None]
 
 
 class _Sampler(Callback):
@@ -136,6 +146,11 @@ class _Telemetry(Callback):
         self._unmetered_units = totals.units.amount - totals.energy_units
         self._gather = PeriodicGather(run, "GPU telemetry", self._report, self._receive)
         run.add_callback(self._gather)
+        self._earlier_idle = totals.gpu_idle
+        self._idle_meter = None
+        if samplers and engine_device.queue_of(run.plan.device) is not None:
+            self._idle_meter = IdleMeter(run, [sampler.gpu for sampler in samplers.values()])
+            run.add_callback(self._idle_meter)
 
     def on_train_end(self, ending: Ending) -> None:
         # Before the last gather, which then has the sample that is under way.
@@ -161,11 +176,13 @@ class _Telemetry(Callback):
             self._gathered = time.monotonic()
             self._gather.gather()
 
-    def _report(self) -> dict[str, _Report]:
-        return {device: sampler.report() for device, sampler in self._samplers.items()}
+    def _report(self) -> _RankReport:
+        gpus = {device: sampler.report() for device, sampler in self._samplers.items()}
+        return gpus, self._idle_meter.report() if self._idle_meter else None
 
-    def _receive(self, on_ranks: list[dict[str, _Report] | None]) -> None:
-        reports = _by_place(on_ranks)
+    def _receive(self, on_ranks: list[_RankReport | None]) -> None:
+        self._record_idle([report[1] for report in on_ranks if report and report[1]])
+        reports = _by_place([report and report[0] for report in on_ranks])
         for place, report in reports.items():
             self._log(place, report.states)
         # Ranks that share a GPU read the same counter.
@@ -185,6 +202,19 @@ class _Telemetry(Callback):
         worst = max(held_back, key=lambda each: each.slowdown, default=None)
         is_throttled = worst is not None and worst.slowdown >= _LEAST_SLOWDOWN
         self.run.record_summary(throttling=worst if is_throttled else None)
+
+    def _record_idle(self, on_ranks: list[GpuIdle]) -> None:
+        """The other ranks wait for the idlest one inside NCCL's kernels, which count as busy."""
+        if not on_ranks:
+            return
+        # A rank without a figure may be the idlest.
+        idle = max(on_ranks, key=lambda each: math.inf if each.share is None else each.share)
+        uuids = [model.uuid for model in self._models.values() if model]
+        if len(set(uuids)) < len(uuids):
+            idle = replace(idle, share=None, unknown=SHARED)
+        if idle.unknown == TOO_FEW_STEPS:
+            idle = self._earlier_idle or idle
+        self.run.record_summary(gpu_idle=idle)
 
     def _log(self, place: _Place, states: list[GpuState]) -> None:
         rank, device = place

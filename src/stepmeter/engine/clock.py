@@ -55,3 +55,16 @@ class EventClock(HostClock):
         spans = [(start[0], start[2].elapsed_time(end[2])) for start, end in pairwise(marks)]
         self._pool += [mark[2] for mark in marks[:-1]]
         return spans
+
+
+def leads(marks: Marks, spans: Spans) -> list[float]:
+    """The milliseconds by which the device passed each mark after the host, less the smallest.
+
+    Each step is taken alone, so neither clock drift nor one late reading reaches the next.
+    """
+    found, device_ms, began = [0.0], 0.0, marks[0][1]
+    for (_, milliseconds), mark in zip(spans, marks[1:], strict=True):
+        device_ms += milliseconds
+        found.append(device_ms - (mark[1] - began) * 1e3)
+    least = min(found)
+    return [lead - least for lead in found]

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 
+from stepmeter.engine.clock import leads
 from stepmeter.engine.hooks import Hooks
 from stepmeter.engine.read_back import ReadBack
 from stepmeter.engine.run import Run
@@ -43,6 +44,8 @@ class Delivery:
             sums = arrived[0]
             spans = self._clock.spans(sums.marks)
             step = sums.to_step(spans, repeats, status.peak_flops, self._on_gpu)
+            if self._on_gpu:
+                step.leads_ms = leads(sums.marks, spans)
             if status.excluded_steps:
                 step.excluded = step.step in status.excluded_steps
             if sums.scalars:

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
@@ -18,6 +19,10 @@ Throttle = Literal["power", "thermal", "idle", "other", "none"]
 _THERMAL_BITS = 0x20 | 0x40  # software and hardware thermal slowdown
 _POWER_BITS = 0x4 | 0x80  # software power cap, hardware power brake
 _IDLE_BIT = 0x1
+
+# A desktop's display server takes less.
+_LEAST_BUSY_PERCENT = 3
+_SHARING_SECONDS = 2
 
 _PERMANENT_ERRORS = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
@@ -73,7 +78,8 @@ class Gpu:
 
         self._unsupported: set[tuple[str, tuple[int, ...]]] = set()
         self._handle = self._board = handle
-        if uuid.startswith("MIG-"):
+        self.is_slice = uuid.startswith("MIG-")
+        if self.is_slice:
             self._board = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle)
         self._start_millijoules = self._query("nvmlDeviceGetTotalEnergyConsumption", self._board)
         ecc_modes = self._query("nvmlDeviceGetEccMode", self._board)  # current, pending
@@ -99,6 +105,24 @@ class Gpu:
 
     def default_power_limit_watts(self) -> float | None:
         return _from_milli(self._query("nvmlDeviceGetPowerManagementDefaultLimit", self._board))
+
+    def utilization(self) -> tuple[int, int] | None:
+        """The GPU's and the memory's percentage, as in `GpuState`, without its other queries."""
+        rates = self._query("nvmlDeviceGetUtilizationRates", self._board)
+        return None if rates is None else (rates.gpu, rates.memory)
+
+    def is_shared(self) -> bool:
+        """Whether a second process runs kernels, or has a context and cannot be told to be idle.
+
+        Processes are only counted, since in a container NVML gives the host's process IDs.
+        """
+        contexts = len(self._query("nvmlDeviceGetComputeRunningProcesses", self._board) or ())
+        if contexts == 1:
+            return False
+        since_microseconds = int((time.time() - _SHARING_SECONDS) * 1e6)
+        samples = self._query("nvmlDeviceGetProcessUtilization", self._board, since_microseconds)
+        busy = {each.pid for each in samples or () if each.smUtil >= _LEAST_BUSY_PERCENT} - {0}
+        return (len(busy) or contexts) > 1
 
     def state(self) -> GpuState:
         """A sample. Takes over 40 ms, as NVML samples each PCIe direction for 20."""
@@ -141,7 +165,8 @@ class Gpu:
         self._query("nvmlShutdown")
 
     def _query(self, function: str, *arguments: Any) -> Any:
-        key = (function, arguments[1:])  # less the handle, which does not hash
+        # Less the handle, which does not hash, and a time, which differs at each call.
+        key = (function, () if function.endswith("ProcessUtilization") else arguments[1:])
         if key in self._unsupported or not hasattr(pynvml, function):
             return None
         try:
@@ -179,11 +204,19 @@ def open_gpu(device: "torch.device") -> Gpu | None:
 class GpuPoller:
     """Samples a GPU on one daemon thread: at once, and then every `every_seconds`.
 
-    The newest `capacity` samples wait for `take`; older ones are dropped.
+    A sample is a `GpuState`, or what `read` gives. The newest `capacity` samples wait for `take`;
+    older ones are dropped. The thread is not the run's helper thread, since a driver can hang.
     """
 
-    def __init__(self, gpu: Gpu, every_seconds: float, capacity: int = 1024) -> None:
-        self._samples: deque[GpuState] = deque(maxlen=capacity)
+    def __init__(
+        self,
+        gpu: Gpu,
+        every_seconds: float,
+        capacity: int = 1024,
+        read: Callable[[Gpu], Any] | None = None,
+    ) -> None:
+        self._read = read or (lambda gpu: gpu.state())
+        self._samples: deque[Any] = deque(maxlen=capacity)
         self._stopping = threading.Event()
         self._thread = threading.Thread(
             target=self._poll, args=(gpu, every_seconds), name="stepmeter-gpu", daemon=True
@@ -192,7 +225,7 @@ class GpuPoller:
     def start(self) -> None:
         self._thread.start()
 
-    def take(self) -> list[GpuState]:
+    def take(self) -> list[Any]:
         """The samples since the last call, oldest first. Never waits."""
         return [self._samples.popleft() for _ in range(len(self._samples))]
 
@@ -203,7 +236,7 @@ class GpuPoller:
 
     def _poll(self, gpu: Gpu, every_seconds: float) -> None:
         while True:
-            self._samples.append(gpu.state())
+            self._samples.append(self._read(gpu))
             if self._stopping.wait(every_seconds):
                 return
 

@@ -11,6 +11,8 @@ from stepmeter.hardware import peaks
 from stepmeter.mfu.description import FlopDescription
 from stepmeter.mfu.observer import OperatorObserver
 
+_HALVES: tuple[peaks.MatmulDtype, ...] = ("bf16", "fp16")
+
 
 class PeakThroughput:
     """Gives the run the peak FLOP/s of its devices, in the dtype of its matrix products."""
@@ -74,6 +76,7 @@ class PeakThroughput:
             "peak_flops": peak,
             "peak_source": source if peak else None,
             "ideal_per_second": total / flops if total and flops else None,
+            **self._tensor_cores(dtype),
         }
         run.record_summary(speed_of_light=light)
         run.event("speed_of_light", **light)
@@ -89,6 +92,16 @@ class PeakThroughput:
             self._run.warn(text)
         else:
             self._run.console.print(text, "verbose")
+
+    def _tensor_cores(self, dtype: peaks.MatmulDtype | None) -> dict[str, str | float]:
+        """What products in fp32 leave unused. A given peak does not say which dtype it is of."""
+        if dtype != "fp32" or isinstance(self._given, float):
+            return {}
+        fp32 = peaks.peak_flops(self._device_name, "fp32")
+        for half in _HALVES:
+            if fp32 and (peak := peaks.peak_flops(self._device_name, half)):
+                return {"tensor_core_dtype": half, "tensor_core_speedup": peak / fp32}
+        return {}
 
     def _matmul_dtype(self, description: FlopDescription | None) -> peaks.MatmulDtype | None:
         elements: Counter[torch.dtype] = Counter()

@@ -99,6 +99,13 @@ class Pace(Struct):
         return self.steady - sum(self.left_out, Times())
 
     @property
+    def mfu(self) -> float | None:
+        """Of the steady steps, or of all if none of those has one."""
+        # Taking the warm-up away can leave a rounding error where there should be nothing.
+        rated = steady if (steady := self.steady).rated > 1e-6 else self.total
+        return rated.ideal / rated.rated if rated.rated else None
+
+    @property
     def left_out(self) -> list[Times]:
         return self._slow_steps()[: (self.steady.steps + 2) // 5]
 

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct, field
 
 from stepmeter.records.distribution import Distribution
+from stepmeter.records.gpu_idle import GpuIdle
 from stepmeter.records.improvement import improves, plain_mode
 from stepmeter.records.pace import Pace
 from stepmeter.records.reward import Reward, reward_name
@@ -161,6 +162,7 @@ class Totals(Struct):
     memory: dict[str, Any] | None = None
     slow_rank: SlowRank | None = None
     throttling: Throttling | None = None
+    gpu_idle: GpuIdle | None = None
     energy_joules: float | None = None
     energy_units: float = 0.0
     """The units that were trained on while the energy was measured."""

@@ -64,6 +64,11 @@ class Step(Struct, gc=False):
     """The part of `step_ms` in which an RL trainer generated and scored completions."""
     excluded: bool = False
     """A measurement such as a profile slowed this step, so it is not to be judged by its times."""
+    leads_ms: Sequence[float] = ()
+    """On a GPU, how far the host was ahead at each span's start and at the last one's end.
+
+    They count from the step's smallest lead, since the two clocks have no common origin.
+    """
 
 
 class Evaluation(Struct):

@@ -80,6 +80,7 @@ def _card(name: str, run: StoredRun) -> dict[str, Any]:
     text, rates, loss = render_summary(summary), summary["wall_rates"], summary["loss"]["last"]
     step_ms, mfu = summary["steady"]["step_ms"], summary["mfu"]
     reward = summary["reward"] or {"last": None, "best": None}
+    idle_share = (summary["gpu_idle"] or {}).get("share")
     figures = {
         "last reward": None if reward["last"] is None else number(reward["last"]),
         "best reward": None if reward["best"] is None else number(reward["best"]),
@@ -87,6 +88,7 @@ def _card(name: str, run: StoredRun) -> dict[str, Any]:
         "throughput": rate(rates["units"], summary["unit"]) or rate(rates["samples"], "sample"),
         "steady step": step_ms and f"{milliseconds(step_ms)} ms",
         "MFU": mfu and f"{mfu:.1%}",
+        "GPU idle": None if idle_share is None else f"{idle_share:.0%}",
         "first non-finite step": summary["first_non_finite_step"],
         "resume": (resume := summary["earlier_resume"] or summary["resume"]) and resume["result"],
     }

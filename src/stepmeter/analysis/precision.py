@@ -1,0 +1,29 @@
+"""The verdict `precision`: matrix products in fp32 on a GPU that has tensor cores."""
+
+from collections.abc import Iterator
+
+from stepmeter.analysis.advice import advice
+from stepmeter.analysis.cost import Cost
+from stepmeter.records.pace import Times
+from stepmeter.records.totals import Totals
+
+
+def precision(totals: Totals, trainer: str, usual: Times) -> Iterator[Cost]:
+    """The products take at least their time at the fp32 peak, which is what MFU is a share of."""
+    light = totals.speed_of_light or {}
+    speedup = light.get("tensor_core_speedup")
+    # Above the peak, something that torch does not show has switched TF32 on.
+    if not speedup or not 0 < usual.ideal <= usual.rated:
+        return
+    share, parts = usual.ideal / usual.rated, light["parts"]
+    # Convolutions use TF32 by default. If they are most of the FLOPs, `Mfu` has read their switch.
+    if parts and (convolutions := parts.get("convolution", 0) / sum(parts.values())) <= 0.5:
+        share *= 1 - convolutions
+    dtype = light["tensor_core_dtype"]
+    evidence = (
+        f"matrix products run in fp32 and take at least {share:.0%} of a step; "
+        f"this GPU's tensor cores are {speedup:.2g} times as fast in {dtype}"
+    )
+    seconds = share * (1 - 1 / speedup) * usual.step / usual.steps * totals.pace.steady.steps / 1e3
+    topic = "precision" if dtype == "bf16" else "precision without bf16"
+    yield Cost("precision", seconds, evidence, advice(topic, trainer))

@@ -1,0 +1,57 @@
+"""How long a GPU was idle in the steady steps, and where its queue ran empty."""
+
+from msgspec import Struct, field
+
+from stepmeter.records.types import Part, Step
+
+_NAMES = {part: part.name.lower() for part in Part}
+
+
+class Sync(Struct, frozen=True):
+    """A line at which the host waits for the GPU, `count` times in each step."""
+
+    where: str
+    """`file.py:LINE`: the user's own line if one led to it, or else a library's."""
+    part: str
+    inside: str | None = None
+    """The library's line, if that is not `where`."""
+    setting: str | None = None
+    """The setting behind it, if it is a trainer's or a library's own."""
+    count: int = 1
+
+
+class QueueTimes(Struct):
+    """What the host's lead over the GPU shows, in milliseconds that are added up over steps."""
+
+    steps: int = 0
+    step_ms: float = 0.0
+    peak_lead_ms: float = 0.0
+    backlog_ms: dict[str, float] = {}
+    """By part: the host's time while the GPU was in earlier parts. A sync waits that long."""
+    empty_ms: dict[str, float] = {}
+    """By part: the time for which the GPU kept up with the host, and so may have been idle."""
+
+    def add(self, step: Step) -> None:
+        self.steps += 1
+        self.step_ms += step.step_ms
+        self.peak_lead_ms += max(step.leads_ms)
+        leads = step.leads_ms
+        for (part, gpu_ms), before, after in zip(step.spans, leads, leads[1:], strict=False):
+            name, host_ms = _NAMES[part], gpu_ms + before - after
+            self.backlog_ms[name] = self.backlog_ms.get(name, 0.0) + min(before, host_ms)
+            self.empty_ms[name] = self.empty_ms.get(name, 0.0) + max(gpu_ms - 2 * after, 0.0)
+
+
+class GpuIdle(Struct):
+    """Of the rank whose GPU was idle longest. Without a `share`, `unknown` says why."""
+
+    share: float | None = None
+    unknown: str | None = None
+    sampled_seconds: float = 0.0
+    rank: int = 0
+    ranks: int = 1
+    gpus: int = 1
+    """Those of that rank, over which `share` is the mean."""
+    queue: QueueTimes = field(default_factory=QueueTimes)
+    syncs: list[Sync] | None = None
+    """`None` if they were not looked for."""
