@@ -134,7 +134,7 @@ def _verdict(verdict: _Record) -> _Rows:
         yield "verdict", verdict["evidence"]
         return
     for label, found in [("verdict", verdict), *(("also", each) for each in verdict["also"])]:
-        gain = f"{duration(found['seconds'])} to be won"
+        gain = f"could save {duration(found['seconds'])}"
         yield label, join([f"{found['cause']}: {found['evidence']}", gain])
         yield "", f"try {found['advice']}"
 
