@@ -65,13 +65,13 @@ def test_a_healthy_run_is_compute_bound(name):
         ({"data": 50}, "data", 4.9, "dataloader_num_workers"),
         ({"data": lambda step: 400 * (step % 4 == 0)}, "data", 9.9, "dataloader_num_workers"),
         ({"data": lambda step: 1000 * (step in (26, 51, 76))}, "data", 2.9, "num_workers"),
-        ({"other": lambda step: 1000 * (step in (26, 51, 76))}, "other", 2.5, "logging_steps"),
+        ({"other": lambda step: 1000 * (step in (26, 51, 76))}, "other", 2.5, "monitor.section"),
         ({"data": lambda step: 20_000 * (step == 50)}, "data", 19.9, "num_workers"),
         ({"validations": [8]}, "validation", 7.5, "a smaller eval_dataset"),
         ({"units": 50}, "padding", 3, "group_by_length"),
-        ({"validations": [1] * 10}, "validation", 9.5, "eval_steps=500"),
-        ({"saves": [0.5] * 10}, "checkpoint", 4.5, "save_steps=200"),
-        ({"other": 55}, "other", 5, "logging_steps"),
+        ({"validations": [1] * 10}, "validation", 9, "eval_steps=100"),
+        ({"saves": [0.5] * 10}, "checkpoint", 4.5, "save_steps=100"),
+        ({"other": 55}, "other", 5, "monitor.section"),
     ],
 )
 def test_each_cost_has_its_gain_and_setting(settings, cause, seconds, setting):
@@ -100,7 +100,8 @@ def test_lost_work_asks_for_more_saves():
     totals = run_of()
     totals.seconds["lost"], totals.attempts = 8.0, 3
     found = verdict(totals, "transformers")
-    assert (found["cause"], found["seconds"]) == ("lost", 8)
+    assert (found["cause"], found["seconds"]) == ("lost", approx(7.2, abs=0.1))
+    assert "save_steps=9," in found["advice"]
     assert "2 restarts" in found["evidence"]
 
 

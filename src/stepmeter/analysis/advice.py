@@ -1,11 +1,45 @@
-"""What to try against each cost, in each trainer's own words."""
+"""What to try against each cost, in each trainer's own words.
+
+Choices are joined by ", or ". The verdict's seconds are those of the first.
+"""
+
+from collections.abc import Mapping
 
 _ANY = ""
+_FREQUENT_LOGGING_STEPS = 50
 _ADVICE = {
     "data": {
-        "transformers": "dataloader_num_workers={workers}, or less work for each sample",
-        _ANY: "DataLoader(num_workers={workers}, persistent_workers=True), or less work for each "
+        "transformers": "dataloader_num_workers={workers}{persistent}, or less work for each "
         "sample",
+        _ANY: "DataLoader(num_workers={workers}{persistent}), or less work for each sample",
+    },
+    "persistent workers": {
+        "transformers": "dataloader_persistent_workers=True",
+        _ANY: "persistent_workers=True",
+    },
+    "data at each epoch": {
+        "transformers": "dataloader_persistent_workers=True, since the wait is at each epoch's "
+        "start",
+        _ANY: "DataLoader(persistent_workers=True), since the wait is at each epoch's start",
+    },
+    "data in a stream": {
+        "transformers": "splitting the samples between workers by get_worker_info(), and only "
+        "then dataloader_num_workers={workers}{persistent}",
+        _ANY: "splitting the samples between workers by get_worker_info(), and only then "
+        "DataLoader(num_workers={workers}{persistent})",
+    },
+    "data in few shards": {
+        "transformers": "a dataset of {workers} shards or more, with "
+        "dataloader_num_workers={workers}{persistent}",
+        _ANY: "a dataset of {workers} shards or more, with "
+        "DataLoader(num_workers={workers}{persistent})",
+    },
+    "data beyond workers": {
+        _ANY: "less work for each sample, such as preprocessing the data once; more loader "
+        "workers would save little here"
+    },
+    "data without a loader": {
+        _ANY: "less work for each batch, or a DataLoader whose workers load ahead"
     },
     "padding": {
         "transformers": 'train_sampling_strategy="group_by_length" and a collator that pads to '
@@ -13,36 +47,52 @@ _ADVICE = {
         _ANY: "a batch_sampler that groups by length and a collate_fn that pads to the longest "
         "sample, or packing",
     },
-    "generation": {
-        _ANY: "fewer or shorter completions, training on each several times, or faster reward "
-        "functions"
+    "padding in a stream": {
+        _ANY: "sorting buffers of the stream by length and padding to each batch's longest "
+        "sample, or packing"
     },
+    "generation": {_ANY: "completions of half the length, or half as many completions"},
     "scoring": {_ANY: "faster reward functions (batch, cache or parallelize them)"},
     "validation": {
-        "lightning": "Trainer(val_check_interval={batches}, check_val_every_n_epoch=None), or "
-        "limit_val_batches",
+        "lightning": "Trainer(val_check_interval={batches}, check_val_every_n_epoch=None), or a "
+        "lower limit_val_batches",
         "transformers": 'eval_strategy="steps" with eval_steps={steps}, or a smaller eval_dataset',
         _ANY: "sm.Validation(..., every_steps={steps}), or fewer validation samples",
     },
+    "validation by epochs": {
+        _ANY: "Trainer(check_val_every_n_epoch={epochs}, val_check_interval=1.0), or a lower "
+        "limit_val_batches"
+    },
+    "validation size": {
+        "lightning": "validating on {percent}% of the samples, such as with limit_val_batches",
+        "transformers": "a smaller eval_dataset, with {percent}% of the samples",
+        _ANY: "validating on {percent}% of the samples",
+    },
     "checkpoint": {
-        "lightning": "ModelCheckpoint(every_n_train_steps={steps}), or asynchronous saves with "
-        "sm.Checkpoint",
-        "transformers": 'save_strategy="steps" with save_steps={steps}, or asynchronous saves '
-        "with sm.Checkpoint",
-        _ANY: "sm.Checkpoint(every_steps={steps}), or a faster disk",
+        "lightning": "ModelCheckpoint(every_n_train_steps={steps}) with no other interval, or "
+        "sm.Checkpoint(every_steps={steps}) in its place, which saves in the background",
+        "transformers": 'save_strategy="steps" with save_steps={steps}, or adding sm.Checkpoint(), '
+        "which saves in the background",
+        _ANY: "sm.Checkpoint(every_steps={steps}) with no other interval, or a faster disk",
     },
     "lost": {
-        "lightning": "a lower ModelCheckpoint(every_n_train_steps=...), or "
-        "sm.Checkpoint(every_seconds=...)",
-        "transformers": "a lower save_steps, or sm.Checkpoint(every_seconds=...)",
-        _ANY: "saving more often, with sm.Checkpoint(every_seconds=...)",
+        "lightning": "ModelCheckpoint(every_n_train_steps={steps}) with no other interval, or "
+        "sm.Checkpoint(every_steps={steps}) in its place",
+        "transformers": 'save_strategy="steps" with save_steps={steps}, or '
+        "sm.Checkpoint(every_steps={steps})",
+        _ANY: "sm.Checkpoint(every_steps={steps})",
+    },
+    "lost between slow saves": {
+        _ANY: "ending the job with SIGTERM, on which sm.Checkpoint() saves; more of these slow "
+        "saves would cost about as much as they save"
     },
     "other": {
-        "lightning": 'Trainer(profiler="simple") to find the slow hook, or a higher '
-        "log_every_n_steps",
-        "transformers": "a higher logging_steps; time your callbacks with monitor.section(name)",
+        "lightning": "timing your callbacks and hooks with monitor.section(name), or "
+        'Trainer(profiler="simple") to find the slow one',
+        "transformers": "timing your callbacks with monitor.section(name) to find the slow one",
         _ANY: "timing the rest of the loop and your callbacks with loop.section(name)",
     },
+    "other in a section": {_ANY: 'running section "{section}" less often, or less work in it'},
     "host": {
         "lightning": "a larger DataLoader(batch_size=...), torch.compile(model), CUDA graphs with "
         'torch.compile(model, mode="reduce-overhead"), or AdamW(..., fused=True)',
@@ -85,6 +135,12 @@ _ADVICE = {
 }
 
 
-def advice(topic: str, trainer: str, **values: object) -> str:
-    settings = _ADVICE[topic]
-    return settings.get(trainer, settings[_ANY]).format(**values)
+def advice(topic: str, trainer: str, own: Mapping[str, str] | None = None, **values: object) -> str:
+    """`own` holds the texts that the adapter has chosen for this launch, by their topics."""
+    usual = _ADVICE[topic].get(trainer, _ADVICE[topic][_ANY])
+    return (own or {}).get(topic, usual).format(**values)
+
+
+def less_logging(every_steps: float) -> int | None:
+    """A longer interval, if logging is frequent enough to be a likely cost."""
+    return _FREQUENT_LOGGING_STEPS if 0 < every_steps <= _FREQUENT_LOGGING_STEPS / 2 else None

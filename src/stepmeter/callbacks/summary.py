@@ -1,12 +1,11 @@
 """Prints each validation and the run's summary, and keeps `summary.json` up to date."""
 
 import time
-from collections.abc import Mapping
-from typing import Any
 
 from stepmeter.analysis.stored import summary_file
 from stepmeter.analysis.summary import RunState, summarize
 from stepmeter.analysis.summary_text import render_summary
+from stepmeter.callbacks.summary_setup import record_setup
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.guard import WarnOnError
 from stepmeter.engine.run import Run
@@ -42,6 +41,9 @@ class Summary(Callback):
         self._validation_began: float | None = None
         self._writing = WarnOnError(run, f"writing {layout.SUMMARY}")
         self._printing = WarnOnError(run, "printing the summary")
+        if run.rank == 0:
+            with WarnOnError(run, "reading the training loader's settings"):
+                record_setup(run)
         self._write(self._state(startup=time.perf_counter() - run.plan.began))
 
     def on_refresh(self) -> None:
@@ -67,10 +69,6 @@ class Summary(Callback):
         with self._printing:
             self.run.console.print(join(fields), "quiet")
         self.on_refresh()
-
-    def on_event(self, event: Mapping[str, Any]) -> None:
-        if event["kind"] == "dataset" and event["split"].startswith("train"):
-            self.run.record_summary(loader_workers=event["workers"])
 
     def on_train_end(self, ending: Ending) -> None:
         run = self.run

@@ -9,10 +9,12 @@ from torch.optim import Optimizer
 
 from stepmeter.checkpoint.callback import find_checkpoint_callback
 from stepmeter.engine.engine import Engine
+from stepmeter.engine.guard import WarnOnError
 from stepmeter.engine.patches import Patches
 from stepmeter.engine.run import Replay, TakeMetrics
 from stepmeter.lightning import _internals
 from stepmeter.lightning._internals import Hook, Loop
+from stepmeter.lightning.advice import advice_for
 from stepmeter.lightning.logged import LoggedValues, validation_metrics
 from stepmeter.lightning.loggers import LoggerFeed
 from stepmeter.lightning.plan import Preview, describe, make_plan, scheduler_name
@@ -75,6 +77,9 @@ class Fit:
         with self._signals.held(self.engine.run) if self._signals else nullcontext():
             monitor.begin_run(self.engine)
             self._hook()
+        with WarnOnError(self.engine.run, "choosing the verdict's advice"):
+            advice = advice_for(trainer, self._pl, has_checkpoint=self.state is not None)
+            self.engine.run.record_summary(advice=advice)
 
     def release(self) -> None:
         self._unhook()

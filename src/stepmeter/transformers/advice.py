@@ -1,45 +1,95 @@
 """The verdict's advice where it depends on the trainer's subclass, release and dataset."""
 
+import importlib.util
 from collections.abc import Mapping
 from typing import Any
 
-from stepmeter.engine.counting import length_of
+from torch.utils.data import IterableDataset
+
+from stepmeter.analysis.advice import advice, less_logging
 
 _COMPLETION_LIMITS = ("max_completion_length", "max_new_tokens")
+_SHARED_INTERVAL = (
+    'eval_strategy="steps", eval_steps={shared_steps}, save_strategy="steps" and '
+    "save_steps={shared_steps}, which load_best_model_at_end needs to match"
+)
+_PADDING_TO_THE_LONGEST = "a collator that pads to the longest sample"
 
 
-def advice_for(trainer: Any) -> dict[str, str]:
-    """By the verdict's topics. It names only settings that this trainer has and accepts."""
+def advice_for(trainer: Any, has_checkpoint: bool) -> dict[str, str]:
+    """By the verdict's topics. It names only settings that this trainer has and accepts.
+
+    An empty text says that the usual advice would not work.
+    """
     args = trainer.args
+    found = {**_for_rl(trainer), **_for_intervals(args, has_checkpoint)}
+    if "padding" not in found and (choices := _against_padding(trainer)):
+        found["padding"] = choices
+    if args.logging_strategy == "steps" and (steps := less_logging(trainer.state.logging_steps)):
+        found["other"] = [f"logging_steps={steps}", advice("other", "transformers")]
+    return {topic: ", or ".join(choices) for topic, choices in found.items()}
+
+
+def _for_rl(trainer: Any) -> dict[str, list[str]]:
+    args, found = trainer.args, {}
+    shorter = _shorter_completions(args)
     reuse = [f"num_iterations={2 * args.num_iterations}"] if _has(args, "num_iterations") else []
-    vllm = getattr(args, "use_vllm", None) is False and args.device.type != "cpu"
-    sampling = ["use_vllm=True"] * vllm + _shorter_completions(args) + reuse
-    rewards = ["faster reward functions"] * hasattr(trainer, "reward_funcs")
-    found = {
-        "padding": _against_padding(trainer),
-        "generation": sampling and [*sampling, *rewards],
-        "scoring": reuse and ["faster reward functions (batch, cache or parallelize them)", *reuse],
-    }
-    return {topic: ", or ".join(choices) for topic, choices in found.items() if choices}
+    if sampling := shorter + reuse + _vllm(args):
+        rewards = ["faster reward functions"] * hasattr(trainer, "reward_funcs")
+        found["generation"] = sampling + rewards
+    if reuse:
+        found["scoring"] = [advice("scoring", "transformers"), *reuse]
+    if hasattr(args, "use_vllm") or hasattr(args, "num_generations"):
+        # The padding can be in the prompts or in the completions.
+        equal = " and ".join(["prompts of more equal length", *shorter])
+        found["padding"] = found["padding in a stream"] = [equal]
+    if hasattr(args, "num_generations") and isinstance(trainer.train_dataset, IterableDataset):
+        # These trainers read a stream without workers, to keep each prompt's repeats together.
+        found |= {topic: [] for topic in ("data", "data in a stream", "data in few shards")}
+    return found
+
+
+def _vllm(args: Any) -> list[str]:
+    if getattr(args, "use_vllm", None) is not False or args.device.type == "cpu":
+        return []
+    # The other mode needs a server on GPUs of its own.
+    setting = "use_vllm=True" + ' with vllm_mode="colocate"' * hasattr(args, "vllm_mode")
+    return [setting if importlib.util.find_spec("vllm") else f"installing vllm and {setting}"]
+
+
+def _for_intervals(args: Any, has_checkpoint: bool) -> dict[str, list[str]]:
+    """Beside a `Checkpoint`, the Trainer's own settings still call for saves."""
+    found = {}
+    trainers_own = 'save_strategy="steps" with save_steps={steps}'
+    if args.load_best_model_at_end:
+        trainers_own = _SHARED_INTERVAL
+        found["checkpoint"] = [trainers_own]
+        found["lost"] = ["sm.Checkpoint(every_steps={steps})"]
+        if args.save_strategy != "best":
+            found["validation"] = [trainers_own, "a smaller eval_dataset"]
+    if has_checkpoint and args.save_strategy != "no":
+        steps = "{shared_steps}" if args.load_best_model_at_end else "{steps}"
+        found["checkpoint"] = [f"sm.Checkpoint(every_steps={steps}) and {trainers_own}"]
+    return found
 
 
 def _against_padding(trainer: Any) -> list[str]:
     """Nothing where the usual advice holds."""
-    args, data = trainer.args, trainer.train_dataset
-    if hasattr(args, "use_vllm") or hasattr(args, "num_generations"):
-        return [*_shorter_completions(args), "prompts of more equal length"]
-    if length_of(data) is None:
-        return [
-            "a collator that pads to the longest sample of a stream sorted in buffers",
-            "packing",
-        ]
-    has_strategies = hasattr(args, "train_sampling_strategy")
-    if _can_group_by_length(trainer):
-        older = ["group_by_length=True and a collator that pads to the longest sample", "packing"]
-        return [] if has_strategies else older
+    args = trainer.args
+    strategy = getattr(args, "train_sampling_strategy", None)
+    if strategy == "group_by_length" or getattr(args, "group_by_length", False):
+        return [_PADDING_TO_THE_LONGEST, "packing"]
+    if (can_group := _can_group_by_length(trainer)) is not False:
+        if strategy and can_group:
+            return []
+        setting = (
+            'train_sampling_strategy="group_by_length"' if strategy else "group_by_length=True"
+        )
+        condition = "" if can_group else ", if the dataset's samples are tokenized"
+        return [f"{setting} and {_PADDING_TO_THE_LONGEST}{condition}", "packing"]
     choices = []
     # KTO reads in sequence by default, but shuffles the dataset first.
-    if has_strategies and args.train_sampling_strategy != "sequential":
+    if strategy and strategy != "sequential":
         choices.append(
             'train_sampling_strategy="sequential" on a train_dataset that you have ordered into '
             "batches of similar length"
@@ -53,17 +103,18 @@ def _against_padding(trainer: Any) -> list[str]:
     return [*choices, "a lower max_length" if hasattr(args, "max_length") else "shorter samples"]
 
 
-def _can_group_by_length(trainer: Any) -> bool:
+def _can_group_by_length(trainer: Any) -> bool | None:
     """The sampler measures the model's main input, which a dataset of pairs does not have.
 
-    No sample is fetched from a dataset's own code, which could draw random numbers.
+    No sample is fetched from a dataset's own code, which could draw random numbers, so the
+    answer can be `None`.
     """
     data = trainer.train_dataset
     columns = data[0] if type(data) is list and data else getattr(data, "column_names", None)
     names = getattr(trainer.processing_class, "model_input_names", None) or ["input_ids"]
-    return columns is None or (
-        isinstance(columns, Mapping | list) and names[0] in map(str, columns)
-    )
+    if columns is None:
+        return None
+    return isinstance(columns, Mapping | list) and names[0] in map(str, columns)
 
 
 def _shorter_completions(args: Any) -> list[str]:

@@ -85,7 +85,7 @@ class Training:
             self.engine.status.trainer_has_logged = False
         monitor.begin_run(self.engine)
         with WarnOnError(self.engine.run, "choosing the verdict's advice"):
-            self.engine.run.record_summary(advice=advice_for(trainer))
+            self.engine.run.record_summary(advice=advice_for(trainer, saves))
         if not saves and not self.engine.is_over:
             warn_if_lost(trainer, self.engine.run)
         guard_later_pushes(self.engine.run, trainer.args.output_dir)

@@ -53,16 +53,21 @@ def git_commit() -> str | None:
 
 def datasets(loaders: Any, split: str = "") -> Iterator[dict[str, Any]]:
     """A record for each loader or dataset in a nest of them. No sample is read."""
+    return ({"split": name, **_describe(each)} for name, each in sources(loaders, split))
+
+
+def sources(loaders: Any, split: str = "") -> Iterator[tuple[str, Any]]:
+    """Each loader or dataset in a nest of them, with its name."""
     if type(loaders) is dict:
         nested = list(loaders.items())
     elif isinstance(loaders, list | tuple) and all(isinstance(x, DataLoader) for x in loaders):
         nested = list(enumerate(loaders))
     else:
         if loaders is not None:
-            yield {"split": split, **_describe(loaders)}
+            yield split, loaders
         return
     for name, each in nested:
-        yield from datasets(each, f"{split}/{name}" if split else name)
+        yield from sources(each, f"{split}/{name}" if split else name)
 
 
 def _describe(source: Any) -> dict[str, Any]:
