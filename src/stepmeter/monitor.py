@@ -30,10 +30,11 @@ from stepmeter.engine.console import VERBOSITIES, Console, Verbosity
 from stepmeter.engine.counting import Counting
 from stepmeter.engine.engine import Engine
 from stepmeter.engine.plan import Plan
+from stepmeter.engine.run import Run
+from stepmeter.engine.sections import SectionTimer
 from stepmeter.logging import current_rank
 from stepmeter.mfu.callback import Mfu
 from stepmeter.store.directory import local_path
-from stepmeter.text import duration
 
 DEFAULTS: tuple[type[Callback], ...] = (
     RunLog,
@@ -118,7 +119,7 @@ class BaseMonitor:
         self.engine: Engine | None = None
         """The engine of the run in progress."""
         self._early_events: deque[tuple[str, dict[str, Any]]] = deque(maxlen=_MOST_EARLY_EVENTS)
-        self._sections: list[str] = []
+        self._sections = SectionTimer()
         self.given: GivenSettings | None = None
         """From the adapter, before it lets a checkpoint be loaded into the optimizers."""
 
@@ -138,17 +139,24 @@ class BaseMonitor:
 
     @contextlib.contextmanager
     def section(self, name: str) -> Iterator[None]:
-        """Time a block on the host's clock, for the console and the event log. Sections nest."""
-        self._sections.append(str(name))
-        path = list(self._sections)
-        began = time.perf_counter()
+        """Time a block on the host's clock, for the summary and the verdict. Sections nest.
+
+        The first calls also go to the console and the event log. In a `DataLoader`'s worker
+        this does nothing.
+        """
+        if torch.utils.data.get_worker_info() is not None:
+            yield
+            return
+        entered = self._sections.enter(str(name), self._current_run)
         try:
             yield
         finally:
-            seconds = time.perf_counter() - began
-            self._sections.pop()
-            line = f"{' > '.join(path)}: {duration(seconds)}"
-            self._note(line, "section", name=path[-1], within=path[:-1], seconds=seconds)
+            if report := self._sections.exit(*entered, self._current_run):
+                self._note(report.line, "section", **report.fields)
+
+    @property
+    def _current_run(self) -> Run | None:
+        return None if (engine := self.engine) is None else engine.run
 
     @property
     def has_bar(self) -> bool:
@@ -182,6 +190,7 @@ class BaseMonitor:
         except BaseException as error:
             self.end_run(error)
             raise
+        self._sections.begin_run(engine.run)
         while self._early_events:
             kind, fields = self._early_events.popleft()
             engine.run.event(kind, **fields)

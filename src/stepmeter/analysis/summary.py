@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from stepmeter.analysis.sections import section_figures
 from stepmeter.analysis.verdict import verdict
 from stepmeter.records.totals import Totals
 from stepmeter.records.types import PARTS, PASSES
@@ -40,6 +41,7 @@ def summarize(state: RunState) -> dict[str, Any]:
         **_losses(totals),
         **_step_times(totals),
         **_ledger(totals),
+        "sections": section_figures(totals),
         **_hardware(totals),
         "verdict": verdict(totals, state.trainer),
     }

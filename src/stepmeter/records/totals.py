@@ -11,6 +11,8 @@ from stepmeter.records.distribution import Distribution
 from stepmeter.records.improvement import improves, plain_mode
 from stepmeter.records.pace import Pace
 from stepmeter.records.reward import Reward, reward_name
+from stepmeter.records.sections import Section
+from stepmeter.records.setup import Setup
 from stepmeter.records.types import Evaluation, Step
 
 LEDGER = (
@@ -86,6 +88,13 @@ class PauseTimes(Struct):
         self.seconds += seconds
         self.longest_seconds = max(self.longest_seconds, seconds)
 
+    @property
+    def recurring_seconds(self) -> float:
+        """Their seconds if the longest, which may hold compilation, had been like the others."""
+        if self.count < 2:
+            return 0.0
+        return (self.seconds - self.longest_seconds) * self.count / (self.count - 1)
+
 
 class SlowRank(Struct):
     """The rank that the others wait for, by `late_ms` in each step."""
@@ -155,6 +164,10 @@ class Totals(Struct):
     pace: Pace = field(default_factory=Pace)
 
     loader_workers: int | None = None
+    worker_start_seconds: float = 0.0
+    """The waits for an epoch's first batches, from workers that were started anew."""
+    setup: Setup = field(default_factory=Setup)
+    sections: dict[str, Section] = {}
     advice: dict[str, str] = {}
     """By the verdict's topics, where the usual advice would not work in this launch's trainer."""
     speed_of_light: dict[str, Any] | None = None
