@@ -1,6 +1,5 @@
 """The largest avoidable cost of a run, its evidence, and what to try."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +7,8 @@ from msgspec.structs import replace
 
 from stepmeter.analysis.advice import advice
 from stepmeter.analysis.cost import Cost
+from stepmeter.analysis.remedies import FAIR_PAUSE_SHARE, Remedies
+from stepmeter.analysis.sections import with_section
 from stepmeter.records.pace import Pace, Times
 from stepmeter.records.totals import PauseTimes, Totals
 from stepmeter.text import counted, duration, milliseconds
@@ -24,7 +25,6 @@ _LEAST_ONE_OFF_SECONDS = 1.0
 _FREE_DATA_MS = 1.0
 _FREE_OTHER_MS = 5.0
 _LEAST_PADDING = 0.3
-_FAIR_PAUSE_SHARE = 0.05
 # RL cannot do without generation, so this much of it, for the time of training, is not avoidable.
 _FAIR_GENERATION_SHARE = 0.5
 _LEAST_LONE_VALIDATION_SHARE = 1 / 3
@@ -54,8 +54,9 @@ class _CostAnalysis:
         """Turns milliseconds of the usual steps into seconds of all the steady ones."""
         self._stepping_seconds = usual.step * self._seconds_per_ms
         self._validating_seconds = _validating_seconds(totals)
-        pauses = self._validating_seconds + _recurring(totals.saves)
+        pauses = self._validating_seconds + totals.saves.recurring_seconds
         self._all_seconds = self._stepping_seconds + pauses + totals.seconds["lost"]
+        self._remedies = Remedies(totals, trainer, usual)
 
     def findings(self) -> list[Cost]:
         totals = self._totals
@@ -64,7 +65,7 @@ class _CostAnalysis:
             *self._generation(),
             *self._padding(),
             *self._pause("validation", totals.validations, self._validating_seconds, "validation"),
-            *self._pause("checkpoint", totals.saves, _recurring(totals.saves), "save"),
+            *self._pause("checkpoint", totals.saves, totals.saves.recurring_seconds, "save"),
             *self._lost(),
             *self._hardware(),
         ]
@@ -72,6 +73,7 @@ class _CostAnalysis:
         if self._usual.backward > 0:
             found += self._stall("other", _FREE_OTHER_MS, "outside the loader, model and optimizer")
         found = [each for each in found if each.seconds >= LEAST_SHARE * self._all_seconds > 0]
+        found = [with_section(self._remedies.apply(each), totals) for each in found]
         return sorted(found, key=lambda each: -each.seconds) or [self._no_avoidable_cost()]
 
     def _no_avoidable_cost(self) -> Cost:
@@ -98,8 +100,7 @@ class _CostAnalysis:
             avoidable_ms -= slow.late_ms
         if (seconds := avoidable_ms * self._steps / 1e3) >= _LEAST_STALL_SECONDS:
             evidence = f"{self._of_a_step(stall_ms)} is spent {doing}"
-            workers = max(2 * (self._totals.loader_workers or 0), 4)
-            yield Cost(part, seconds, evidence, advice(part, self._trainer, workers=workers))
+            yield Cost(part, seconds, evidence, None)
 
     def _generation(self) -> Iterator[Cost]:
         totals, usual = self._totals, self._usual
@@ -112,11 +113,7 @@ class _CostAnalysis:
         scoring = min(totals.scoring_seconds / totals.seconds["generation"], 1.0)
         if scoring >= 0.005:
             evidence += f", {scoring:.0%} of that in the reward functions"
-        topic = "scoring" if scoring > 0.5 else "generation"
-        yield Cost("generation", seconds, evidence, self._own_advice(topic))
-
-    def _own_advice(self, topic: str) -> str:
-        return self._totals.advice.get(topic) or advice(topic, self._trainer)
+        yield Cost("generation", seconds, evidence, None)
 
     def _padding(self) -> Iterator[Cost]:
         totals, usual = self._totals, self._usual
@@ -126,32 +123,24 @@ class _CostAnalysis:
             passes_ms = usual.forward + usual.backward if usual.backward > 0 else usual.other
             evidence = f"{share:.0%} of the positions computed are padding"
             seconds = share * passes_ms * self._seconds_per_ms
-            yield Cost("padding", seconds, evidence, self._own_advice("padding"))
+            yield Cost("padding", seconds, evidence, None)
 
     def _pause(self, cause: str, pauses: PauseTimes, recurring: float, noun: str) -> Iterator[Cost]:
-        seconds = recurring - _FAIR_PAUSE_SHARE * self._stepping_seconds
+        seconds = recurring - FAIR_PAUSE_SHARE * self._stepping_seconds
         if seconds < _LEAST_PAUSE_SECONDS or not self._step_ms:
             return
-        fair_steps = _round_up(recurring / pauses.count * 1e3 / _FAIR_PAUSE_SHARE / self._step_ms)
         share = pauses.seconds / self._totals.wall_seconds
         evidence = (
             f"{counted(pauses.count, noun)} took {duration(pauses.seconds)}, {share:.0%} of the run"
         )
-        setting = advice(
-            cause,
-            "stepmeter" if pauses.by_stepmeter else self._trainer,
-            steps=fair_steps,
-            batches=fair_steps * self._totals.pace.micro_batches,
-        )
-        yield Cost(cause, seconds, evidence, setting)
+        yield Cost(cause, seconds, evidence, None)
 
     def _lost(self) -> Iterator[Cost]:
         totals = self._totals
         if (seconds := totals.seconds["lost"]) >= _LEAST_PAUSE_SECONDS:
             restarts = counted(totals.attempts - 1, "restart")
             evidence = f"{restarts} threw away {duration(seconds)} of work"
-            owner = "stepmeter" if totals.saves.by_stepmeter else self._trainer
-            yield Cost("lost", seconds, evidence, advice("lost", owner))
+            yield Cost("lost", seconds, evidence, None)
 
     def _hardware(self) -> Iterator[Cost]:
         slow, throttling = self._totals.slow_rank, self._totals.throttling
@@ -202,17 +191,4 @@ def _validating_seconds(totals: Totals) -> float:
     steady_seconds = validations.seconds + totals.pace.steady.step / 1e3
     least = max(_LEAST_ONE_OFF_SECONDS, _LEAST_LONE_VALIDATION_SHARE * steady_seconds)
     is_large = validations.count == 1 and validations.seconds >= least
-    return validations.seconds if is_large else _recurring(validations)
-
-
-def _recurring(pauses: PauseTimes) -> float:
-    """Their seconds if the longest, which may hold compilation, had been like the others."""
-    if pauses.count < 2:
-        return 0.0
-    return (pauses.seconds - pauses.longest_seconds) * pauses.count / (pauses.count - 1)
-
-
-def _round_up(count: float) -> int:
-    """To 1, 2 or 5 times a power of ten."""
-    power = 10 ** math.floor(math.log10(max(count, 1)))
-    return int(next(power * digit for digit in (1, 2, 5, 10) if power * digit >= count))
+    return validations.seconds if is_large else validations.recurring_seconds
