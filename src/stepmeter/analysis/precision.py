@@ -26,4 +26,4 @@ def precision(totals: Totals, trainer: str, usual: Times) -> Iterator[Cost]:
     )
     seconds = share * (1 - 1 / speedup) * usual.step / usual.steps * totals.pace.steady.steps / 1e3
     topic = "precision" if dtype == "bf16" else "precision without bf16"
-    yield Cost("precision", seconds, evidence, advice(topic, trainer))
+    yield Cost("precision", seconds, evidence, advice(topic, trainer, totals.advice))

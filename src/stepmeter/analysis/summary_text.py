@@ -4,10 +4,21 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from stepmeter.analysis.gpu_idle import listed
+from stepmeter.analysis.sections import sections_text
 from stepmeter.analysis.summary import UNFINISHED
 from stepmeter.records.reward import reward_first
-from stepmeter.text import amount, counted, duration, join, milliseconds, number, plural, rate, size
+from stepmeter.text import (
+    amount,
+    counted,
+    duration,
+    join,
+    listed,
+    milliseconds,
+    number,
+    plural,
+    rate,
+    size,
+)
 
 _Record = Mapping[str, Any]
 _Rows = Iterator[tuple[str, str]]
@@ -21,6 +32,7 @@ _SPARE_MEMORY_PARTS = ("reserve", "other", "free", "pinned", "host")
 
 def render_summary(summary: _Record) -> str:
     rows = [*_results(summary), *_speed(summary), *_hardware(summary), *_time(summary)]
+    rows.append(("sections", sections_text(summary["sections"])))
     rows += _verdict(summary["verdict"])
     return "\n".join([_title(summary), *(row(label, text) for label, text in rows if text)])
 
@@ -154,7 +166,7 @@ def _verdict(verdict: _Record) -> _Rows:
         yield "verdict", verdict["evidence"]
         return
     for label, found in [("verdict", verdict), *(("also", each) for each in verdict["also"])]:
-        gain = f"{duration(found['seconds'])} to be won"
+        gain = f"could save {duration(found['seconds'])}"
         yield label, join([f"{found['cause']}: {found['evidence']}", gain])
         yield "", f"try {found['advice']}"
 

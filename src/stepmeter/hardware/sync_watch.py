@@ -71,9 +71,9 @@ class SyncWatch:
         original()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _synchronize(self, original: Callable[..., Any], *args: Any) -> Any:
+    def _synchronize(self, original: Callable[..., Any], *args: Any) -> None:
+        original(*args)
         self._on_sync(sys._getframe(1))
-        return original(*args)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Some libraries send the filters to their worker processes."""

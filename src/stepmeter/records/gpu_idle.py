@@ -18,6 +18,8 @@ class Sync(Struct, frozen=True):
     setting: str | None = None
     """The setting behind it, if it is a trainer's or a library's own."""
     count: int = 1
+    offset_ms: float = 0.0
+    """From the start of that stretch of the part until the line's first sync returned."""
 
 
 class QueueTimes(Struct):
@@ -40,6 +42,17 @@ class QueueTimes(Struct):
             name, host_ms = _NAMES[part], gpu_ms + before - after
             self.backlog_ms[name] = self.backlog_ms.get(name, 0.0) + min(before, host_ms)
             self.empty_ms[name] = self.empty_ms.get(name, 0.0) + max(gpu_ms - 2 * after, 0.0)
+
+    def mean(self) -> "QueueTimes":
+        """Of one step."""
+        steps = max(self.steps, 1)
+        return QueueTimes(
+            1,
+            self.step_ms / steps,
+            self.peak_lead_ms / steps,
+            {part: ms / steps for part, ms in self.backlog_ms.items()},
+            {part: ms / steps for part, ms in self.empty_ms.items()},
+        )
 
 
 class GpuIdle(Struct):

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 from collections import Counter
 from itertools import takewhile
 from types import FrameType
@@ -33,6 +34,7 @@ class SyncFinder(Callback):
         self._thread = threading.get_ident()
         self._steps_begun = 0
         self._by_step: list[Counter[tuple[str, Stack]]] = []
+        self._offsets_ms: dict[tuple[str, Stack], float] = {}
         self._outer: Stack = ()
 
     def on_step_begin(self, run: Run) -> None:
@@ -58,18 +60,21 @@ class SyncFinder(Callback):
         # On a GPU, autograd runs the backward pass in a thread of its own.
         in_backward = torch._C._current_autograd_node() is not None
         is_training = in_backward or threading.get_ident() == self._thread
-        if is_training and (part := self.run.activity.part) in _PARTS:
-            self._by_step[-1][part, stack_of(frame)] += 1
+        if is_training and (activity := self.run.activity).part in _PARTS:
+            offset_ms = (time.perf_counter() - activity.time) * 1e3
+            place = activity.part, stack_of(frame)
+            self._by_step[-1][place] += 1
+            self._offsets_ms[place] = min(offset_ms, self._offsets_ms.get(place, offset_ms))
 
     def _in_every_step(self) -> list[Sync]:
-        first, second = (self._by_line(stacks) for stacks in self._by_step)
-        common = (first & second).most_common(_MOST_LINES)
-        return [replace(sync, count=count) for sync, count in common]
-
-    def _by_line(self, stacks: Counter[tuple[str, Stack]]) -> Counter[Sync]:
-        lines: Counter[Sync] = Counter()
-        for (part, stack), count in stacks.items():
-            # A line that stood still since the step began, such as `trainer.fit`, is no cause.
+        first, second = Counter[Sync](), Counter[Sync]()
+        offsets_ms: dict[Sync, float] = {}
+        for place, offset_ms in sorted(self._offsets_ms.items(), key=lambda item: item[1]):
+            part, stack = place
+            # A line that has stood still since the step began, such as `trainer.fit`, is no cause.
             inner = tuple(takewhile(lambda line: line not in self._outer, stack))
-            lines[sync_at(inner or stack[:1], part)] += count
-        return lines
+            offsets_ms.setdefault(sync := sync_at(inner or stack[:1], part), offset_ms)
+            first[sync] += self._by_step[0][place]
+            second[sync] += self._by_step[1][place]
+        common = (first & second).most_common(_MOST_LINES)
+        return [replace(sync, count=count, offset_ms=offsets_ms[sync]) for sync, count in common]
