@@ -82,7 +82,7 @@ class SimulatedGpu(SimulatedQueue):
         monkeypatch.setattr(OnGpu, "gpu", self)
         return self
 
-    def launch(self, host_ms, gpu_ms, kernels=20):
+    def launch(self, host_ms, gpu_ms, kernels=8):
         """The host takes `host_ms` to launch equal kernels that run for `gpu_ms` in all."""
         for _ in range(kernels):
             if len(self._ends) > _QUEUE_LENGTH:

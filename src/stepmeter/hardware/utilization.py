@@ -18,6 +18,7 @@ SHARED = "another process uses the GPU"
 _SHORTEST_PERIOD, _LONGEST_PERIOD = 0.2, 1.0
 _SAMPLES_PER_SHARING_CHECK = 10
 _MOST_SHARED_SAMPLES = 0.1
+_SATURATED_PERCENT = 95
 _LEAST_SAMPLES = 5
 # A part of a step can be far busier than the whole.
 _LEAST_STEPS = 3
@@ -55,7 +56,7 @@ class Utilization:
         self._waiting: deque[Sample] = deque(maxlen=MOST_WAITING_SAMPLES)
         self._latest: Sample | None = None
         self._changed = -math.inf
-        self._period = _LONGEST_PERIOD
+        self._period = math.inf
         self._samples = self._shared = self._busy = 0
 
     @property
@@ -73,10 +74,10 @@ class Utilization:
 
     def count(self, steady_since: float, until: float) -> None:
         """Settle the samples up to `until`. Both are Unix times."""
-        # The period that a sample shows may have ended a whole period earlier.
-        first = steady_since + 2 * self._period
         while self._waiting and self._waiting[0].time <= until:
-            if (sample := self._waiting.popleft()).time >= first:
+            sample = self._waiting.popleft()
+            # The period that a sample shows may have ended a whole period earlier.
+            if sample.time >= steady_since + 2 * self._period_of(sample):
                 self._samples += 1
                 self._shared += sample.is_shared
                 self._busy += sample.busy
@@ -94,3 +95,8 @@ class Utilization:
 
     def idle_share(self) -> float:
         return 1 - min(self._busy / self._samples, 100) / 100
+
+    def _period_of(self, sample: Sample) -> float:
+        """A GPU that has been saturated all along shows no period, and no stale reading either."""
+        is_constant = self._period > 2 * _LONGEST_PERIOD and sample.busy >= _SATURATED_PERCENT
+        return _SHORTEST_PERIOD if is_constant else min(self._period, _LONGEST_PERIOD)
