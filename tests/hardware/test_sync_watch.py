@@ -8,7 +8,8 @@ import warnings
 import pytest
 import torch
 
-from stepmeter.callbacks.gpu_idle.sync_lines import Line, stack_of, sync_at
+from stepmeter.callbacks.gpu_idle.sync_lines import sync_at
+from stepmeter.callbacks.stacks import Line, stack_of
 from stepmeter.hardware import sync_watch
 from stepmeter.hardware.sync_watch import SyncWatch
 from support.launch_queue import SimulatedGpu

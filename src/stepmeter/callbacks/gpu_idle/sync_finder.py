@@ -10,7 +10,8 @@ from types import FrameType
 import torch
 from msgspec.structs import replace
 
-from stepmeter.callbacks.gpu_idle.sync_lines import Stack, stack_of, sync_at
+from stepmeter.callbacks.gpu_idle.sync_lines import sync_at
+from stepmeter.callbacks.stacks import Stack, stack_of
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.run import Run
 from stepmeter.hardware.sync_watch import SyncWatch

@@ -1,12 +1,8 @@
 """Names a sync by the user's own line, or by the setting of the library that makes it."""
 
 import linecache
-import sysconfig
-import traceback
-from pathlib import Path
-from types import FrameType
-from typing import NamedTuple
 
+from stepmeter.callbacks.stacks import Line, Stack
 from stepmeter.records.gpu_idle import Sync
 
 # The end of a module's name, a word near the line, and the setting that removes the sync.
@@ -21,37 +17,17 @@ _SETTINGS = (
     ("torch.amp.grad_scaler", "found_inf", "GradScaler"),
 )
 _LINES_ABOVE, _LINES_BELOW = 3, 2
-_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
-
-
-class Line(NamedTuple):
-    """One frame of a stack."""
-
-    module: str
-    file: str
-    number: int
-
-
-Stack = tuple[Line, ...]
-"""The innermost line first."""
-
-
-def stack_of(frame: FrameType) -> Stack:
-    return tuple(
-        Line(str(each.f_globals.get("__name__")), each.f_code.co_filename, number or 0)
-        for each, number in traceback.walk_stack(frame)
-    )
 
 
 def sync_at(stack: Stack, part: str) -> Sync:
-    users = next((place for place, line in enumerate(stack) if _is_users(line)), len(stack))
+    users = next((place for place, line in enumerate(stack) if line.is_users), len(stack))
     libraries = stack[:users]
     setting = next(filter(None, map(_setting_at, libraries)), None)
     # Torch's own frames only carry out the operation.
     inside = next((line for line in libraries if not _is_ours_or_torchs(line)), None)
     if users == len(stack):
-        return Sync(_text(inside or stack[-1]), part, None, setting)
-    return Sync(_text(stack[users]), part, inside and _text(inside), setting)
+        return Sync(str(inside or stack[-1]), part, None, setting)
+    return Sync(str(stack[users]), part, inside and str(inside), setting)
 
 
 def _setting_at(line: Line) -> str | None:
@@ -65,18 +41,4 @@ def _setting_at(line: Line) -> str | None:
 
 
 def _is_ours_or_torchs(line: Line) -> bool:
-    return line.module.partition(".")[0] in ("stepmeter", "torch")
-
-
-def _is_users(line: Line) -> bool:
-    return not (
-        _is_ours_or_torchs(line)
-        or _PACKAGE_FOLDERS.intersection(Path(line.file).parts)
-        or line.file.startswith((sysconfig.get_path("stdlib"), "<frozen"))
-    )
-
-
-def _text(line: Line) -> str:
-    name = Path(line.file).name
-    package = line.module.partition(".")[0]
-    return f"{name}:{line.number}" if _is_users(line) else f"{package}/{name}:{line.number}"
+    return line.package in ("stepmeter", "torch")
