@@ -17,22 +17,22 @@ def free_host_bytes(root: Path = Path("/")) -> int:
     """The least of what the machine has free and what each cgroup above this process leaves."""
     rooms = [psutil.virtual_memory().available]
     with contextlib.suppress(OSError, ValueError):
-        for folder in _cgroups(root):
+        for folder in cgroup_folders(root, "memory"):
             rooms += _rooms(folder)
     return max(min(rooms), 0)
 
 
-def _cgroups(root: Path) -> Iterator[Path]:
-    """The folders of this process's memory cgroup and of its ancestors that are mounted."""
+def cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup for `controller`, and of its mounted ancestors."""
     paths = {}
     for line in _lines(root / "proc/self/cgroup"):
         _, controllers, name = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
+        if not controllers or controller in controllers.split(","):
             paths["cgroup" if controllers else "cgroup2"] = PurePosixPath(name)
     for line in _lines(root / "proc/self/mountinfo"):
         mount, _, system = line.partition(" - ")
         kind, options = system.partition(" ")[0], system.rpartition(" ")[2].split(",")
-        if kind in paths and (kind == "cgroup2" or "memory" in options):
+        if kind in paths and (kind == "cgroup2" or controller in options):
             top, mounted_at = map(_unescaped, mount.split(" ")[3:5])
             # A container may be told a path of the host's, and see only its own cgroup.
             visible = paths[kind].is_relative_to(top) and ".." not in paths[kind].parts

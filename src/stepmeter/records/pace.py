@@ -87,7 +87,7 @@ class Pace(Struct):
 
     @property
     def warmup(self) -> Times:
-        return sum(self.opening[: self._warmup_steps()], self.earlier_warmup)
+        return sum(self.opening[: self.warmup_steps()], self.earlier_warmup)
 
     @property
     def steady(self) -> Times:
@@ -109,7 +109,7 @@ class Pace(Struct):
     def left_out(self) -> list[Times]:
         return self._slow_steps()[: (self.steady.steps + 2) // 5]
 
-    def _warmup_steps(self) -> int:
+    def warmup_steps(self) -> int:
         """The first step, and up to the last early one that was far slower than its fellows."""
         # A loader's stalls are no warm-up, except in the first step. Nor is generation, which an
         # RL trainer may do in only some steps.
@@ -124,7 +124,7 @@ class Pace(Struct):
         return max(slow, watched)
 
     def _slow_steps(self) -> list[Times]:
-        return _slowest(self.slowest + self.opening[self._warmup_steps() :])
+        return _slowest(self.slowest + self.opening[self.warmup_steps() :])
 
 
 def micro_batch_times(step: Step) -> list[dict[Part, float]]:

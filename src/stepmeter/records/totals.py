@@ -14,6 +14,7 @@ from stepmeter.records.pace import Pace
 from stepmeter.records.reward import Reward, reward_name
 from stepmeter.records.sections import Section
 from stepmeter.records.setup import Setup
+from stepmeter.records.stalls import Stalls
 from stepmeter.records.types import Evaluation, Step
 
 LEDGER = (
@@ -173,6 +174,8 @@ class Totals(Struct):
     """By the verdict's topics, where the usual advice would not work in this launch's trainer."""
     speed_of_light: dict[str, Any] | None = None
     memory: dict[str, Any] | None = None
+    stalls: Stalls | None = None
+    """`None` if nothing has looked for slow steps."""
     slow_rank: SlowRank | None = None
     throttling: Throttling | None = None
     gpu_idle: GpuIdle | None = None

@@ -50,10 +50,10 @@ def check_format(path: Path) -> None:
 
 def launches(run_dir: Path) -> list[Event]:
     """The `attempts` of a log that may be long, cut short by a kill, or another program's."""
-    return _of_kinds(run_dir, _OPENINGS)
+    return events_of_kinds(run_dir, _OPENINGS)
 
 
-def _of_kinds(run_dir: Path, kinds: Iterable[str]) -> list[Event]:
+def events_of_kinds(run_dir: Path, kinds: Iterable[str]) -> list[Event]:
     starts = tuple(f'{{"kind":"{kind}",'.encode() for kind in kinds)
     for home in (run_dir / layout.SUBDIRECTORY, run_dir):
         if (path := layout.locate(home, layout.EVENTS)).is_file():
@@ -66,12 +66,30 @@ def _of_kinds(run_dir: Path, kinds: Iterable[str]) -> list[Event]:
 
 def saved_names(run_dir: Path) -> set[str]:
     """The names of the checkpoints that a log tells of."""
-    return {Path(event["path"]).name for event in _of_kinds(run_dir, ("checkpoint",))}
+    return {Path(event["path"]).name for event in events_of_kinds(run_dir, ("checkpoint",))}
 
 
 def attempts(events: Iterable[Event]) -> list[Event]:
     """The `start` and `resume` records."""
     return [event for event in events if event["kind"] in _OPENINGS]
+
+
+def by_attempt(events: Iterable[Event]) -> list[list[Event]]:
+    """The records of each launch, from its `start` or `resume`."""
+    groups: list[list[Event]] = []
+    for event in events:
+        if event["kind"] in _OPENINGS or not groups:
+            groups.append([])
+        groups[-1].append(event)
+    return groups
+
+
+def of_kept_steps(events: Iterable[Event]) -> list[Event]:
+    """Without the records of steps that a resume threw away."""
+    kept: list[Event] = []
+    for opening, *others in by_attempt(events):
+        kept = [*(event for event in kept if event["step"] <= opening["step"]), opening, *others]
+    return kept
 
 
 def _parse_checked(line: bytes, number: int, path: Path) -> Event:

@@ -1,0 +1,89 @@
+"""What the kernel counts of a thread's time: on a CPU, waiting for one, and waiting for a disk."""
+
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from stepmeter.hardware.host_memory import cgroup_folders
+
+if sys.platform == "linux":
+    import resource
+
+_BLOCK_BYTES = 512
+# A FUSE file system, such as a mounted bucket, leaves its caller in an ordinary sleep.
+_FUSE_WAIT = b"request_wait_answer"
+
+
+class CpuCounters(NamedTuple):
+    """Each only grows, and stays 0 where the system does not count it."""
+
+    running_seconds: float
+    other_threads_seconds: float
+    queued_seconds: float
+    """Ready to run, and without a CPU."""
+    throttled_seconds: float
+    """Of the whole cgroup, for using up its quota."""
+    kernel_seconds: float = 0.0
+    page_faults: float = 0.0
+    disk_bytes: float = 0.0
+    sleeps: float = 0.0
+
+
+class CpuTime:
+    """Follows the thread that makes it."""
+
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._task = f"{root}/proc/self/task/{threading.get_native_id()}"
+        stats = (f"{folder}/cpu.stat" for folder in cgroup_folders(root, "cpu"))
+        # Periods are counted only under a quota.
+        self._quota = next((path for path in stats if _fields(path).get(b"nr_periods")), None)
+
+    def read(self) -> CpuCounters:
+        """Call it in that thread."""
+        running, schedstat = time.thread_time(), _read(f"{self._task}/schedstat").split()
+        quota = _fields(self._quota) if self._quota else {}
+        return CpuCounters(
+            running,
+            time.process_time() - running,
+            int(schedstat[1]) / 1e9 if schedstat else 0.0,
+            quota.get(b"throttled_usec", 0) / 1e6 + quota.get(b"throttled_time", 0) / 1e9,
+            *_usage(),
+        )
+
+    def waits_for_disk(self) -> bool:
+        """Any thread may ask."""
+        state = _read(f"{self._task}/stat").rpartition(b") ")[2][:1]
+        return state == b"D" or (state == b"S" and _read(f"{self._task}/wchan") == _FUSE_WAIT)
+
+
+def own_sleeps() -> float:
+    """How often the calling thread has given up its CPU, or 0 if that is not counted."""
+    return usage[-1] if (usage := _usage()) else 0.0
+
+
+def _usage() -> tuple[float, ...]:
+    if sys.platform != "linux":
+        return ()
+    usage = resource.getrusage(resource.RUSAGE_THREAD)
+    blocks = usage.ru_inblock + usage.ru_oublock
+    return usage.ru_stime, usage.ru_minflt, blocks * _BLOCK_BYTES, usage.ru_nvcsw
+
+
+def _fields(path: str) -> dict[bytes, int]:
+    words = _read(path).split()
+    return dict(zip(words[::2], map(int, words[1::2]), strict=False))
+
+
+def _read(path: str) -> bytes:
+    """A file object would cost several times as much, and this runs between steps."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(descriptor, 4096)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return b""
