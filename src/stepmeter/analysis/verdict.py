@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from msgspec.structs import replace
-
 from stepmeter.analysis.advice import advice
 from stepmeter.analysis.cost import Cost
 from stepmeter.analysis.gpu_idle import IdleTime
@@ -12,7 +10,7 @@ from stepmeter.analysis.no_finding import LEAST_ONE_OFF_SECONDS, no_finding
 from stepmeter.analysis.precision import precision
 from stepmeter.analysis.remedies import FAIR_PAUSE_SHARE, Remedies
 from stepmeter.analysis.sections import with_section
-from stepmeter.records.pace import Pace, Times
+from stepmeter.analysis.stalls import StallAnalysis
 from stepmeter.records.totals import PauseTimes, Totals
 from stepmeter.text import counted, duration, milliseconds
 
@@ -49,7 +47,8 @@ class _CostAnalysis:
     def __init__(self, totals: Totals, trainer: str) -> None:
         self._totals = totals
         self._trainer = trainer
-        self._usual = usual = _representative_steps(totals.pace)
+        self._stalls = StallAnalysis(totals)
+        self._usual = usual = self._stalls.usual
         self._steps = totals.pace.steady.steps
         self._step_ms = usual.step / usual.steps
         self._seconds_per_ms = self._steps / usual.steps / 1e3
@@ -58,11 +57,13 @@ class _CostAnalysis:
         self._validating_seconds = _validating_seconds(totals)
         pauses = self._validating_seconds + totals.saves.recurring_seconds
         self._all_seconds = self._stepping_seconds + pauses + totals.seconds["lost"]
+        self._all_seconds += self._stalls.seconds
         self._remedies = Remedies(totals, trainer, usual)
 
     def findings(self) -> list[Cost]:
         totals = self._totals
         found = [
+            *self._stalls.costs(),
             *self._stall("data", _FREE_DATA_MS, "waiting for data"),
             *self._generation(),
             *self._padding(),
@@ -93,7 +94,7 @@ class _CostAnalysis:
     def _stall(self, part: str, free_ms: float, doing: str) -> Iterator[Cost]:
         stall_ms = getattr(self._usual, part) / self._usual.steps
         avoidable_ms = stall_ms - free_ms * self._totals.pace.micro_batches
-        slow = self._totals.slow_rank
+        slow = self._stalls.slow_rank
         if slow is not None and (slow.rank, slow.phase) == (0, part):
             # These are rank 0's times, and that much is reported as a straggler instead.
             avoidable_ms -= slow.late_ms
@@ -142,7 +143,7 @@ class _CostAnalysis:
             yield Cost("lost", seconds, evidence, None)
 
     def _hardware(self) -> Iterator[Cost]:
-        slow, throttling = self._totals.slow_rank, self._totals.throttling
+        slow, throttling = self._stalls.slow_rank, self._totals.throttling
         if throttling is not None:
             seconds = throttling.slowdown * self._usual.compute * self._seconds_per_ms
             evidence = (
@@ -165,23 +166,6 @@ class _CostAnalysis:
 
     def _of_a_step(self, part_ms: float) -> str:
         return f"{milliseconds(part_ms)} ms of each {milliseconds(self._step_ms)} ms step"
-
-
-def _representative_steps(pace: Pace) -> Times:
-    """The usual steps, and the outliers that recur in one part or make it outweigh compute."""
-    usual, steady, outliers = pace.usual, pace.steady, pace.left_out
-    kept: set[int] = set()
-    for part in ("data", "other"):
-        usual_ms = getattr(usual, part) / usual.steps
-        delays = [(getattr(times, part) - usual_ms) / 1e3 for times in outliers]
-        stalls = [index for index, delay in enumerate(delays) if delay >= _LEAST_STALL_SECONDS]
-        outweighs = getattr(steady, part) > steady.compute
-        if len(stalls) > 1 or (outweighs and max(delays, default=0) >= LEAST_ONE_OFF_SECONDS):
-            kept.update(stalls)
-    steps = sum((outliers[index] for index in kept), usual)
-    # A trainer may generate in only some steps, which are then the slowest and still no outliers.
-    generation = steady.generation * steps.steps / steady.steps
-    return replace(steps, step=steps.step - steps.generation + generation, generation=generation)
 
 
 def _validating_seconds(totals: Totals) -> float:
