@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from stepmeter.callbacks.progress_bar.callback import ProgressBar as ProgressBar
     from stepmeter.callbacks.run_log.callback import RunLog as RunLog
     from stepmeter.callbacks.slow_rank_detector import SlowRankDetector as SlowRankDetector
+    from stepmeter.callbacks.slow_steps.callback import SlowStepDetector as SlowStepDetector
     from stepmeter.callbacks.summary import Summary as Summary
     from stepmeter.callbacks.validation import Validation as Validation
     from stepmeter.checkpoint.callback import Checkpoint as Checkpoint
@@ -68,6 +69,7 @@ _HOMES = {
     "Run": "engine.run",
     "RunLog": "callbacks.run_log.callback",
     "SlowRankDetector": "callbacks.slow_rank_detector",
+    "SlowStepDetector": "callbacks.slow_steps.callback",
     "Step": "records.types",
     "Summary": "callbacks.summary",
     "TensorLogger": "tensors.logger",

@@ -17,6 +17,7 @@ from stepmeter.callbacks.memory_report import MemoryReport
 from stepmeter.callbacks.progress_bar.callback import ProgressBar
 from stepmeter.callbacks.run_log.callback import RunLog
 from stepmeter.callbacks.slow_rank_detector import SlowRankDetector
+from stepmeter.callbacks.slow_steps.callback import SlowStepDetector
 from stepmeter.callbacks.summary import Summary
 from stepmeter.checkpoint.finding import latest_checkpoint, newer
 from stepmeter.checkpoint.resume import resume
@@ -43,6 +44,7 @@ DEFAULTS: tuple[type[Callback], ...] = (
     ProgressBar,
     Mfu,
     GpuMonitor,
+    SlowStepDetector,
     SlowRankDetector,
     Summary,
     Dashboard,

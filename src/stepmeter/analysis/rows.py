@@ -11,6 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from stepmeter.analysis.bulk import Columns, add_steps, step_at
+from stepmeter.analysis.stalls import add_logged_slow_steps
 from stepmeter.analysis.summary import RunState
 from stepmeter.records.pace import OPENING_STEPS, Pace
 from stepmeter.records.reward import REWARD_NAMES
@@ -51,6 +52,8 @@ def catch_up(state: RunState, rows: pd.DataFrame, run_dir: Path | None = None) -
         state.source_unit = first["source_unit"] or state.source_unit
     rows = rows.assign(source_units=_source_units(rows, totals))
     add_steps(totals, _fields(rows), rows["loss"].notna().to_numpy())
+    if run_dir is not None:
+        add_logged_slow_steps(totals, run_dir)
     seconds = _seconds_since(state.time, rows, totals)
     if seconds > 0:
         state.time = float(rows["time"].iat[-1])

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from stepmeter.analysis.gpu_idle import empty_parts
 from stepmeter.analysis.sections import section_figures
+from stepmeter.analysis.stalls import slow_step_figures
 from stepmeter.analysis.verdict import verdict
 from stepmeter.records.gpu_idle import GpuIdle
 from stepmeter.records.totals import Totals
@@ -43,6 +44,7 @@ def summarize(state: RunState) -> dict[str, Any]:
         **_losses(totals),
         **_step_times(totals),
         **_ledger(totals),
+        "slow_steps": slow_step_figures(totals),
         "sections": section_figures(totals),
         **_hardware(totals),
         "verdict": verdict(totals, state.trainer),

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from stepmeter.analysis.sections import sections_text
+from stepmeter.analysis.stalls import slow_steps_text
 from stepmeter.analysis.summary import UNFINISHED
 from stepmeter.records.reward import reward_first
 from stepmeter.text import (
@@ -33,6 +34,7 @@ _SPARE_MEMORY_PARTS = ("reserve", "other", "free", "pinned", "host")
 def render_summary(summary: _Record) -> str:
     rows = [*_results(summary), *_speed(summary), *_hardware(summary), *_time(summary)]
     rows.append(("sections", sections_text(summary["sections"])))
+    rows.append(("slow steps", slow_steps_text(summary)))
     rows += _verdict(summary["verdict"])
     return "\n".join([_title(summary), *(row(label, text) for label, text in rows if text)])
 
