@@ -22,9 +22,11 @@ if TYPE_CHECKING:
     from stepmeter.callbacks.notify.callback import Notify as Notify
     from stepmeter.callbacks.phases import Phase as Phase
     from stepmeter.callbacks.phases import Phases as Phases
+    from stepmeter.callbacks.profiler.callback import Profiler as Profiler
     from stepmeter.callbacks.progress_bar.callback import ProgressBar as ProgressBar
     from stepmeter.callbacks.run_log.callback import RunLog as RunLog
     from stepmeter.callbacks.slow_rank_detector import SlowRankDetector as SlowRankDetector
+    from stepmeter.callbacks.slow_steps.callback import SlowStepDetector as SlowStepDetector
     from stepmeter.callbacks.summary import Summary as Summary
     from stepmeter.callbacks.validation import Validation as Validation
     from stepmeter.callbacks.watchdog.callback import Watchdog as Watchdog
@@ -66,10 +68,12 @@ _HOMES = {
     "Notify": "callbacks.notify.callback",
     "Phase": "callbacks.phases",
     "Phases": "callbacks.phases",
+    "Profiler": "callbacks.profiler.callback",
     "ProgressBar": "callbacks.progress_bar.callback",
     "Run": "engine.run",
     "RunLog": "callbacks.run_log.callback",
     "SlowRankDetector": "callbacks.slow_rank_detector",
+    "SlowStepDetector": "callbacks.slow_steps.callback",
     "Step": "records.types",
     "Summary": "callbacks.summary",
     "TensorLogger": "tensors.logger",

@@ -8,6 +8,11 @@ def join(fields: Iterable[str | None]) -> str:
     return " · ".join(field for field in fields if field)
 
 
+def listed(names: list[str]) -> str:
+    """`a, b and c`."""
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
 def amount(value: float) -> str:
     """`1.23M`, `4.56K` or a whole number; below ten, enough digits to tell it from zero."""
     for scale, suffix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "K")):
@@ -66,3 +71,7 @@ def size(count_bytes: float) -> str:
         if count_bytes >= 2**power:
             return f"{count_bytes / 2**power:.1f} {unit}"
     return f"{count_bytes:.0f} B"
+
+
+def step_range(first: int, last: int) -> str:
+    return f"step {first}" if first == last else f"steps {first} to {last}"

@@ -4,6 +4,7 @@ import math
 import threading
 from collections import deque
 
+from stepmeter.engine.clock import leads
 from stepmeter.engine.hooks import Hooks
 from stepmeter.engine.read_back import ReadBack
 from stepmeter.engine.run import Run
@@ -53,6 +54,10 @@ class Delivery:
             sums = arrived[0]
             spans = self._clock.spans(sums.marks)
             step = sums.to_step(spans, repeats, status.peak_flops, self._on_gpu)
+            if self._on_gpu:
+                step.leads_ms = leads(sums.marks, spans)
+            if status.excluded_steps:
+                step.excluded = step.step in status.excluded_steps
             if sums.scalars:
                 step.scalars = self.deliver_scalars(sums.scalars).get(step.step, {})
             # Ctrl-C can land anywhere here, after which the step comes round a second time.

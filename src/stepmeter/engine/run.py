@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -33,6 +34,8 @@ TakeMetrics = Callable[[], dict[str, float]]
 
 _SUMMARY_FIGURES = {"loader_workers", "speed_of_light", "memory", "slow_rank", "throttling"}
 _SUMMARY_FIGURES |= {"energy_joules", "energy_units", "advice"}
+_SUMMARY_FIGURES |= {"gpu_idle", "stalls"}
+_SUMMARY_FIGURES |= {"setup", "worker_start_seconds"}
 _log = get_logger(__name__)
 
 
@@ -72,6 +75,7 @@ class RunParts(NamedTuple):
     helper_thread: HelperThread
     flush: Callable[[], None]
     abort: Callable[[BaseException], None]
+    paused: Callable[[str], AbstractContextManager[None]]
 
 
 class Run:
@@ -143,6 +147,11 @@ class Run:
         )
         name = "idle" if status.is_idle else name
         return Activity(name, status.step + status.step_open, max(began, status.checked_in))
+
+    @property
+    def step_parts(self) -> list[tuple[str, float]]:
+        """The parts since the last step, each with the `time.perf_counter` at which it began."""
+        return [(part.name.lower(), began) for part, began, *_ in self._parts.clock.marks]
 
     @property
     def plan(self) -> Plan:
@@ -349,6 +358,22 @@ class Run:
         status.checked_in = time.perf_counter()
         for hook in hooks.refresh:
             hook()
+
+    def exclude_time(self, part: str) -> AbstractContextManager[None]:
+        """Charge a block between steps to this part of the ledger. Enter it on all ranks alike.
+
+        Every step so far is delivered first.
+        """
+        self._status.totals.seconds.setdefault(part, 0.0)
+        return self._parts.paused(part)
+
+    def exclude_steps(self, count: int) -> None:
+        """Leave the next steps out of the steady figures and the verdict, since you slow them.
+
+        Call it inside `exclude_time`. It replaces the call before, so 0 takes back what is left.
+        """
+        self._status.excluded_steps = range(self.step + 1, self.step + 1 + count)
+        self.event("excluded_steps", count=count)
 
     def event(self, kind: str, /, **fields: Any) -> None:
         """Write a record to the event log."""
