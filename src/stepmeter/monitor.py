@@ -17,6 +17,7 @@ from stepmeter.callbacks.memory_report import MemoryReport
 from stepmeter.callbacks.progress_bar.callback import ProgressBar
 from stepmeter.callbacks.run_log.callback import RunLog
 from stepmeter.callbacks.slow_rank_detector import SlowRankDetector
+from stepmeter.callbacks.slow_steps.callback import SlowStepDetector
 from stepmeter.callbacks.summary import Summary
 from stepmeter.callbacks.watchdog.callback import Watchdog
 from stepmeter.checkpoint.finding import latest_checkpoint, newer
@@ -33,10 +34,11 @@ from stepmeter.engine.console import VERBOSITIES, Console, Verbosity
 from stepmeter.engine.counting import Counting
 from stepmeter.engine.engine import Engine
 from stepmeter.engine.plan import Plan
+from stepmeter.engine.run import Run
+from stepmeter.engine.sections import SectionTimer
 from stepmeter.logging import current_rank
 from stepmeter.mfu.callback import Mfu
 from stepmeter.store.directory import local_path
-from stepmeter.text import duration
 
 DEFAULTS: tuple[type[Callback], ...] = (
     RunLog,
@@ -45,6 +47,7 @@ DEFAULTS: tuple[type[Callback], ...] = (
     ProgressBar,
     Mfu,
     GpuMonitor,
+    SlowStepDetector,
     SlowRankDetector,
     Watchdog,
     Summary,
@@ -124,7 +127,7 @@ class BaseMonitor:
         self.engine: Engine | None = None
         """The engine of the run in progress."""
         self._early_events: deque[tuple[str, dict[str, Any]]] = deque(maxlen=_MOST_EARLY_EVENTS)
-        self._sections: list[str] = []
+        self._sections = SectionTimer()
         self.given: GivenSettings | None = None
         """From the adapter, before it lets a checkpoint be loaded into the optimizers."""
 
@@ -144,17 +147,24 @@ class BaseMonitor:
 
     @contextlib.contextmanager
     def section(self, name: str) -> Iterator[None]:
-        """Time a block on the host's clock, for the console and the event log. Sections nest."""
-        self._sections.append(str(name))
-        path = list(self._sections)
-        began = time.perf_counter()
+        """Time a block on the host's clock, for the summary and the verdict. Sections nest.
+
+        The first calls also go to the console and the event log. In a `DataLoader`'s worker
+        this does nothing.
+        """
+        if torch.utils.data.get_worker_info() is not None:
+            yield
+            return
+        entered = self._sections.enter(str(name), self._current_run)
         try:
             yield
         finally:
-            seconds = time.perf_counter() - began
-            self._sections.pop()
-            line = f"{' > '.join(path)}: {duration(seconds)}"
-            self._note(line, "section", name=path[-1], within=path[:-1], seconds=seconds)
+            if report := self._sections.exit(*entered, self._current_run):
+                self._note(report.line, "section", **report.fields)
+
+    @property
+    def _current_run(self) -> Run | None:
+        return None if (engine := self.engine) is None else engine.run
 
     @property
     def has_bar(self) -> bool:
@@ -188,6 +198,7 @@ class BaseMonitor:
         except BaseException as error:
             self.end_run(error)
             raise
+        self._sections.begin_run(engine.run)
         while self._early_events:
             kind, fields = self._early_events.popleft()
             engine.run.event(kind, **fields)
