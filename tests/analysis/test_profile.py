@@ -52,6 +52,17 @@ def test_each_long_gap_says_what_the_host_was_doing(found):
     ]
 
 
+def test_a_wide_label_does_not_hide_the_python_code_in_it(tmp_path):
+    trace = CudaTrace()
+    trace.step(1, 100, forward=0, optimizer=90)
+    trace.add("user_annotation", "Optimizer.step#AdamW.step", 0, 100)
+    trace.add("user_annotation", "DistributedDataParallel.forward", 0, 89)
+    trace.launch("aten::mm", 0, GEMM, 0, 30)
+    trace.launch("aten::add", 50, GELU, 50, 100)
+    [gap] = analyze(read_trace(trace.write(tmp_path / "t.json")))["gaps"]
+    assert gap["host"] == "DistributedDataParallel.forward > Python code before aten::add"
+
+
 @settings(max_examples=30)
 @given(st.lists(st.tuples(st.integers(1, 99), st.integers(0, 30)), min_size=1, max_size=12))
 def test_idle_time_is_every_millisecond_without_a_kernel(tmp_path, kernels):

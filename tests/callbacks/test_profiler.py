@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import os
 import pickle
 import resource
@@ -12,6 +13,7 @@ import torch
 from lightning.pytorch.profilers import PyTorchProfiler
 from pytest import approx
 from torch.profiler import profile, record_function, schedule
+from torch.utils.data import default_collate
 
 import stepmeter as sm
 from stepmeter.analysis.profile import latest_profile
@@ -191,6 +193,21 @@ def test_a_pause_in_a_capture_saves_and_keeps_the_trace(adapter, tmp_path):
         run.run()
     assert (captured(run), sm.latest_checkpoint(run.run_dir) is None) == ([(2, 3)], False)
     assert latest_profile(run.run_dir)["last_step"] == 3
+
+
+def test_a_loader_worker_that_starts_in_a_capture_does_not_record(tmp_path):
+    def collate(samples):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        value = torch.zeros(1)
+        for _ in range(100_000):
+            value.add_(1)
+        growth_mb.value = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+        return default_collate(samples)
+
+    growth_mb = multiprocessing.RawValue("d", -1)
+    run = train("loop", tmp_path, sm.Profiler(1, 1), data=sentences(4), workers=1, collate=collate)
+    assert captured(run) == [(1, 1)]
+    assert 0 <= growth_mb.value < 8
 
 
 def test_a_full_disk_costs_the_trace_and_leaves_nothing_of_it(tmp_path):

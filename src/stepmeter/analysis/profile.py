@@ -145,21 +145,29 @@ def _host_during(gap: Stretch, trace: KinetoTrace) -> str:
     """The outermost and innermost call that fill most of the gap, and any wait that caused it."""
     threads = {span.track for span in (*trace.operators, *trace.labels)}
     calls = [call for call in trace.driver_calls if call.track in threads]
+    # Lightning runs both passes inside the optimizer's step.
+    labels = [
+        label
+        for label in trace.labels
+        if gap.part == "optimizer" or not label.name.startswith("Optimizer.step")
+    ]
 
     def around(start: float, end: float) -> list[Span]:
         spans = (
             span
-            for span in (*trace.labels, *trace.operators, *calls)
+            for span in (*labels, *trace.operators, *calls)
             if min(span.end, end) - max(span.start, start) > (end - start) / 2
         )
         return sorted(spans, key=lambda span: -span.length)
 
-    if filling := around(gap.start, gap.end):
-        text = " > ".join(dict.fromkeys(span.name for span in (filling[0], filling[-1])))
-    else:
+    filling = around(gap.start, gap.end)
+    names = [span.name for span in filling]
+    # A label around far more than the gap does not say what happened in it.
+    if not filling or (filling[-1] in labels and filling[-1].length > 2 * (gap.end - gap.start)):
         middle = (gap.start + gap.end) / 2
         following = (span.name for span in trace.operators if span.start > middle)
-        text = f"Python code before {next(following, 'the end of the step')}"
+        names.append(f"Python code before {next(following, 'the end of the step')}")
+    text = " > ".join(dict.fromkeys((names[0], names[-1])))
     for wait in calls:
         if "Synchronize" in wait.name and wait.start < gap.start <= wait.end < gap.end:
             callers = around(wait.start, wait.end)

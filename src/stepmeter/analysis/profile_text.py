@@ -30,8 +30,8 @@ def headline(profile: Mapping[str, Any]) -> str:
         [
             step_range(profile["first_step"], profile["last_step"]),
             f"{milliseconds(step_ms)} ms/step under the profiler",
-            f"GPU idle {share}" if profile["on_gpu"] else f"{share} outside operators",
-            f"{profile['calls']:,.0f} kernels/step" if profile["on_gpu"] else "no GPU kernels",
+            f"GPU idle {share}" if profile["on_gpu"] else f"CPU only, {share} outside operators",
+            f"{profile['calls']:,.0f} kernels/step" if profile["on_gpu"] else None,
         ]
     )
 

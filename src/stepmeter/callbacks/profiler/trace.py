@@ -6,6 +6,7 @@ import os
 import tempfile
 import time
 import weakref
+from multiprocessing.util import register_after_fork
 from pathlib import Path
 from typing import TypeVar
 
@@ -33,6 +34,8 @@ class Trace:
             activities.append(getattr(ProfilerActivity, device.type.upper()))
         self._profile = profile(activities=activities)
         self._profile.start()
+        # A loader worker that is forked now would go on recording, and growing, while it lives.
+        register_after_fork(self, lambda _: torch._C._autograd._enable_record_function(False))
         self._known_sessions = weakref.WeakSet(_instances(_Session))
         self._began = time.perf_counter()
         self._parts: dict[int, list[tuple[str, float]]] = {}
