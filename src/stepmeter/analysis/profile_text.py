@@ -36,7 +36,11 @@ def headline(profile: Mapping[str, Any]) -> str:
     )
 
 
+def kernel_name(name: str) -> str:
+    return printable(name.removeprefix("void ").replace("at::native::", ""))
+
+
 def _short(name: str) -> str:
     """A kernel's C++ signature can fill a screen."""
-    name = printable(name.removeprefix("void ").replace("at::native::", ""))
+    name = kernel_name(name)
     return name if len(name) <= _MOST_NAME_CHARACTERS else f"{name[:_MOST_NAME_CHARACTERS]}..."

@@ -29,7 +29,8 @@ function marks(inLegend) {
   return runs.flatMap((run) => run.marks.map((mark) => ({
     ...mark,
     x: along(run, mark.x),
-    y: mark.x.map(() => 0.97),
+    // These share their step with a save or a restart.
+    y: mark.x.map(() => ({ pause: 0.9, control: 0.83 })[mark.name] ?? 0.97),
     yaxis: "y2",
     mode: "markers",
     text: mark.text.map((text, i) => `${run.name}, step ${mark.x[i]}: ${text}`),

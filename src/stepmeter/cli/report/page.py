@@ -12,7 +12,7 @@ from plotly.offline import get_plotlyjs
 from stepmeter.analysis.notes import is_notable, is_pause, note
 from stepmeter.analysis.options import differences, options_of
 from stepmeter.analysis.profile import SHORT_GAP_MS, latest_profile
-from stepmeter.analysis.profile_text import headline
+from stepmeter.analysis.profile_text import headline, kernel_name
 from stepmeter.analysis.reading import StoredRun
 from stepmeter.analysis.rows import TOTALS_COLUMNS
 from stepmeter.analysis.stored import written_state
@@ -60,7 +60,8 @@ def _render(runs: dict[str, StoredRun]) -> str:
     assets = files("stepmeter.cli.report")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    environment.filters |= {"duration": duration, "ms": milliseconds, "headline": headline}
+    environment.filters |= {"duration": duration, "ms": milliseconds}
+    environment.filters |= {"headline": headline, "kernel_name": kernel_name}
     sides = [[run] for run in runs.values()]
     options = {name: [value] for name, value in options_of(sides[0][0]).items()}
     notes = [
@@ -107,8 +108,8 @@ def _card(name: str, run: StoredRun) -> dict[str, Any]:
     }
 
 
-def _interruptions(run: StoredRun) -> list[tuple[int, str]]:
+def _interruptions(run: StoredRun) -> list[tuple[int, str, str]]:
     """The hangs and pauses."""
     kinds = ("hang", "hang_recovered")
     found = (event for event in run.events if event["kind"] in kinds or is_pause(event))
-    return [(event["step"], note(event)[:500]) for event in found]
+    return [(event["step"], event["kind"], note(event)[:500]) for event in found]
