@@ -8,10 +8,14 @@ import msgspec
 from msgspec import Struct, field
 
 from stepmeter.records.distribution import Distribution
+from stepmeter.records.gpu_idle import GpuIdle
 from stepmeter.records.hang import Hang
 from stepmeter.records.improvement import improves, plain_mode
 from stepmeter.records.pace import Pace
 from stepmeter.records.reward import Reward, reward_name
+from stepmeter.records.sections import Section
+from stepmeter.records.setup import Setup
+from stepmeter.records.stalls import Stalls
 from stepmeter.records.types import Evaluation, Step
 
 LEDGER = (
@@ -87,6 +91,13 @@ class PauseTimes(Struct):
         self.seconds += seconds
         self.longest_seconds = max(self.longest_seconds, seconds)
 
+    @property
+    def recurring_seconds(self) -> float:
+        """Their seconds if the longest, which may hold compilation, had been like the others."""
+        if self.count < 2:
+            return 0.0
+        return (self.seconds - self.longest_seconds) * self.count / (self.count - 1)
+
 
 class SlowRank(Struct):
     """The rank that the others wait for, by `late_ms` in each step."""
@@ -158,12 +169,19 @@ class Totals(Struct):
     pace: Pace = field(default_factory=Pace)
 
     loader_workers: int | None = None
+    worker_start_seconds: float = 0.0
+    """The waits for an epoch's first batches, from workers that were started anew."""
+    setup: Setup = field(default_factory=Setup)
+    sections: dict[str, Section] = {}
     advice: dict[str, str] = {}
     """By the verdict's topics, where the usual advice would not work in this launch's trainer."""
     speed_of_light: dict[str, Any] | None = None
     memory: dict[str, Any] | None = None
+    stalls: Stalls | None = None
+    """`None` if nothing has looked for slow steps."""
     slow_rank: SlowRank | None = None
     throttling: Throttling | None = None
+    gpu_idle: GpuIdle | None = None
     energy_joules: float | None = None
     energy_units: float = 0.0
     """The units that were trained on while the energy was measured."""
