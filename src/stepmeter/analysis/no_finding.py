@@ -15,6 +15,7 @@ def no_finding(totals: Totals, usual: Times) -> Cost:
     beside = {name: totals.seconds[name] for name in ("validation", "checkpoint", "lost")}
     opening = {"startup": totals.seconds["startup"], "warm-up": totals.pace.warmup.step / 1e3}
     known_seconds = sum((beside | opening).values()) + totals.pace.steady.step / 1e3
+    known_seconds += totals.seconds.get("profiler", 0.0) + totals.pace.excluded.step / 1e3
     beside["other"] = totals.wall_seconds - known_seconds
     one_off = max(beside, key=beside.__getitem__)
     largest = max(opening, key=opening.__getitem__)
