@@ -4,9 +4,9 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from stepmeter.analysis.status import DEAD, HUNG, LIVE
 from stepmeter.analysis.sections import sections_text
 from stepmeter.analysis.stalls import slow_steps_text
+from stepmeter.analysis.status import DEAD, HUNG, LIVE
 from stepmeter.records.reward import reward_first
 from stepmeter.text import (
     amount,
