@@ -3,14 +3,17 @@
 import contextlib
 import math
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
+from typer.testing import CliRunner
 
 import stepmeter as sm
 from stepmeter.checks import check_seconds
+from stepmeter.cli import app
 from stepmeter.config import ConfigError
 from stepmeter.monitor import BaseMonitor
 
@@ -76,3 +79,12 @@ def test_each_option_in_seconds_takes_a_duration_from_a_config(tmp_path):
     config.write_text("callbacks:\n  - TimeLimit: {seconds: 4 hours}")
     with pytest.raises(ConfigError, match=r"yaml:2:5: TimeLimit: seconds must be .*'4 hours'"):
         BaseMonitor(config=config)
+
+
+def test_the_command_takes_a_duration(monkeypatch):
+    limits = []
+    monkeypatch.setattr("stepmeter.cli.watch.view.View", lambda run, limit: limits.append(limit))
+    run = str(Path(__file__).parent / "stored/version-1/loop/run")
+    CliRunner().invoke(app, ["watch", run, "--once", "--silent-after", "1h30m"])
+    refused = CliRunner().invoke(app, ["watch", run, "--once", "--silent-after", "soon"])
+    assert (limits, refused.exit_code, "'soon'" in refused.stderr) == ([5400], 2, True)

@@ -8,6 +8,8 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from stepmeter.checks import check_seconds
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 _RunDir = Annotated[str, typer.Argument(metavar="RUN", help="A run directory.")]
@@ -16,6 +18,13 @@ _EXTRAS = {
     **dict.fromkeys(("jinja2", "plotly"), "report"),
     **dict.fromkeys(("google_crc32c", "pyarrow", "tensorboard"), "export"),
 }
+
+
+def _seconds(text: str) -> float:
+    try:
+        return check_seconds("it", text, zero_allowed=True)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 class Format(StrEnum):
@@ -78,8 +87,8 @@ def watch(
     silent_after: Annotated[
         float | None,
         typer.Option(
-            metavar="SECONDS",
-            min=0,
+            metavar="DURATION",
+            parser=_seconds,
             help="When to call the run silent. By default 30 s, or more if its steps or pauses "
             "are long.",
         ),
