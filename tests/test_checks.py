@@ -3,6 +3,7 @@
 import contextlib
 import math
 from datetime import timedelta
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -76,6 +77,9 @@ def test_each_option_in_seconds_takes_a_duration_from_a_config(tmp_path):
     assert found[sm.ProgressBar].line_seconds == 14_400
     assert (found[sm.GpuMonitor].every_seconds, found[sm.RunLog].breakdown_seconds) == (90, 3600)
 
+    config.write_text("callbacks:\n  - TimeLimit: {margin_seconds: }")
+    with pytest.raises(ConfigError, match="must be a number or a duration such as 30m; got noth"):
+        BaseMonitor(config=config)
     config.write_text("callbacks:\n  - TimeLimit: {seconds: 4 hours}")
     with pytest.raises(ConfigError, match=r"yaml:2:5: TimeLimit: seconds must be .*'4 hours'"):
         BaseMonitor(config=config)
@@ -83,7 +87,9 @@ def test_each_option_in_seconds_takes_a_duration_from_a_config(tmp_path):
 
 def test_the_command_takes_a_duration(monkeypatch):
     limits = []
-    monkeypatch.setattr("stepmeter.cli.watch.view.View", lambda run, limit: limits.append(limit))
+    monkeypatch.setattr(
+        import_module("stepmeter.cli.watch.view"), "View", lambda run, limit: limits.append(limit)
+    )
     run = str(Path(__file__).parent / "stored/version-1/loop/run")
     CliRunner().invoke(app, ["watch", run, "--once", "--silent-after", "1h30m"])
     refused = CliRunner().invoke(app, ["watch", run, "--once", "--silent-after", "soon"])

@@ -227,6 +227,14 @@ def test_ranks_that_lightning_starts_itself_go_on_together(opt_in, tmp_path, mon
         assert len(job.events("resume")) == epochs - 1
 
 
+def test_a_script_that_spawns_its_ranks_exits_with_their_pause(opt_in, tmp_path, monkeypatch):
+    opt_in(f"{SAVING}\n  - TimeLimit: {{seconds: 0.002, margin_seconds: 0}}")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    options = {"strategy": "ddp_fork", "devices": 2}
+    job = script("lightning", tmp_path, data=sentences(48), trainer_options=options)
+    assert (Child(job.run).wait(), job.summary["ended"]["cause"]) == (75, "paused")
+
+
 def test_a_script_s_own_checkpoint_wins(trainer, opt_in, tmp_path):
     opt_in("callbacks:\n  - Checkpoint: {every_steps: 2, keep_last: 9}")
     launch(trainer, tmp_path)

@@ -5,6 +5,7 @@ import inspect
 import math
 import os
 from collections import abc
+from datetime import timedelta
 from inspect import Parameter
 from pathlib import Path
 from types import GenericAlias, NoneType, SimpleNamespace, UnionType
@@ -234,6 +235,8 @@ def _code_only(hint: Any) -> str | None:
 
 def _wanted(hint: Any) -> str:
     choices = [choice for choice in _alternatives(hint) if choice is not NoneType]
+    if timedelta in choices:
+        return "a number or a duration such as 30m"
     words = " or ".join(dict.fromkeys(filter(None, map(_describe, choices))))
     takes_function = abc.Callable in map(_base, choices)
     return f"{words} (a function cannot come from a config)" if takes_function else words

@@ -1,5 +1,7 @@
 """How a run that has been saved leaves its script."""
 
+from torch.multiprocessing.spawn import ProcessExitedException
+
 PAUSED_STATUS = 75
 """`EX_TEMPFAIL` of `sysexits.h`: try again later."""
 
@@ -19,3 +21,9 @@ def let_ranks_exit(trainer: object) -> None:
     """
     launcher = getattr(getattr(trainer, "strategy", None), "launcher", None)
     getattr(launcher, "procs", []).clear()
+
+
+def exit_if_ranks_paused(error: BaseException) -> None:
+    """For the process that has spawned the ranks, and would report their status as a crash."""
+    if isinstance(error, ProcessExitedException) and error.exit_code == PAUSED_STATUS:
+        raise SystemExit(PAUSED_STATUS) from None

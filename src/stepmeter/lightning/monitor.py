@@ -7,12 +7,11 @@ from importlib import import_module
 from typing import Any, ClassVar
 
 import torch
-from torch.multiprocessing.spawn import ProcessExitedException
 
 from stepmeter.checkpoint.callback import has_checkpoint
 from stepmeter.checkpoint.resume_check.given import GivenSettings
 from stepmeter.engine.patches import Patches
-from stepmeter.engine.pause import PAUSED_STATUS, Paused, let_ranks_exit
+from stepmeter.engine.pause import Paused, exit_if_ranks_paused, let_ranks_exit
 from stepmeter.lightning import _internals, signals
 from stepmeter.lightning.fit import Fit
 from stepmeter.lightning.state import supply_last
@@ -122,9 +121,7 @@ class LightningMonitor(BaseMonitor):
             let_ranks_exit(trainer)
         self._end(trainer, exception)
         self._release()
-        if isinstance(exception, ProcessExitedException) and exception.exit_code == PAUSED_STATUS:
-            # This is the process that spawned the ranks, and it would report a crash.
-            raise SystemExit(PAUSED_STATUS) from None
+        exit_if_ranks_paused(exception)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":

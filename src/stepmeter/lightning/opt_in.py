@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from stepmeter.checkpoint.callback import has_checkpoint
+from stepmeter.engine.pause import exit_if_ranks_paused
 from stepmeter.engine.ranks import Ranks
 from stepmeter.launch import auto_resume, environment
 from stepmeter.launch.fingerprint import command_name
@@ -50,6 +51,10 @@ class LightningOptIn:
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         """Only now is the work done: the Tuner sets up a fit of its own first."""
         trainer.callbacks = [each for each in trainer.callbacks if each is not self]
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        """Under `ddp_spawn`, only the workers get the `Monitor`."""
+        exit_if_ranks_paused(exception)
 
     def _checkpoint(self, trainer: Any, scripts_own: Any) -> Any:
         if scripts_own:
