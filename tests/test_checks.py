@@ -3,14 +3,18 @@
 import contextlib
 import math
 from datetime import timedelta
+from importlib import import_module
+from pathlib import Path
 
 import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
+from typer.testing import CliRunner
 
 import stepmeter as sm
 from stepmeter.checks import check_seconds
+from stepmeter.cli import app
 from stepmeter.config import ConfigError
 from stepmeter.monitor import BaseMonitor
 
@@ -73,6 +77,20 @@ def test_each_option_in_seconds_takes_a_duration_from_a_config(tmp_path):
     assert found[sm.ProgressBar].line_seconds == 14_400
     assert (found[sm.GpuMonitor].every_seconds, found[sm.RunLog].breakdown_seconds) == (90, 3600)
 
+    config.write_text("callbacks:\n  - TimeLimit: {margin_seconds: }")
+    with pytest.raises(ConfigError, match="must be a number or a duration such as 30m; got noth"):
+        BaseMonitor(config=config)
     config.write_text("callbacks:\n  - TimeLimit: {seconds: 4 hours}")
     with pytest.raises(ConfigError, match=r"yaml:2:5: TimeLimit: seconds must be .*'4 hours'"):
         BaseMonitor(config=config)
+
+
+def test_the_command_takes_a_duration(monkeypatch):
+    limits = []
+    monkeypatch.setattr(
+        import_module("stepmeter.cli.watch.view"), "View", lambda run, limit: limits.append(limit)
+    )
+    run = str(Path(__file__).parent / "stored/version-1/loop/run")
+    CliRunner().invoke(app, ["watch", run, "--once", "--silent-after", "1h30m"])
+    refused = CliRunner().invoke(app, ["watch", run, "--once", "--silent-after", "soon"])
+    assert (limits, refused.exit_code, "'soon'" in refused.stderr) == ([5400], 2, True)
