@@ -20,7 +20,8 @@ from stepmeter.analysis import status
 from stepmeter.analysis.stored import read_status
 from stepmeter.cli.watch import view
 from stepmeter.control import listener
-from stepmeter.store import control_files, lock
+from stepmeter.records.hang import Hang
+from stepmeter.store import control_files, hangs, lock
 from stepmeter.store.control_files import ControlFolder
 from support.processes import Child, wait_until
 from support.resuming import At
@@ -73,6 +74,9 @@ def test_a_process_that_is_live_then_stopped_then_killed(has_flock, tmp_path, mo
         os.kill(child.process.pid, signal.SIGSTOP)
         os.waitid(os.P_PID, child.process.pid, os.WSTOPPED)
         assert shown(tmp_path / "run") == "hung"
+        hang = Hang(3, "data", 20.0, [0], "rank 0 is stopped", "report")
+        hangs.write_ongoing(tmp_path / "run", hangs.Ongoing(hang, time.time() + 1))
+        assert read_status(tmp_path / "run") == ("hung", "rank 0 is stopped")
         assert shown(shutil.copytree(tmp_path / "run", tmp_path / "copy")) == "dead"
     assert shown(tmp_path / "run") == "dead"
     result = command("control", tmp_path / "run", "save")

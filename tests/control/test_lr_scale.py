@@ -40,6 +40,13 @@ def test_it_multiplies_whatever_sets_the_learning_rate(adapter, setup, tmp_path)
     assert "by 4 after step 4, and by 2 in all" in second.answer.text
 
 
+def test_the_trainers_own_log_shows_it(tmp_path):
+    options = {"logging_strategy": "steps", "logging_steps": 1}
+    run = job("transformers", tmp_path, Steer(2, "scale-lr 0.5"), trainer_options=options).run()
+    logged = [entry.get("learning_rate") for entry in run.trainer.state.log_history]
+    assert logged[2:6] == [step.lr for step in run.truth[2:]]
+
+
 def test_an_optimizer_without_a_learning_rate_is_refused_and_trains_on(tmp_path):
     settings = {"optimizer": lambda m: transformers.Adafactor(m.parameters()), "scheduler": None}
     run = job("loop", tmp_path, steer := Steer(2, "scale-lr 2"), model=Toy(keeps_truth=False))

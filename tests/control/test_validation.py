@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 
 import stepmeter as sm
 from support.resuming import job, masking
+from support.simulated_device import SimulatedQueue
 from support.steering import Steer, prompt_polls  # noqa: F401
 from support.toy import Toy, same_weights, scripted_validation, sentences
 
@@ -40,9 +41,16 @@ def test_it_answers_with_the_loss_of_the_weights_at_that_step(adapter, tmp_path)
     assert pytest.approx(loss) in [value for step, _, value in run.metrics if step == 2]
 
 
-def test_training_does_not_notice_it(adapter, tmp_path):
+@pytest.mark.parametrize(
+    "device", ["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_training_does_not_notice_it(adapter, device, tmp_path, monkeypatch):
+    if device == "simulated":
+        SimulatedQueue().install(monkeypatch)
+
     def make(name, *callbacks):
         settings = {"val_data": sentences(8), "val_every_steps": 2, "collate": masking}
+        settings |= {"device": "cuda" if device == "cuda" else "cpu"}
         return job(adapter, tmp_path / name, sm.Checkpoint(), *callbacks, **settings)
 
     # Before the first validation, at one, at an epoch's end, and at the run's end.
@@ -98,6 +106,17 @@ def test_lightnings_plateau_scheduler_and_bar_go_on_as_before(tmp_path):
     read = {}
     assert_undisturbed(make, 1, 4)
     assert read["steered"] == read["plain"]
+
+
+@pytest.mark.skipif(not hasattr(pl.callbacks, "WeightAveraging"), reason="it is newer")
+def test_it_scores_the_moving_average_as_lightnings_own_validation_does(tmp_path):
+    def make(name, *steers):
+        settings = {"val_data": sentences(4), "val_every_steps": 2}
+        settings["trainer_callbacks"] = (pl.callbacks.WeightAveraging(),)
+        return job("lightning", tmp_path / name, *steers, **settings)
+
+    steered, plain = assert_undisturbed(make, 4)
+    assert validations(steered, True) == validations(plain, False)[1:2]
 
 
 def test_it_starts_no_persistent_workers_early(trainer, tmp_path):

@@ -83,7 +83,7 @@ def _judge(
         if not locked:
             return _GONE, True
         if process == psutil.STATUS_STOPPED:
-            why = f"its process {beat.pid} is stopped, at step {beat.step}"
+            why = f"its process {beat.pid} is stopped"
             return Status(HUNG, _reported_hang(folder, beat) or why), True
     if min(ages) < SILENT_SECONDS and (locked or not is_copy):
         return beating, True
@@ -97,8 +97,8 @@ def _judge(
 
 def _reported_hang(folder: ControlFolder, beat: Heartbeat) -> str | None:
     """Another rank's watchdog speaks for a rank 0 that cannot."""
-    hang = read_ongoing(folder.path.parent, since=beat.time)
-    return beat.hang if hang is None else hang.text
+    ongoing = read_ongoing(folder.path.parent, since=beat.time)
+    return beat.hang if ongoing is None else ongoing.hang.text
 
 
 def _process_state(pid: int) -> str | None:

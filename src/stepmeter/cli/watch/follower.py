@@ -99,5 +99,6 @@ class Follower:
         self.recent = rows[-_RECENT_ROWS:]
         for event in self._events.read():
             self.latest[event["kind"]] = event
-            if event["kind"] in NOTABLE:
+            # A profile has an event of its own.
+            if event["kind"] in NOTABLE and event.get("command") != "profile":
                 self.notes.append(event)
