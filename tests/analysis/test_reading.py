@@ -63,7 +63,7 @@ def test_a_resaved_or_torn_file_gives_the_same_rows(job, resave):
         ("steps.csv", lambda data: data.decode().encode("utf-16"), "not UTF-8"),
         ("steps.csv", lambda data: data.replace(b",0.5,", b',"0,5",'), "line 3: loss is '0,5'"),
         ("steps.csv", lambda data: data + data.splitlines(True)[-1], "step 10 twice"),
-        ("events.jsonl", lambda data: data.replace(b'n": 1', b'n": 2'), "Upgrade stepmeter"),
+        ("events.jsonl", lambda data: data.replace(b'n":1', b'n":2'), "Upgrade stepmeter"),
         ("events.jsonl", lambda _: b'{"level": 1}\n', "not a stepmeter record"),
         ("steps.csv", None, "is not a run directory"),
     ],

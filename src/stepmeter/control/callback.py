@@ -81,10 +81,10 @@ class Control(Callback):
             self._lr_scale = event.get("lr_scale", self._lr_scale)
         if listener is None:
             return
-        if kind == "checkpoint":
+        if kind == "checkpoint" and "path" in event:
             self._saved = event
         elif kind in ("hang", "hang_recovered"):
-            listener.note_hang(hide_secrets(event["text"]) if kind == "hang" else None)
+            listener.note_hang(hide_secrets(str(event.get("text"))) if kind == "hang" else None)
         elif kind == "end" and self.run.has_ended:
             self._listener = None
             if self.run.directory is not None:

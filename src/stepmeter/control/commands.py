@@ -42,9 +42,10 @@ class Command(Callback):
         raise NotImplementedError
 
     def on_event(self, event: Event) -> None:
-        if event["kind"] == "checkpoint":
+        # A script's own events may have these names too.
+        if event["kind"] == "checkpoint" and "path" in event:
             self._saved = event
-        elif event["kind"] == "end":
+        elif event["kind"] == "end" and self.run.has_ended:
             self.at_end(event["cause"], event["detail"])
 
     def at_end(self, cause: str, detail: str) -> None:
