@@ -12,6 +12,7 @@ from torch.utils.data import Dataset, default_collate
 import stepmeter as sm
 from support.processes import start_ranks
 from support.resuming import again, job, record_of, steps_in, warnings_of
+from support.simulated_device import SimulatedQueue
 from support.toy import Stream, Toy, same_weights, sentences
 
 ERROR = OSError("the disk is gone")
@@ -63,9 +64,12 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_the_resume_gives_the_result_of_an_unbroken_run(adapter, case, tmp_path):
-    read, settings = CASES[case]
+@pytest.mark.parametrize("case", [*CASES, pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_resume_gives_the_result_of_an_unbroken_run(adapter, case, tmp_path, monkeypatch):
+    read, settings = CASES.get(case, (18, lambda at: {"data": Flaky(at), "device": "cuda"}))
+    if case == "nothing draws":
+        # The two newest steps are then still on the device when the loader fails.
+        SimulatedQueue(eagerness=0).install(monkeypatch)
     whole = job(adapter, tmp_path / "whole", **settings(None)).run()
     first = failed(job(adapter, tmp_path, sm.Checkpoint(100), **settings(read)))
     assert steps_in(first.run_dir) == [len(first.truth)]

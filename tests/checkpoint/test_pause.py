@@ -91,6 +91,16 @@ def test_a_pause_restores_no_best_weights_and_says_how_to_go_on(adapter, tmp_pat
     assert last_words.endswith(f"  to go on    {how}\n")
 
 
+def test_the_trainer_loads_no_best_model_at_a_pause(tmp_path):
+    def make(folder, *callbacks, **more):
+        settings = {"model": Toy(scripted_validation([1, 2])), "val_data": sentences(4)}
+        return job("transformers", folder, *callbacks, val_every_steps=1, **settings, **more)
+
+    options = {"load_best_model_at_end": True, "save_strategy": "steps", "save_steps": 1}
+    run = paused(make(tmp_path, sm.Checkpoint(), At(2, pause), trainer_options=options))
+    assert same_weights(run.model, make(tmp_path / "two", steps=2).run().model)
+
+
 def test_a_pause_does_not_wait_for_min_steps_as_a_stop_does(tmp_path):
     settings = {"trainer_options": {"min_steps": 5}}
     callbacks = sm.Checkpoint(), At(1, lambda run: run.request_stop("enough")), At(2, pause)

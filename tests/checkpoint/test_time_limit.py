@@ -94,6 +94,13 @@ def test_the_steps_that_a_vote_takes_are_allowed_for(adapter, tmp_path, clock):
     assert on_ranks(main) == [(9, True, True)] * 2
 
 
+@pytest.mark.gpu
+def test_the_steps_in_a_gpus_queue_are_allowed_for(adapter, tmp_path, clock):
+    settings = {"model": slow(clock), "data": sentences(120), "device": "cuda"}
+    run, has_paused, _ = slurm_job(adapter, tmp_path, 1000, blocking(), **settings)
+    assert (len(run.rows), has_paused) == (7, True)
+
+
 def test_a_first_save_is_measured_in_time_and_later_launches_know_it(tmp_path, clock, monkeypatch):
     slow_saves(clock, monkeypatch, 300)
     for saved in ([10, 11], [10, 11, 24]):
