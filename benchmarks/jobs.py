@@ -46,6 +46,8 @@ class Job:
     """The trainer's own callbacks."""
     stock: bool = False
     """Log each step with the trainer's own parts."""
+    nan_filter: bool = False
+    """Keep Hugging Face's `logging_nan_inf_filter` on a GPU too."""
     on_batch: Callable[[], object] = lambda: None
 
     def loader(self) -> DataLoader:
@@ -146,7 +148,7 @@ def hugging_face(job: Job, directory: Path) -> None:
         include_num_input_tokens_seen="non_padding" if job.stock else "no",
         disable_tqdm=not job.stock and job.monitor is None,
         # The filter waits for the device each step, which would hide any wait of ours.
-        logging_nan_inf_filter=job.device == "cpu",
+        logging_nan_inf_filter=job.device == "cpu" or job.nan_filter,
         ddp_backend="gloo" if job.ranks > 1 else None,
         ddp_find_unused_parameters=False,
         save_strategy="no",

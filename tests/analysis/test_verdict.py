@@ -49,7 +49,6 @@ HEALTHY = {
     "a first validation that compiles": {"validations": [60, 0.2, 0.2]},
     "one last save": {"saves": [30]},
     "a little padding": {"units": 85},
-    "two steps": {"steps": 2, "data": 5000},
 }
 
 
@@ -57,6 +56,17 @@ HEALTHY = {
 def test_a_healthy_run_is_compute_bound(name):
     found = verdict(run_of(**HEALTHY[name]), "lightning")
     assert (found["cause"], found["advice"], found["also"]) == ("compute", None, [])
+
+
+def test_two_steps_get_no_verdict():
+    found = verdict(run_of(steps=2, data=5000), "lightning")
+    assert (found["cause"], found["advice"]) == ("unknown", None)
+
+
+def test_on_a_cpu_compute_claims_only_the_share_that_was_timed():
+    assert "take 99% of a step; what runs inside" in verdict(run_of(), "loop")["evidence"]
+    mostly_overhead = verdict(run_of(data=0.5, other=1.5, compute=0.5), "loop")["evidence"]
+    assert mostly_overhead.startswith("forward, backward and optimizer take 20% of a step")
 
 
 @pytest.mark.parametrize(

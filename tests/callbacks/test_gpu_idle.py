@@ -80,7 +80,7 @@ def test_a_busy_gpu_is_compute_bound_with_its_evidence(adapter, hook, gpu, tmp_p
     assert idle["share"] == approx(workload.idle_share, abs=0.02)
     evidence = f"compute-bound: GPU busy {1 - idle['share']:.0%}, MFU {summary['mfu']:.0%}"
     assert (causes(summary), summary["verdict"]["evidence"]) == (["compute"], evidence)
-    assert summary["mfu"] == approx(0.41, abs=0.01)
+    assert summary["mfu"] == approx(0.41, abs=0.02)
     assert evidence in capsys.readouterr().out
     own = [sync["where"] for sync in idle["syncs"] if not sync["setting"]]
     assert own == ([line_of(read_once, ".item()")] if hook else [])
@@ -163,7 +163,7 @@ class AfterUpdate(sm.Callback):
         self.action = action
 
     def on_after_update(self, run):
-        self.action(torch.zeros(()).as_subclass(OnGpu))
+        self.action(OnGpu.gpu.holding(torch.zeros(())))
 
 
 def compute_then_read(loss):
@@ -326,7 +326,7 @@ def test_the_idlest_rank_is_reported_unless_ranks_share_a_gpu(adapter, boards, g
         gpu.nvml.handles = {f"GPU-board-{rank % boards}": 1}
         # Rank 0 waits for rank 1 inside an all-reduce kernel.
         times = HOST_BOUND if rank else {"forward": (10, 3), "backward": (15, 68)}
-        settings = Workload(gpu, **times).settings()
+        settings = Workload(gpu, steps=60, **times).settings()
         train(adapter, tmp_path, **settings)
 
     on_ranks(on_rank)

@@ -130,7 +130,7 @@ def test_a_tiny_healthy_run_raises_no_alarm(adapter, accumulate, tmp_path, capsy
     settings = {"data": sentences(160, real=8), "val_data": sentences(8), "epochs": 2}
     verdict = train(adapter, tmp_path, accumulate=accumulate, **settings).summary["verdict"]
     assert (verdict["cause"], verdict["advice"]) == ("compute", None)
-    assert "compute-bound" in capsys.readouterr().out
+    assert "forward, backward and optimizer take" in capsys.readouterr().out
 
 
 def test_start_up_and_warm_up_are_shown_apart_and_raise_no_alarm(adapter, tmp_path):

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 import torch
 from torch.utils.data import default_collate
 
-from support.launch_queue import OnGpu
 from support.toy import Toy, sentences
 
 WARM_UP = 8
@@ -34,7 +33,7 @@ class Workload:
                 return loss
             self.gpu.launch(*self.forward)
             loss.register_hook(lambda _: self.gpu.launch(*self.backward))
-            loss = loss.as_subclass(OnGpu)
+            loss = self.gpu.holding(loss)
             if self.hook:
                 self.hook(loss)
             return loss

@@ -88,12 +88,12 @@ class SimulatedGpu(SimulatedQueue):
             if len(self._ends) > _QUEUE_LENGTH:
                 self._wait_until(self._ends[-_QUEUE_LENGTH])
             self.clock.advance(host_ms / kernels / 1e3)
-            self.run_kernel(self._reached(), gpu_ms / kernels / 1e3)
+            self._busy_before.append(self._busy_before[-1] + self._ends[-1] - self._starts[-1])
+            self._starts.append(self._reached())
+            self._ends.append(self._starts[-1] + gpu_ms / kernels / 1e3)
 
-    def run_kernel(self, start, seconds):
-        self._busy_before.append(self._busy_before[-1] + self._ends[-1] - self._starts[-1])
-        self._starts.append(start)
-        self._ends.append(start + seconds)
+    def holding(self, tensor):
+        return tensor.as_subclass(OnGpu)
 
     def work_on_host(self, milliseconds):
         self.clock.advance(milliseconds / 1e3)
