@@ -53,7 +53,13 @@ class Remedies:
 
     def _data(self, avoidable: float) -> _Remedy:
         totals, setup = self._totals, self._totals.setup
-        workers, enough = totals.loader_workers or 0, _LEAST_REMOVED_SHARE * avoidable
+        workers, steady = totals.loader_workers or 0, totals.pace.steady
+        wait = usual_wait = self._usual.data / self._usual.steps / 1e3
+        if workers > 1:
+            # Their batches come in bursts, so the slowest steps hold much of the usual wait.
+            wait = min(max(steady.data / steady.steps / 1e3, usual_wait), 2 * usual_wait)
+            avoidable += (wait - usual_wait) * steady.steps
+        training, enough = self._step_seconds - usual_wait, _LEAST_REMOVED_SHARE * avoidable
         if not setup.has_data_loader:
             return avoidable, self._advice("data without a loader")
         if workers and setup.restarts_workers and totals.worker_start_seconds >= enough:
@@ -63,18 +69,18 @@ class Remedies:
         splits = setup.shards or (most if workers > 1 or not setup.is_stream else 1)
         split_first = "data in few shards" if setup.shards else "data in a stream"
         for topic, limit in (("data", min(most, splits)), (split_first, most)):
-            count, seconds = self._more_workers(workers, limit)
+            count, seconds = self._more_workers(workers, limit, wait, max(training, 1e-6))
             keep = self._advice("persistent workers") if setup.restarts_workers else ""
             text = self._advice(topic, workers=count, persistent=keep and f", {keep}")
             if text and count > workers and seconds >= enough:
                 return min(seconds, avoidable), text
         return avoidable, self._advice("data beyond workers")
 
-    def _more_workers(self, workers: int, limit: int) -> tuple[int, float]:
+    def _more_workers(
+        self, workers: int, limit: int, wait: float, training: float
+    ) -> tuple[int, float]:
         """As many as keep up with training, up to `limit`, and the seconds that they save."""
-        totals, step = self._totals, self._step_seconds
-        wait = self._usual.data / self._usual.steps / 1e3
-        training = max(step - wait, 1e-6)
+        totals, step = self._totals, wait + training
         # Workers that are waited for are busy all the time.
         loading = workers * step or wait
         count = min(math.ceil(max(workers, 1) * step / training), limit)
