@@ -6,6 +6,7 @@ Choices are joined by ", or ". The verdict's seconds are those of the first.
 from collections.abc import Mapping
 
 _ANY = ""
+_ASYNC_COPIES = "a copy to the GPU does not wait with non_blocking=True and pinned memory"
 _FREQUENT_LOGGING_STEPS = 50
 _ADVICE = {
     "data": {
@@ -102,15 +103,24 @@ _ADVICE = {
         'torch.compile(model, mode="reduce-overhead"), or AdamW(..., fused=True)',
     },
     "sync": {
-        "lightning": "keeping values on the GPU: self.log(name, tensor) needs no .item()",
-        "transformers": "keeping values on the GPU: monitor.record(name, tensor) needs no .item()",
-        _ANY: "keeping values on the GPU: loop.record(name, tensor) needs no .item()",
+        "lightning": "keeping values on the GPU: self.log(name, tensor) needs no .item(), and "
+        + _ASYNC_COPIES,
+        "transformers": "keeping values on the GPU: monitor.record(name, tensor) needs no .item(), "
+        f"and {_ASYNC_COPIES}",
+        _ANY: "keeping values on the GPU: loop.record(name, tensor) needs no .item(), and "
+        + _ASYNC_COPIES,
     },
     "sync in logging_nan_inf_filter": {_ANY: "logging_nan_inf_filter=False"},
     "sync in logging_steps": {_ANY: "a higher logging_steps"},
     "sync in non_blocking": {
         _ANY: 'accelerator_config={{"non_blocking": True}} with dataloader_pin_memory=True'
     },
+    "sync in include_num_input_tokens_seen": {
+        _ANY: "include_num_input_tokens_seen=False, since stepmeter counts the tokens"
+    },
+    "sync in attention_mask": {_ANY: "a 4-D attention_mask, which transformers does not inspect"},
+    "sync in GradScaler": {_ANY: "bf16 in place of fp16, or AdamW(..., fused=True)"},
+    "sync in prog_bar": {_ANY: "self.log(..., prog_bar=False); the bar shows the loss anyway"},
     "sync in log_every_n_steps": {_ANY: "a higher Trainer(log_every_n_steps=...)"},
     "precision": {
         "lightning": 'Trainer(precision="bf16-mixed"), or '

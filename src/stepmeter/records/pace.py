@@ -67,8 +67,13 @@ class Pace(Struct):
     earlier_warmup: Times = field(default_factory=Times)
     micro_batches: int = 1
     """In a whole step."""
+    excluded: Times = field(default_factory=Times)
+    """The steps that a measurement slowed. They are in none of the others."""
 
     def add(self, step: Step) -> None:
+        if step.excluded:
+            self.excluded.add(step)
+            return
         self.total.add(step)
         if len(self.opening) < OPENING_STEPS:
             self.opening.append(Times().add(step))
@@ -92,6 +97,13 @@ class Pace(Struct):
     def usual(self) -> Times:
         """The steady steps without the few slowest, which a busy machine may have caused."""
         return self.steady - sum(self.left_out, Times())
+
+    @property
+    def mfu(self) -> float | None:
+        """Of the steady steps, or of all if none of those has one."""
+        # Taking the warm-up away can leave a rounding error where there should be nothing.
+        rated = steady if (steady := self.steady).rated > 1e-6 else self.total
+        return rated.ideal / rated.rated if rated.rated else None
 
     @property
     def left_out(self) -> list[Times]:
