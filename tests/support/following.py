@@ -1,9 +1,13 @@
 """Follows the verdict's advice as a user would: its settings are read from its text."""
 
 import ast
+import contextlib
 import copy
 import dataclasses
+import functools
 import re
+
+import torch
 
 from support.planted_costs import LONG, SHORT, run
 
@@ -12,7 +16,7 @@ _SETTING = re.compile(r'(\w+)=("[^"]*"|\{[^}]*\}|\d+\.\d+|\w+)')
 
 
 def choices(advice):
-    return advice.split(", or ")
+    return re.split(", or |; and ", advice)
 
 
 def settings_in(text):
@@ -24,8 +28,13 @@ def followed(plant, choice):
     plant = dataclasses.replace(plant, loader={**plant.loader}, options={**plant.options})
     plant.wrappers, before = copy.copy(plant.wrappers), copy.copy(plant)
     understood = False
+    # What follows these words only explains.
+    choice = re.sub(r": \w+\.(log|record)\(name.*|; the bar shows.*", "", choice)
     for name, arguments in _CALL.findall(choice):
-        if (settings := settings_in(arguments)) or name == "sm.Checkpoint":
+        if name.startswith("torch."):
+            plant.wrappers.append(functools.partial(_TORCH[name], arguments))
+            understood = True
+        elif (settings := settings_in(arguments)) or name == "sm.Checkpoint":
             _CALLS[name](plant, settings)
             understood = True
     if settings := settings_in(_CALL.sub("", choice)):
@@ -57,9 +66,46 @@ _CALLS = {
     "Trainer": lambda plant, settings: plant.options.update(settings),
     "ModelCheckpoint": lambda plant, settings: setattr(plant, "model_checkpoint", settings),
     "sm.Checkpoint": lambda plant, settings: setattr(plant, "checkpoint", settings),
+    "AdamW": lambda plant, settings: vars(plant).update(settings),
+    "self.log": lambda plant, settings: plant.wrappers.append(functools.partial(_log, settings)),
     "sm.Validation": lambda plant, settings: setattr(
         plant, "validate_every", settings["every_steps"]
     ),
+}
+
+
+def _log(settings, job):
+    def tamper(model, loss):
+        job.module.log("train_loss", loss, **settings)
+        return loss
+
+    job.model.tamper = tamper
+
+
+def _compile(arguments, job):
+    job.model.compile(**settings_in(arguments))
+
+
+@contextlib.contextmanager
+def _matmul_precision(arguments, job):
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(ast.literal_eval(arguments))
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+def _autocast(arguments, job):
+    """`Job` does it around the forward pass, and with a `GradScaler` in fp16."""
+    dtypes = {'"cuda", torch.bfloat16': "bf16", '"cuda", torch.float16': "fp16"}
+    job.precision = dtypes[arguments]
+
+
+_TORCH = {
+    "torch.compile": _compile,
+    "torch.set_float32_matmul_precision": _matmul_precision,
+    "torch.autocast": _autocast,
 }
 
 
@@ -99,10 +145,18 @@ _WORDS = {
     r"(\d+)% of the samples": _smaller_validation,
     r"in its place": lambda plant: {"model_checkpoint": None},
     r"a faster disk": lambda plant: {"save": plant.save / 10},
-    r"with SIGTERM": lambda plant: {"saves_on_failure": True, "checkpoint": plant.checkpoint},
+    r"with SIGTERM": lambda plant: {"saves_on_failure": True},
     r"\.section\(name\)": lambda plant: {"has_section": True},
     r'section "upload" less often': lambda plant: {"hook_every": 10},
     r"less work in it|less logging and other work": lambda plant: {"hook": plant.hook / 10},
+    r"(\d+) times the": lambda plant, factor: {"batch_size": plant.batch_size * int(factor)},
+    r"keeping values on the GPU": lambda plant: {"syncs": 0},
+    r"bf16 in place of fp16": lambda plant: {"precision": "bf16"},
+    r"an optimizer that is not fused": lambda plant: {"fused": False},
+    r"a higher logging_steps": lambda plant: {
+        "options": {"logging_strategy": "steps", "logging_steps": 10}
+    },
+    r"a higher Trainer\(log_every_n_steps=": lambda plant: {"options": {"log_every_n_steps": 10}},
     r"batches of equal length on all ranks": lambda plant: {"extra_compute": 0.0},
 }
 """What a user would change for advice that is no setting. They make such work ten times faster."""

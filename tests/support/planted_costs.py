@@ -8,6 +8,7 @@ import copy
 import time
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import lightning.pytorch as pl
 import torch
@@ -40,9 +41,18 @@ class Plant:
     accumulate: int = 1
     compute: float = 0.04
     """For a batch of long samples."""
-    model: Any = None
-    """A function that makes another model than the toy."""
-    optimizer: Any = None
+    fused: bool = False
+    clip: float | None = None
+    precision: str | None = None
+
+    gpu: Any = None
+    """A `SimulatedGpu`, on which a batch takes the `launches`."""
+    launches: tuple = (0, 0)
+    """The host's milliseconds in the forward pass, and the GPU's for each sample after it."""
+    layers: tuple | None = None
+    """The count and width of the layers of a model for a real GPU."""
+    syncs: int = 0
+    """In each forward pass."""
 
     data: str = "list"
     """Or `dataset`, `raw`, `stream`, `split stream`, `shards` or `batches`, which has no loader."""
@@ -84,7 +94,7 @@ class Plant:
     options: dict = field(default_factory=dict)
     """For `L.Trainer` or `TrainingArguments`."""
     wrappers: list = field(default_factory=list)
-    """Each is given the job before it is built, and returns a context to train in or `None`."""
+    """Each is given the job before it is built, and may return a context to train in."""
 
 
 def run(plant, directory):
@@ -106,6 +116,7 @@ def _run(plant, directory, rank):
         forget_accelerator()
         job = _trl_job(plant, directory) if plant.trl else _job(plant, directory, resume)
         with contextlib.ExitStack() as stack:
+            stack.enter_context(_ending_workers())
             for wrapper in plant.wrappers:
                 stack.enter_context(wrapper(job) or contextlib.nullcontext())
             if not plant.trl:
@@ -119,6 +130,22 @@ def _run(plant, directory, rank):
         plant.fails_at = None
         own = max(directory.glob("saved/*"), key=lambda path: int(path.stem[5:]), default=None)
         resume = sm.latest_checkpoint(job.run_dir) or str(own)
+
+
+@contextlib.contextmanager
+def _ending_workers():
+    """The garbage collector would wait 5 s for each worker that is left over."""
+    iterators, make = [], DataLoader._get_iterator
+
+    def noted(loader):
+        iterators.append(make(loader))
+        return iterators[-1]
+
+    with mock.patch.object(DataLoader, "_get_iterator", noted):
+        yield
+    for iterator in iterators:
+        if hasattr(iterator, "_workers"):
+            iterator._shutdown_workers()
 
 
 def _sleep(seconds):
@@ -266,13 +293,38 @@ def _data(plant):
     return _Dataset(samples) if plant.data == "dataset" else samples
 
 
+def _model(plant):
+    def launch(module, args, output):
+        host_ms, sample_ms = plant.launches
+        if plant.syncs:
+            plant.gpu.wait()
+        plant.gpu.launch(host_ms, 1, kernels=2)
+        output.register_hook(lambda grad: plant.gpu.launch(1, sample_ms * len(grad), kernels=2))
+
+    def read(module, args, output):
+        for value in output.detach().flatten()[: plant.syncs]:
+            value.item()
+
+    if plant.gpu or not plant.layers:
+        model = Toy(keeps_truth=False)
+        if plant.gpu:
+            model.hidden.register_forward_hook(launch)
+        return model
+    count, width = plant.layers
+    model = Toy(width=width, keeps_truth=False)
+    model.hidden = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(count)))
+    if plant.syncs:
+        model.hidden.register_forward_hook(read)
+    return model
+
+
 def _job(plant, directory, resume):
     def compute(model, args, kwargs):
         share = kwargs["input_ids"].numel() / (BATCH * LONG)
         training = plant.compute * share + plant.extra_compute
         _sleep(training if model.training else plant.validation / Plant.validation_batches)
 
-    model = plant.model() if plant.model else Toy(keeps_truth=False)
+    model = _model(plant)
     if plant.compute:
         model.register_forward_pre_hook(compute, with_kwargs=True)
     if plant.clock and plant.ranks > 1:
@@ -280,20 +332,28 @@ def _job(plant, directory, resume):
     data = _data(plant)
     job = _Job(plant.kind, directory, (_Costs(plant),), model, data, plant=plant, resume=resume)
     job.batch_size, job.accumulate, job.epochs = plant.batch_size, plant.accumulate, plant.epochs
-    job.device, job.optimizer, job.collate = plant.device, plant.optimizer, _Collate(plant)
+    job.device, job.precision, job.clip = plant.device, plant.precision, plant.clip
+    job.collate = _Collate(plant)
+    job.optimizer = lambda model: torch.optim.AdamW(model.parameters(), fused=plant.fused or None)
     job.shuffle = plant.order == "random" and not isinstance(data, IterableDataset)
     if plant.validation:
         job.val_data = _samples([LONG] * BATCH * plant.validation_batches)
         job.val_every_steps = plant.validate_every
+    if plant.clock and not plant.log:
+        # The other defaults take most of a short job's real time.
+        job.callbacks += (sm.CsvLogger(), sm.SlowRankDetector(), sm.Summary())
+        job.options = {"defaults": False}
     if plant.checkpoint is not None:
         job.callbacks += (sm.Checkpoint(**plant.checkpoint),)
     if plant.kind == "transformers":
         job.trainer_options = {f"dataloader_{name}": v for name, v in plant.loader.items()}
+        job.trainer_options["disable_tqdm"] = True
         job.trainer_callbacks = (_SlowLogger(plant.log),)
         if isinstance(data, IterableDataset):
             job.steps = plant.epochs * len(plant.lengths) // BATCH
     elif plant.kind == "lightning":
         job.trainer_options = {"logger": _SlowLogger(plant.log)} if plant.log else {}
+        job.trainer_options["enable_progress_bar"] = False
         if plant.model_checkpoint is not None:
             saver = pl.callbacks.ModelCheckpoint(
                 directory / "saved", "{step}", **plant.model_checkpoint
@@ -373,14 +433,14 @@ _GROUPED = (
 _PROMPTS = {"lengths": [3] * 32, "compute": 0.01}
 
 CASES = {
-    "data: no workers": _each(load=0.06),
+    "data: no workers": _each(_LOOP, load=0.06),
     "data: no workers, several epochs": _each(load=0.06, epochs=2, lengths=_steps(15)),
-    "data: too few workers": _each(load=0.15, loader={"num_workers": 1}),
+    "data: too few workers": _each(_LIGHTNING, load=0.15, loader={"num_workers": 1}),
     "data: more workers than cores": _each(_LOOP, load=0.4, loader={"num_workers": 4}),
     "data: workers start in each epoch": _each(
         worker_start=0.5, epochs=4, lengths=_steps(6), loader={"num_workers": 1}
     ),
-    "data: a stream that one worker can serve": _each(data="stream", load=0.04),
+    "data: a stream that one worker can serve": _each(_HF, data="stream", load=0.04),
     "data: a stream that workers would repeat": _each(data="stream", load=0.12),
     "data: a stream of one shard": _each(_HF + _LOOP, data="shards", load=0.12),
     "data: no loader": _each(_LOOP, data="batches", load=0.06),
@@ -441,3 +501,15 @@ CASES = {
     "straggler: in other": _each(_LOOP, ranks=2, slow_rank=1, hook=0.1, lengths=_steps(44)),
 }
 """For each adapter, the settings of a `Plant`. A name starts with the verdict's cause."""
+
+GPU_CASES = {
+    "host: small batches": _each(
+        compute=0, layers=(100, 256), lengths=_steps(1600), precision="bf16"
+    ),
+    "sync: a read of each value": _each(
+        compute=0, layers=(8, 4096), syncs=3000, batch_size=256, lengths=_steps(64 * 200),
+        precision="bf16",
+    ),
+    "precision: fp32": _each(compute=0, layers=(8, 4096), batch_size=256, lengths=_steps(64 * 100)),
+}
+"""The same for causes that need a GPU."""

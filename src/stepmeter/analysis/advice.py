@@ -94,14 +94,17 @@ _ADVICE = {
         _ANY: "timing the rest of the loop and your callbacks with loop.section(name)",
     },
     "other in a section": {_ANY: 'running section "{section}" less often, or less work in it'},
-    "host": {
-        "lightning": "a larger DataLoader(batch_size=...), torch.compile(model), CUDA graphs with "
-        'torch.compile(model, mode="reduce-overhead"), or AdamW(..., fused=True)',
-        "transformers": "a larger per_device_train_batch_size, torch_compile=True, CUDA graphs "
-        'with torch_compile_mode="reduce-overhead", or optim="adamw_torch_fused"',
-        _ANY: "a larger batch, torch.compile(model), CUDA graphs with "
-        'torch.compile(model, mode="reduce-overhead"), or AdamW(..., fused=True)',
+    "larger batch": {
+        "transformers": "{factor} times the per_device_train_batch_size, for as many samples",
+        _ANY: "{factor} times the batch size, for as many samples",
     },
+    "host": {
+        "transformers": 'CUDA graphs with torch_compile_mode="reduce-overhead", or '
+        "torch_compile=True",
+        _ANY: 'CUDA graphs with torch.compile(model, mode="reduce-overhead"), or '
+        "torch.compile(model)",
+    },
+    "fused optimizer": {_ANY: "{optimizer}(..., fused=True)"},
     "sync": {
         "lightning": "keeping values on the GPU: self.log(name, tensor) needs no .item(), and "
         + _ASYNC_COPIES,
@@ -119,7 +122,9 @@ _ADVICE = {
         _ANY: "include_num_input_tokens_seen=False, since stepmeter counts the tokens"
     },
     "sync in attention_mask": {_ANY: "a 4-D attention_mask, which transformers does not inspect"},
-    "sync in GradScaler": {_ANY: "bf16 in place of fp16, or AdamW(..., fused=True)"},
+    "sync in GradScaler": {
+        _ANY: "bf16 in place of fp16 if the GPU has it, or AdamW(..., fused=True)"
+    },
     "sync in prog_bar": {_ANY: "self.log(..., prog_bar=False); the bar shows the loss anyway"},
     "sync in log_every_n_steps": {_ANY: "a higher Trainer(log_every_n_steps=...)"},
     "precision": {

@@ -91,7 +91,7 @@ class IdleTime:
         evidence = f"{self._idle_text()}, waiting for the host to launch kernels"
         if parts := [part for part in empty_parts(self._idle) if part in PASSES]:
             evidence += f" in {listed(parts)}"
-        return Cost("host", idle_ms * self._seconds_per_ms, evidence, self._advice("host"))
+        return Cost("host", idle_ms * self._seconds_per_ms, evidence, None)
 
     def _sync(self, sync_ms: float) -> Cost:
         lines = self._costly_lines()

@@ -13,6 +13,9 @@ FAIR_PAUSE_SHARE = 0.05
 # A setting that removes less of a cost than this is not the advice to lead with.
 _LEAST_REMOVED_SHARE = 0.5
 _MOST_WORKERS = 32
+_MOST_BATCH_FACTOR = 16
+# Of the free memory. The allocator reserves more than the tensors take.
+_USABLE_MEMORY_SHARE = 0.7
 # A checkpoint this much more recent than the last was leaves little to save.
 _LEAST_LOST_SHARE = 0.2
 
@@ -42,6 +45,7 @@ class Remedies:
             "checkpoint": self._checkpoint,
             "lost": self._lost,
             "other": self._other,
+            "host": self._host,
         }[cost.cause]
         seconds, text = remedy(cost.seconds)
         return cost._replace(seconds=seconds, advice=text)
@@ -141,6 +145,27 @@ class Remedies:
 
     def _other(self, avoidable: float) -> _Remedy:
         return avoidable, self._advice("other")
+
+    def _host(self, idle: float) -> _Remedy:
+        """A larger batch shares the same launches among more samples."""
+        stepping = self._step_seconds * self._totals.pace.steady.steps
+        needed = stepping / max(stepping - idle, stepping / _MOST_BATCH_FACTOR)
+        factor = 2 ** min(math.ceil(math.log2(needed)), int(math.log2(self._batch_room())))
+        choices = [self._advice("host")]
+        if optimizer := self._totals.setup.fusable_optimizer:
+            choices.append(self._advice("fused optimizer", optimizer=optimizer))
+        if factor > 1:
+            choices.insert(0, self._advice("larger batch", factor=factor))
+            idle = min(idle, stepping * (1 - 1 / factor))
+        return idle, ", or ".join(filter(None, choices))
+
+    def _batch_room(self) -> float:
+        """How many times as large a batch fits into the GPU's memory. Twice, if that is unknown."""
+        memory = self._totals.memory or {}
+        if memory.get("free_bytes") is None:
+            return 2.0
+        spare = _USABLE_MEMORY_SHARE * max(memory["free_bytes"], 0)
+        return float(1 + spare / max(memory["activations_bytes"], 1))
 
     def _fair_steps(self, pauses: PauseTimes) -> int:
         """No longer than the run, which would otherwise end without a validation or a save."""

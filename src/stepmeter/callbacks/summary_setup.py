@@ -1,7 +1,9 @@
 """Gives the summary the facts about the loader and the machine that its advice depends on."""
 
 import os
+from collections.abc import Sequence
 
+from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.utils.data import DataLoader, IterableDataset
 
 from stepmeter.callbacks.run_log.facts import sources
@@ -29,11 +31,23 @@ def record_setup(run: Run) -> None:
         is_stream=is_stream,
         shards=shards if isinstance(shards, int) else None,
         restarts_workers=plan.total_epochs != 1 and not getattr(loader, "persistent_workers", True),
+        fusable_optimizer=None if plan.sharded else _fusable(plan.optimizers),
     )
     workers = None if loader is None else loader.num_workers
     run.record_summary(setup=setup, loader_workers=workers)
     if workers and setup.restarts_workers:
         run.add_callback(_WorkerStarts())
+
+
+def _fusable(optimizers: Sequence[Optimizer]) -> str | None:
+    for wrapper in optimizers:
+        optimizer = getattr(wrapper, "optimizer", wrapper)
+        # torch refuses `fused` beside `foreach`.
+        if type(optimizer) in (Adam, AdamW, SGD) and not any(
+            map(optimizer.defaults.get, ("fused", "foreach"))
+        ):
+            return type(optimizer).__name__
+    return None
 
 
 class _WorkerStarts(Callback):

@@ -25,4 +25,16 @@ def advice_for(trainer: Any, pl: ModuleType, has_checkpoint: bool) -> dict[str, 
         )
     if trainer.loggers and (steps := less_logging(trainer.log_every_n_steps)):
         found["other"] = f"Trainer(log_every_n_steps={steps}), or {advice('other', 'lightning')}"
-    return found
+    return found | (_with_clipping(trainer) if trainer.gradient_clip_val else {})
+
+
+def _with_clipping(trainer: Any) -> dict[str, str]:
+    """In mixed precision, Lightning refuses to clip the gradients of a fused optimizer."""
+    if trainer.precision.endswith("-mixed"):
+        bf16, *_ = advice("sync in GradScaler", "lightning").split(", or ")
+        return {"fused optimizer": "", "sync in GradScaler": bf16}
+    if not any(getattr(each, "defaults", {}).get("fused") for each in trainer.optimizers):
+        return {}
+    unfused = "an optimizer that is not fused, which gradient_clip_val needs, and "
+    topics = ("precision", "precision without bf16")
+    return {topic: unfused + advice(topic, "lightning") for topic in topics}

@@ -17,3 +17,5 @@ class Setup(Struct):
     """The most workers between which a stream splits its samples by itself."""
     restarts_workers: bool = False
     """Whether the run can have several epochs, each of which would start new workers."""
+    fusable_optimizer: str | None = None
+    """The name of the optimizer, if it would take `fused=True` and does not have it."""

@@ -27,6 +27,8 @@ def advice_for(trainer: Any, has_checkpoint: bool) -> dict[str, str]:
         found["padding"] = choices
     if args.logging_strategy == "steps" and (steps := less_logging(trainer.state.logging_steps)):
         found["other"] = [f"logging_steps={steps}", advice("other", "transformers")]
+    if args.optim == "adamw_torch":
+        found["fused optimizer"] = ['optim="adamw_torch_fused"']
     return {topic: ", or ".join(choices) for topic, choices in found.items()}
 
 
