@@ -37,12 +37,14 @@ bench: peers
 	$(BIN)/python -m benchmarks.log_calls
 	$(BIN)/python -m benchmarks.launch
 	$(BIN)/python -m benchmarks.command
+	$(BIN)/python -m benchmarks.advice
 
 bench-gpu: peers
 	$(BIN)/python -m benchmarks.gpu
 	$(BIN)/python -m benchmarks.step_cost --device cuda
 	$(BIN)/python -m benchmarks.saves --device cuda
 	$(BIN)/python -m benchmarks.tensor_stats --device cuda
+	$(BIN)/python -m benchmarks.advice --device cuda
 
 peers: $(INSTALLED)
 	$(BIN)/pip install -q -c constraints.txt -e '.[bench]'

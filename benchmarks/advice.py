@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support import planted_costs
 from support.following import choices, follow_to_the_end
-from support.planted_costs import CASES, GPU_CASES, Plant
+from support.planted_costs import CASES, GPU_CASES, STALL_CASES, Plant
 from support.trainers import ADAPTERS
 
 LEAST_RATIO, MOST_RATIO = 0.5, 2.0
@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", default=[""], help="the beginnings of their names")
     parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()
-    cases = GPU_CASES if options.device == "cuda" else CASES
+    cases = GPU_CASES if options.device == "cuda" else CASES | STALL_CASES
     # A full collection of the imports' objects would add a second to one run of a pair.
     gc.freeze()
     print(f"{'case':<44}{'trainer':<13}promised  saved  ratio  advice (times in seconds)")

@@ -157,6 +157,16 @@ _WORDS = {
         "options": {"logging_strategy": "steps", "logging_steps": 10}
     },
     r"a higher Trainer\(log_every_n_steps=": lambda plant: {"options": {"log_every_n_steps": 10}},
+    r"gc\.freeze\(\) just before": lambda plant: {"remedy": "freeze"},
+    r"removing the gc|fixed shapes|no empty_cache": lambda plant: {"remedy": "never"},
+    r"doing the work .* less often": lambda plant: {"remedy": "seldom"},
+    r"background thread": lambda plant: {"remedy": "thread"},
+    r"a local disk": lambda plant: {"remedy": "local disk"},
+    r"no other job uses|fewer threads": lambda plant: {"remedy": "never"},
+    r"more loader workers and a higher prefetch_factor": lambda plant: {
+        "loader": {"num_workers": 2, "prefetch_factor": 8}
+    },
+    r"less work for the slow samples": lambda plant: {"slow_batch": plant.slow_batch / 10},
     r"batches of equal length on all ranks": lambda plant: {"extra_compute": 0.0},
 }
 """What a user would change for advice that is no setting. They make such work ten times faster."""

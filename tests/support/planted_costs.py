@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import stepmeter as sm
-from support import rl, stalls
+from support import planted_stalls, rl, stalls
 from support.processes import forget_accelerator, on_ranks
 from support.toy import Toy
 from support.trainers import ADAPTERS, Job, world_size
@@ -59,6 +59,8 @@ class Plant:
     shards: int = 1
     load: float = 0.0
     """For each batch."""
+    slow_batch: float = 0.0
+    """For each tenth batch of those that one process loads."""
     worker_start: float = 0.0
     loader: dict = field(default_factory=dict)
     order: str = "random"
@@ -81,6 +83,10 @@ class Plant:
     hook_every: int = 1
     has_section: bool = False
     log: float = 0.0
+    stall: Any = None
+    """A class of `support.planted_stalls`."""
+    remedy: str | None = None
+    """What was done against the stall."""
     ranks: int = 1
     slow_rank: int | None = None
     """The only rank that has the `load`, the `hook` and the `extra_compute`."""
@@ -195,15 +201,16 @@ class _LateBatch:
 
 class _Collate:
     def __init__(self, plant):
-        self.plant, self.has_started = plant, False
+        self.plant, self.batches = plant, 0
 
     def __call__(self, samples):
         plant, worker = self.plant, get_worker_info()
         rows = [torch.as_tensor(next(iter(sample.values()))) for sample in samples]
         ids = pad_sequence([*rows, torch.zeros(plant.pads_to)], batch_first=True)[:-1]
         batch = {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids}
-        start = plant.worker_start if worker and not self.has_started else 0.0
-        self.has_started = bool(worker)
+        self.batches += 1
+        start = plant.worker_start if worker and self.batches == 1 else 0.0
+        start += plant.slow_batch * (self.batches % 10 == 0)
         if worker and plant.clock:
             return _LateBatch(
                 batch, start + max(plant.load / worker.num_workers - plant.compute, 0)
@@ -327,6 +334,8 @@ def _job(plant, directory, resume):
     model = _model(plant)
     if plant.compute:
         model.register_forward_pre_hook(compute, with_kwargs=True)
+    if plant.stall:
+        model.register_forward_pre_hook(plant.stall(plant.remedy, directory))
     if plant.clock and plant.ranks > 1:
         plant.clock.become_a_ranks(model)
     data = _data(plant)
@@ -382,7 +391,7 @@ def _trl_job(plant, directory):
 
     model, texts = rl.llama(), rl.texts(plant.lengths)
     model.model.register_forward_pre_hook(compute, with_kwargs=True)
-    settings = {"max_steps": 8, "logging_steps": 100, **plant.options}
+    settings = {"max_steps": 8, "logging_steps": 1, **plant.options}
     arguments = {"model": model, "settings": settings}
     if plant.trl == "by hand":
         kinds, data = (ByHand, transformers.TrainingArguments), [{"input_ids": [2, 3]}] * 32
@@ -390,10 +399,11 @@ def _trl_job(plant, directory):
         kinds, arguments["ref_model"] = rl.trl_classes("DPO"), rl.llama()
         data = rl.dataset(prompt=["a"] * len(texts), chosen=texts, rejected=texts)
     else:
-        # No completion ends early.
-        never_ending = {"generation_kwargs": {"suppress_tokens": [0, 1]}}
-        usual = {"num_generations": 2, "max_completion_length": plant.new_tokens, "beta": 0.0}
-        arguments |= {"settings": usual | never_ending | settings, "reward_funcs": reward}
+        # Each completion is as long as the limit allows, up to `new_tokens`.
+        ending = {"min_new_tokens": plant.new_tokens - 1, "suppress_tokens": [0]}
+        ending["sequence_bias"] = [[[1], 100.0]]
+        usual = {"num_generations": 2, "max_completion_length": 64, "generation_kwargs": ending}
+        arguments |= {"settings": usual | settings, "reward_funcs": reward}
         kinds, data = rl.trl_classes("GRPO"), rl.dataset(prompt=texts)
         if plant.data == "stream":
             data = data.to_iterable_dataset().map(lambda row: _arrive(row, plant.load))
@@ -481,12 +491,14 @@ CASES = {
     "checkpoint: beside the trainer's own": _each(
         _LIGHTNING + _HF, _saving_every(3), save=0.2, checkpoint={"every_steps": 5}
     ),
-    "lost: rare saves": _each(by_kind=_saving_every(20), lengths=_steps(44), fails_at=39),
+    "lost: rare saves": _each(
+        by_kind=_saving_every(20), lengths=_steps(44), fails_at=39, compute=0.15
+    ),
     "lost: load_best_model_at_end": _each(
-        _HF, lengths=_steps(44), fails_at=39, validation=0.02, **_best_model(20, 20)
+        _HF, lengths=_steps(44), fails_at=39, compute=0.15, validation=0.02, **_best_model(20, 20)
     ),
     "lost: slow saves": _each(
-        _LOOP, _saving_every(20), lengths=_steps(40), fails_at=39, save=0.3, compute=0.05
+        _LOOP, _saving_every(20), lengths=_steps(40), fails_at=39, save=0.9, compute=0.15
     ),
     "other: a slow callback": _each(hook=0.06),
     "other: a slow section": _each(hook=0.06, has_section=True),
@@ -502,12 +514,26 @@ CASES = {
 }
 """For each adapter, the settings of a `Plant`. A name starts with the verdict's cause."""
 
+_STALLING = {"lengths": _steps(65), "compute": 0.02}
+STALL_CASES = {
+    "stalls: a slow sample": _each(slow_batch=0.4, lengths=_steps(65), compute=0.05),
+    **{
+        f"stalls: {name}": _each(stall=stall, **_STALLING)
+        for name, stall in planted_stalls.BY_NAME.items()
+    },
+}
+"""The same for slow steps, which need the real clock."""
+
 GPU_CASES = {
     "host: small batches": _each(
         compute=0, layers=(100, 256), lengths=_steps(1600), precision="bf16"
     ),
     "sync: a read of each value": _each(
-        compute=0, layers=(8, 4096), syncs=3000, batch_size=256, lengths=_steps(64 * 200),
+        compute=0,
+        layers=(8, 4096),
+        syncs=3000,
+        batch_size=256,
+        lengths=_steps(64 * 200),
         precision="bf16",
     ),
     "precision: fp32": _each(compute=0, layers=(8, 4096), batch_size=256, lengths=_steps(64 * 100)),

@@ -1,12 +1,16 @@
 """The verdict's advice where it depends on the trainer's subclass, release and dataset."""
 
 import importlib.util
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
 from stepmeter.analysis.advice import advice, less_logging
+
+LONGEST_COMPLETION = "completions/max_length"
+"""As TRL logs it. The advice depends on it."""
 
 _COMPLETION_LIMITS = ("max_completion_length", "max_new_tokens")
 _SHARED_INTERVAL = (
@@ -34,7 +38,7 @@ def advice_for(trainer: Any, has_checkpoint: bool) -> dict[str, str]:
 
 def _for_rl(trainer: Any) -> dict[str, list[str]]:
     args, found = trainer.args, {}
-    shorter = _shorter_completions(args)
+    shorter = _shorter_completions(trainer)
     reuse = [f"num_iterations={2 * args.num_iterations}"] if _has(args, "num_iterations") else []
     if sampling := shorter + reuse + _vllm(args):
         rewards = ["faster reward functions"] * hasattr(trainer, "reward_funcs")
@@ -119,9 +123,14 @@ def _can_group_by_length(trainer: Any) -> bool | None:
     return isinstance(columns, Mapping | list) and names[0] in map(str, columns)
 
 
-def _shorter_completions(args: Any) -> list[str]:
-    limits = (name for name in _COMPLETION_LIMITS if _has(args, name) and getattr(args, name) > 1)
-    return [f"{name}={getattr(args, name) // 2}" for name in limits][:1]
+def _shorter_completions(trainer: Any) -> list[str]:
+    """A limit saves time only below the length at which the completions end by themselves."""
+    args, (logs,) = trainer.args, trainer.state.log_history[-1:] or [{}]
+    for name in _COMPLETION_LIMITS:
+        if _has(args, name):
+            longest = min(getattr(args, name), logs.get(LONGEST_COMPLETION, math.inf))
+            return [f"{name}={int(longest // 2)}"] * (longest >= 2)
+    return []
 
 
 def _has(args: Any, name: str) -> bool:

@@ -15,7 +15,7 @@ from stepmeter.monitor import BaseMonitor
 from stepmeter.records.reward import reward_name
 from stepmeter.transformers import _internals
 from stepmeter.transformers._internals import Loop, Rates, Saving
-from stepmeter.transformers.advice import advice_for
+from stepmeter.transformers.advice import LONGEST_COMPLETION, advice_for
 from stepmeter.transformers.bars import silence_default_bar
 from stepmeter.transformers.deepspeed import DeepSpeedSteps
 from stepmeter.transformers.generations import warn_if_lost
@@ -84,8 +84,8 @@ class Training:
         if trainer.args.logging_strategy != "no":
             self.engine.status.trainer_has_logged = False
         monitor.begin_run(self.engine)
-        with WarnOnError(self.engine.run, "choosing the verdict's advice"):
-            self.engine.run.record_summary(advice=advice_for(trainer, saves))
+        self._advising = WarnOnError(self.engine.run, "choosing the verdict's advice")
+        self._record_advice()
         if not saves and not self.engine.is_over:
             warn_if_lost(trainer, self.engine.run)
         guard_later_pushes(self.engine.run, trainer.args.output_dir)
@@ -128,6 +128,8 @@ class Training:
             return
         for name, value in users_values(logs).items():
             self.engine.run.record(name, value)
+        if LONGEST_COMPLETION in logs:
+            self._record_advice()
         if is_step_entry(logs):
             if self.engine.status.trainer_has_logged is False:
                 self.engine.status.trainer_has_logged = True
@@ -168,6 +170,11 @@ class Training:
 
     def connect_loggers(self, take_metrics: TakeMetrics) -> bool:
         return connect_loggers(self.trainer, self.engine.recorder, take_metrics, self._patches)
+
+    def _record_advice(self) -> None:
+        with self._advising:
+            advice = advice_for(self.trainer, has_checkpoint=self.state is not None)
+            self.engine.run.record_summary(advice=advice)
 
     def _has_run_out(self) -> bool:
         steps_in_epoch: int = self.trainer.state.global_step - self._step_before_epoch
