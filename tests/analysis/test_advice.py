@@ -1,6 +1,7 @@
 """Each piece of advice is read from its real text and applied to that trainer."""
 
 import ast
+import gc
 import importlib
 import inspect
 import re
@@ -64,7 +65,11 @@ MASK = "sync in attention_mask"
 
 
 @pytest.fixture(autouse=True)
-def _simulated(monkeypatch):
+def _same_machine(monkeypatch):
+    # Accelerate would read a package's metadata in each step, which is half of its time.
+    monkeypatch.setattr("accelerate.optimizer.is_lomo_available", lambda: False)
+    # TRL is imported after the module has begun, and each Trainer collects garbage.
+    gc.freeze()
     monkeypatch.setattr("stepmeter.callbacks.summary_setup.cores_for_each_rank", lambda _: CORES)
 
 
@@ -141,7 +146,7 @@ def test_the_advice_against_a_gpus_costs_trains(topic, kind, settings, device, t
 def test_the_advice_to_compile_trains_on_a_gpu(adapter, accumulate, tmp_path):
     plant = Plant(adapter, "cuda", compute=0, accumulate=accumulate)
     for place, choice in enumerate(choices(advice("host", adapter))):
-        assert run(followed(plant, choice), tmp_path / str(place))[0]["steps"] == 30 // accumulate
+        assert run(followed(plant, choice), tmp_path / str(place))[0]["steps"] == 18 // accumulate
 
 
 def test_no_fused_optimizer_is_advised_where_lightning_would_refuse_it(tmp_path):

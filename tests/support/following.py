@@ -118,7 +118,7 @@ def _smaller_validation(plant, percent=10):
 
 
 def _fewer_batches(plant):
-    return {"options": plant.options | {"limit_val_batches": 2}}
+    return {"options": plant.options | {"limit_val_batches": 1}}
 
 
 _WORDS = {

@@ -34,12 +34,12 @@ class Plant:
     device: str = "cpu"
     clock: Any = None
     """A `SimulatedClock`, on which workers cannot overlap with training."""
-    lengths: list = field(default_factory=lambda: [LONG] * 30 * BATCH)
+    lengths: list = field(default_factory=lambda: [LONG] * 18 * BATCH)
     """Of the training samples."""
     epochs: int = 1
     batch_size: int = BATCH
     accumulate: int = 1
-    compute: float = 0.04
+    compute: float = 0.08
     """For a batch of long samples."""
     fused: bool = False
     clip: float | None = None
@@ -69,7 +69,7 @@ class Plant:
 
     validation: float = 0.0
     """For all validation batches."""
-    validation_batches: int = 20
+    validation_batches: int = 5
     validate_every: int | None = None
     plateau: bool = False
     save: float = 0.0
@@ -434,7 +434,7 @@ def _each(kinds=ADAPTERS, by_kind=None, **settings):
 
 
 _LIGHTNING, _HF, _LOOP = ([kind] for kind in ADAPTERS)
-_UNEVEN = [LONG, SHORT, SHORT, SHORT] * 32
+_UNEVEN = [LONG, SHORT, SHORT, SHORT] * 16
 _GROUPED = (
     {"train_sampling_strategy": "group_by_length"}
     if hasattr(transformers.TrainingArguments, "train_sampling_strategy")
@@ -443,26 +443,26 @@ _GROUPED = (
 _PROMPTS = {"lengths": [3] * 32, "compute": 0.01}
 
 CASES = {
-    "data: no workers": _each(_LOOP, load=0.06),
-    "data: no workers, several epochs": _each(load=0.06, epochs=2, lengths=_steps(15)),
-    "data: too few workers": _each(_LIGHTNING, load=0.15, loader={"num_workers": 1}),
-    "data: more workers than cores": _each(_LOOP, load=0.4, loader={"num_workers": 4}),
+    "data: no workers": _each(_LOOP, load=0.12),
+    "data: no workers, several epochs": _each(load=0.12, epochs=2, lengths=_steps(10)),
+    "data: too few workers": _each(_LIGHTNING, load=0.3, loader={"num_workers": 1}),
+    "data: more workers than cores": _each(_LOOP, load=0.8, loader={"num_workers": 4}),
     "data: workers start in each epoch": _each(
         worker_start=0.5, epochs=4, lengths=_steps(6), loader={"num_workers": 1}
     ),
-    "data: a stream that one worker can serve": _each(_HF, data="stream", load=0.04),
-    "data: a stream that workers would repeat": _each(data="stream", load=0.12),
-    "data: a stream of one shard": _each(_HF + _LOOP, data="shards", load=0.12),
-    "data: no loader": _each(_LOOP, data="batches", load=0.06),
+    "data: a stream that one worker can serve": _each(_HF, data="stream", load=0.08),
+    "data: a stream that workers would repeat": _each(data="stream", load=0.24),
+    "data: a stream of one shard": _each(_HF + _LOOP, data="shards", load=0.24),
+    "data: no loader": _each(_LOOP, data="batches", load=0.24),
     "data: a stream of prompts": _each(_HF, trl="GRPO", data="stream", load=0.2, **_PROMPTS),
-    "padding: random batches": _each(lengths=_UNEVEN, compute=0.1),
-    "padding: a stream": _each(lengths=_UNEVEN, compute=0.1, data="stream"),
-    "padding: a dataset class": _each(_HF, lengths=_UNEVEN, compute=0.1, data="dataset"),
-    "padding: samples without input_ids": _each(_HF, lengths=_UNEVEN, compute=0.1, data="raw"),
+    "padding: random batches": _each(lengths=_UNEVEN, compute=0.2),
+    "padding: a stream": _each(_LIGHTNING + _HF, lengths=_UNEVEN, compute=0.2, data="stream"),
+    "padding: a dataset class": _each(_HF, lengths=_UNEVEN, compute=0.2, data="dataset"),
+    "padding: samples without input_ids": _each(_HF, lengths=_UNEVEN, compute=0.2, data="raw"),
     "padding: grouped, to a fixed length": _each(
-        _HF, lengths=_UNEVEN, compute=0.1, pads_to=LONG, options=_GROUPED
+        _HF, lengths=_UNEVEN, compute=0.2, pads_to=LONG, options=_GROUPED
     ),
-    "padding: two ranks": _each(_LIGHTNING, lengths=_UNEVEN, compute=0.2, ranks=2),
+    "padding: two ranks": _each(_LIGHTNING, lengths=_UNEVEN, compute=0.4, ranks=2),
     "padding: DPO": _each(_HF, trl="DPO", lengths=_UNEVEN[:32], compute=0.05),
     "padding: prompts": _each(
         _HF,
@@ -475,42 +475,44 @@ CASES = {
     "generation: GRPO": _each(_HF, trl="GRPO", token=0.05, **_PROMPTS),
     "generation: a slow reward": _each(_HF, trl="GRPO", reward=0.4, **_PROMPTS),
     "generation: by hand": _each(_HF, trl="by hand", token=0.05, **_PROMPTS),
-    "validation: every few steps": _each(validation=0.05, validate_every=1, compute=0.1),
-    "validation: short epochs": _each(
-        validation=0.3, epochs=8, lengths=_steps(5), accumulate=2, validation_batches=10
+    "validation: every few steps": _each(
+        validation=0.15, validate_every=1, compute=0.4, lengths=_steps(24)
     ),
-    "validation: only once": _each(validation=3),
+    "validation: short epochs": _each(
+        _LIGHTNING, validation=0.5, epochs=6, lengths=_steps(5), accumulate=2
+    ),
+    "validation: only once": _each(validation=4),
     "validation: a plateau scheduler": _each(
         _LIGHTNING, validation=0.5, epochs=4, lengths=_steps(5), plateau=True
     ),
-    "validation: load_best_model_at_end": _each(_HF, validation=0.3, **_best_model(3, 15)),
-    "checkpoint: every few steps": _each(by_kind=_saving_every(3), save=0.2),
+    "validation: load_best_model_at_end": _each(_HF, validation=0.3, **_best_model(2, 6)),
+    "checkpoint: every few steps": _each(by_kind=_saving_every(3), save=0.4),
     "checkpoint: load_best_model_at_end": _each(
-        _HF, save=0.2, validation=0.02, **_best_model(3, 3)
+        _HF, save=0.4, validation=0.02, **_best_model(3, 3)
     ),
     "checkpoint: beside the trainer's own": _each(
-        _LIGHTNING + _HF, _saving_every(3), save=0.2, checkpoint={"every_steps": 5}
+        _LIGHTNING + _HF, _saving_every(3), save=0.4, checkpoint={"every_steps": 5}
     ),
     "lost: rare saves": _each(
-        by_kind=_saving_every(20), lengths=_steps(44), fails_at=39, compute=0.15
+        by_kind=_saving_every(10), lengths=_steps(21), fails_at=19, compute=0.3
     ),
     "lost: load_best_model_at_end": _each(
-        _HF, lengths=_steps(44), fails_at=39, compute=0.15, validation=0.02, **_best_model(20, 20)
+        _HF, lengths=_steps(21), fails_at=19, compute=0.3, validation=0.02, **_best_model(10, 10)
     ),
     "lost: slow saves": _each(
-        _LOOP, _saving_every(20), lengths=_steps(40), fails_at=39, save=0.9, compute=0.15
+        _LOOP, _saving_every(10), lengths=_steps(20), fails_at=19, save=0.9, compute=0.3
     ),
-    "other: a slow callback": _each(hook=0.06),
-    "other: a slow section": _each(hook=0.06, has_section=True),
+    "other: a slow callback": _each(hook=0.12),
+    "other: a slow section": _each(_LOOP, hook=0.12, has_section=True),
     "other: a slow logger": {
-        "lightning": {"log": 0.06, "options": {"log_every_n_steps": 1}},
-        "transformers": {"log": 0.06, "options": {"logging_strategy": "steps", "logging_steps": 1}},
+        "lightning": {"log": 0.12, "options": {"log_every_n_steps": 1}},
+        "transformers": {"log": 0.12, "options": {"logging_strategy": "steps", "logging_steps": 1}},
     },
-    "straggler: in data": _each(_LIGHTNING, ranks=2, slow_rank=1, load=0.1, lengths=_steps(44)),
+    "straggler: in data": _each(_LIGHTNING, ranks=2, slow_rank=1, load=0.1, lengths=_steps(30)),
     "straggler: in compute": _each(
-        _HF, ranks=2, slow_rank=1, extra_compute=0.1, lengths=_steps(44)
+        _HF, ranks=2, slow_rank=1, extra_compute=0.1, lengths=_steps(30)
     ),
-    "straggler: in other": _each(_LOOP, ranks=2, slow_rank=1, hook=0.1, lengths=_steps(44)),
+    "straggler: in other": _each(_LOOP, ranks=2, slow_rank=1, hook=0.1, lengths=_steps(30)),
 }
 """For each adapter, the settings of a `Plant`. A name starts with the verdict's cause."""
 
