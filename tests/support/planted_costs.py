@@ -8,6 +8,7 @@ import copy
 import time
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import lightning.pytorch as pl
 import torch
@@ -16,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import stepmeter as sm
-from support import rl, stalls
+from support import planted_stalls, rl, stalls
 from support.processes import forget_accelerator, on_ranks
 from support.toy import Toy
 from support.trainers import ADAPTERS, Job, world_size
@@ -33,22 +34,33 @@ class Plant:
     device: str = "cpu"
     clock: Any = None
     """A `SimulatedClock`, on which workers cannot overlap with training."""
-    lengths: list = field(default_factory=lambda: [LONG] * 30 * BATCH)
+    lengths: list = field(default_factory=lambda: [LONG] * 18 * BATCH)
     """Of the training samples."""
     epochs: int = 1
     batch_size: int = BATCH
     accumulate: int = 1
-    compute: float = 0.04
+    compute: float = 0.08
     """For a batch of long samples."""
-    model: Any = None
-    """A function that makes another model than the toy."""
-    optimizer: Any = None
+    fused: bool = False
+    clip: float | None = None
+    precision: str | None = None
+
+    gpu: Any = None
+    """A `SimulatedGpu`, on which a batch takes the `launches`."""
+    launches: tuple = (0, 0)
+    """The host's milliseconds in the forward pass, and the GPU's for each sample after it."""
+    layers: tuple | None = None
+    """The count and width of the layers of a model for a real GPU."""
+    syncs: int = 0
+    """In each forward pass."""
 
     data: str = "list"
     """Or `dataset`, `raw`, `stream`, `split stream`, `shards` or `batches`, which has no loader."""
     shards: int = 1
     load: float = 0.0
     """For each batch."""
+    slow_batch: float = 0.0
+    """For each tenth batch of those that one process loads."""
     worker_start: float = 0.0
     loader: dict = field(default_factory=dict)
     order: str = "random"
@@ -57,7 +69,7 @@ class Plant:
 
     validation: float = 0.0
     """For all validation batches."""
-    validation_batches: int = 20
+    validation_batches: int = 5
     validate_every: int | None = None
     plateau: bool = False
     save: float = 0.0
@@ -71,6 +83,10 @@ class Plant:
     hook_every: int = 1
     has_section: bool = False
     log: float = 0.0
+    stall: Any = None
+    """A class of `support.planted_stalls`."""
+    remedy: str | None = None
+    """What was done against the stall."""
     ranks: int = 1
     slow_rank: int | None = None
     """The only rank that has the `load`, the `hook` and the `extra_compute`."""
@@ -84,7 +100,7 @@ class Plant:
     options: dict = field(default_factory=dict)
     """For `L.Trainer` or `TrainingArguments`."""
     wrappers: list = field(default_factory=list)
-    """Each is given the job before it is built, and returns a context to train in or `None`."""
+    """Each is given the job before it is built, and may return a context to train in."""
 
 
 def run(plant, directory):
@@ -106,6 +122,7 @@ def _run(plant, directory, rank):
         forget_accelerator()
         job = _trl_job(plant, directory) if plant.trl else _job(plant, directory, resume)
         with contextlib.ExitStack() as stack:
+            stack.enter_context(_ending_workers())
             for wrapper in plant.wrappers:
                 stack.enter_context(wrapper(job) or contextlib.nullcontext())
             if not plant.trl:
@@ -119,6 +136,22 @@ def _run(plant, directory, rank):
         plant.fails_at = None
         own = max(directory.glob("saved/*"), key=lambda path: int(path.stem[5:]), default=None)
         resume = sm.latest_checkpoint(job.run_dir) or str(own)
+
+
+@contextlib.contextmanager
+def _ending_workers():
+    """The garbage collector would wait 5 s for each worker that is left over."""
+    iterators, make = [], DataLoader._get_iterator
+
+    def noted(loader):
+        iterators.append(make(loader))
+        return iterators[-1]
+
+    with mock.patch.object(DataLoader, "_get_iterator", noted):
+        yield
+    for iterator in iterators:
+        if hasattr(iterator, "_workers"):
+            iterator._shutdown_workers()
 
 
 def _sleep(seconds):
@@ -168,15 +201,16 @@ class _LateBatch:
 
 class _Collate:
     def __init__(self, plant):
-        self.plant, self.has_started = plant, False
+        self.plant, self.batches = plant, 0
 
     def __call__(self, samples):
         plant, worker = self.plant, get_worker_info()
         rows = [torch.as_tensor(next(iter(sample.values()))) for sample in samples]
         ids = pad_sequence([*rows, torch.zeros(plant.pads_to)], batch_first=True)[:-1]
         batch = {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids}
-        start = plant.worker_start if worker and not self.has_started else 0.0
-        self.has_started = bool(worker)
+        self.batches += 1
+        start = plant.worker_start if worker and self.batches == 1 else 0.0
+        start += plant.slow_batch * (self.batches % 10 == 0)
         if worker and plant.clock:
             return _LateBatch(
                 batch, start + max(plant.load / worker.num_workers - plant.compute, 0)
@@ -266,34 +300,69 @@ def _data(plant):
     return _Dataset(samples) if plant.data == "dataset" else samples
 
 
+def _model(plant):
+    def launch(module, args, output):
+        host_ms, sample_ms = plant.launches
+        if plant.syncs:
+            plant.gpu.wait()
+        plant.gpu.launch(host_ms, 1, kernels=2)
+        output.register_hook(lambda grad: plant.gpu.launch(1, sample_ms * len(grad), kernels=2))
+
+    def read(module, args, output):
+        for value in output.detach().flatten()[: plant.syncs]:
+            value.item()
+
+    if plant.gpu or not plant.layers:
+        model = Toy(keeps_truth=False)
+        if plant.gpu:
+            model.hidden.register_forward_hook(launch)
+        return model
+    count, width = plant.layers
+    model = Toy(width=width, keeps_truth=False)
+    model.hidden = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(count)))
+    if plant.syncs:
+        model.hidden.register_forward_hook(read)
+    return model
+
+
 def _job(plant, directory, resume):
     def compute(model, args, kwargs):
         share = kwargs["input_ids"].numel() / (BATCH * LONG)
         training = plant.compute * share + plant.extra_compute
         _sleep(training if model.training else plant.validation / Plant.validation_batches)
 
-    model = plant.model() if plant.model else Toy(keeps_truth=False)
+    model = _model(plant)
     if plant.compute:
         model.register_forward_pre_hook(compute, with_kwargs=True)
+    if plant.stall:
+        model.register_forward_pre_hook(plant.stall(plant.remedy, directory))
     if plant.clock and plant.ranks > 1:
         plant.clock.become_a_ranks(model)
     data = _data(plant)
     job = _Job(plant.kind, directory, (_Costs(plant),), model, data, plant=plant, resume=resume)
     job.batch_size, job.accumulate, job.epochs = plant.batch_size, plant.accumulate, plant.epochs
-    job.device, job.optimizer, job.collate = plant.device, plant.optimizer, _Collate(plant)
+    job.device, job.precision, job.clip = plant.device, plant.precision, plant.clip
+    job.collate = _Collate(plant)
+    job.optimizer = lambda model: torch.optim.AdamW(model.parameters(), fused=plant.fused or None)
     job.shuffle = plant.order == "random" and not isinstance(data, IterableDataset)
     if plant.validation:
         job.val_data = _samples([LONG] * BATCH * plant.validation_batches)
         job.val_every_steps = plant.validate_every
+    if plant.clock and not plant.log:
+        # The other defaults take most of a short job's real time.
+        job.callbacks += (sm.CsvLogger(), sm.SlowRankDetector(), sm.Summary())
+        job.options = {"defaults": False}
     if plant.checkpoint is not None:
         job.callbacks += (sm.Checkpoint(**plant.checkpoint),)
     if plant.kind == "transformers":
         job.trainer_options = {f"dataloader_{name}": v for name, v in plant.loader.items()}
+        job.trainer_options["disable_tqdm"] = True
         job.trainer_callbacks = (_SlowLogger(plant.log),)
         if isinstance(data, IterableDataset):
             job.steps = plant.epochs * len(plant.lengths) // BATCH
     elif plant.kind == "lightning":
         job.trainer_options = {"logger": _SlowLogger(plant.log)} if plant.log else {}
+        job.trainer_options["enable_progress_bar"] = False
         if plant.model_checkpoint is not None:
             saver = pl.callbacks.ModelCheckpoint(
                 directory / "saved", "{step}", **plant.model_checkpoint
@@ -322,7 +391,7 @@ def _trl_job(plant, directory):
 
     model, texts = rl.llama(), rl.texts(plant.lengths)
     model.model.register_forward_pre_hook(compute, with_kwargs=True)
-    settings = {"max_steps": 8, "logging_steps": 100, **plant.options}
+    settings = {"max_steps": 8, "logging_steps": 1, **plant.options}
     arguments = {"model": model, "settings": settings}
     if plant.trl == "by hand":
         kinds, data = (ByHand, transformers.TrainingArguments), [{"input_ids": [2, 3]}] * 32
@@ -330,10 +399,11 @@ def _trl_job(plant, directory):
         kinds, arguments["ref_model"] = rl.trl_classes("DPO"), rl.llama()
         data = rl.dataset(prompt=["a"] * len(texts), chosen=texts, rejected=texts)
     else:
-        # No completion ends early.
-        never_ending = {"generation_kwargs": {"suppress_tokens": [0, 1]}}
-        usual = {"num_generations": 2, "max_completion_length": plant.new_tokens, "beta": 0.0}
-        arguments |= {"settings": usual | never_ending | settings, "reward_funcs": reward}
+        # Each completion is as long as the limit allows, up to `new_tokens`.
+        ending = {"min_new_tokens": plant.new_tokens - 1, "suppress_tokens": [0]}
+        ending["sequence_bias"] = [[[1], 100.0]]
+        usual = {"num_generations": 2, "max_completion_length": 64, "generation_kwargs": ending}
+        arguments |= {"settings": usual | settings, "reward_funcs": reward}
         kinds, data = rl.trl_classes("GRPO"), rl.dataset(prompt=texts)
         if plant.data == "stream":
             data = data.to_iterable_dataset().map(lambda row: _arrive(row, plant.load))
@@ -364,7 +434,7 @@ def _each(kinds=ADAPTERS, by_kind=None, **settings):
 
 
 _LIGHTNING, _HF, _LOOP = ([kind] for kind in ADAPTERS)
-_UNEVEN = [LONG, SHORT, SHORT, SHORT] * 32
+_UNEVEN = [LONG, SHORT, SHORT, SHORT] * 16
 _GROUPED = (
     {"train_sampling_strategy": "group_by_length"}
     if hasattr(transformers.TrainingArguments, "train_sampling_strategy")
@@ -373,26 +443,26 @@ _GROUPED = (
 _PROMPTS = {"lengths": [3] * 32, "compute": 0.01}
 
 CASES = {
-    "data: no workers": _each(load=0.06),
-    "data: no workers, several epochs": _each(load=0.06, epochs=2, lengths=_steps(15)),
-    "data: too few workers": _each(load=0.15, loader={"num_workers": 1}),
-    "data: more workers than cores": _each(_LOOP, load=0.4, loader={"num_workers": 4}),
+    "data: no workers": _each(_LOOP, load=0.12),
+    "data: no workers, several epochs": _each(load=0.12, epochs=2, lengths=_steps(10)),
+    "data: too few workers": _each(_LIGHTNING, load=0.3, loader={"num_workers": 1}),
+    "data: more workers than cores": _each(_LOOP, load=0.8, loader={"num_workers": 4}),
     "data: workers start in each epoch": _each(
         worker_start=0.5, epochs=4, lengths=_steps(6), loader={"num_workers": 1}
     ),
-    "data: a stream that one worker can serve": _each(data="stream", load=0.04),
-    "data: a stream that workers would repeat": _each(data="stream", load=0.12),
-    "data: a stream of one shard": _each(_HF + _LOOP, data="shards", load=0.12),
-    "data: no loader": _each(_LOOP, data="batches", load=0.06),
+    "data: a stream that one worker can serve": _each(_HF, data="stream", load=0.08),
+    "data: a stream that workers would repeat": _each(data="stream", load=0.24),
+    "data: a stream of one shard": _each(_HF + _LOOP, data="shards", load=0.24),
+    "data: no loader": _each(_LOOP, data="batches", load=0.24),
     "data: a stream of prompts": _each(_HF, trl="GRPO", data="stream", load=0.2, **_PROMPTS),
-    "padding: random batches": _each(lengths=_UNEVEN, compute=0.1),
-    "padding: a stream": _each(lengths=_UNEVEN, compute=0.1, data="stream"),
-    "padding: a dataset class": _each(_HF, lengths=_UNEVEN, compute=0.1, data="dataset"),
-    "padding: samples without input_ids": _each(_HF, lengths=_UNEVEN, compute=0.1, data="raw"),
+    "padding: random batches": _each(lengths=_UNEVEN, compute=0.2),
+    "padding: a stream": _each(_LIGHTNING + _HF, lengths=_UNEVEN, compute=0.2, data="stream"),
+    "padding: a dataset class": _each(_HF, lengths=_UNEVEN, compute=0.2, data="dataset"),
+    "padding: samples without input_ids": _each(_HF, lengths=_UNEVEN, compute=0.2, data="raw"),
     "padding: grouped, to a fixed length": _each(
-        _HF, lengths=_UNEVEN, compute=0.1, pads_to=LONG, options=_GROUPED
+        _HF, lengths=_UNEVEN, compute=0.2, pads_to=LONG, options=_GROUPED
     ),
-    "padding: two ranks": _each(_LIGHTNING, lengths=_UNEVEN, compute=0.2, ranks=2),
+    "padding: two ranks": _each(_LIGHTNING, lengths=_UNEVEN, compute=0.4, ranks=2),
     "padding: DPO": _each(_HF, trl="DPO", lengths=_UNEVEN[:32], compute=0.05),
     "padding: prompts": _each(
         _HF,
@@ -405,39 +475,69 @@ CASES = {
     "generation: GRPO": _each(_HF, trl="GRPO", token=0.05, **_PROMPTS),
     "generation: a slow reward": _each(_HF, trl="GRPO", reward=0.4, **_PROMPTS),
     "generation: by hand": _each(_HF, trl="by hand", token=0.05, **_PROMPTS),
-    "validation: every few steps": _each(validation=0.05, validate_every=1, compute=0.1),
-    "validation: short epochs": _each(
-        validation=0.3, epochs=8, lengths=_steps(5), accumulate=2, validation_batches=10
+    "validation: every few steps": _each(
+        validation=0.15, validate_every=1, compute=0.4, lengths=_steps(24)
     ),
-    "validation: only once": _each(validation=3),
+    "validation: short epochs": _each(
+        _LIGHTNING, validation=0.5, epochs=6, lengths=_steps(5), accumulate=2
+    ),
+    "validation: only once": _each(validation=4),
     "validation: a plateau scheduler": _each(
         _LIGHTNING, validation=0.5, epochs=4, lengths=_steps(5), plateau=True
     ),
-    "validation: load_best_model_at_end": _each(_HF, validation=0.3, **_best_model(3, 15)),
-    "checkpoint: every few steps": _each(by_kind=_saving_every(3), save=0.2),
+    "validation: load_best_model_at_end": _each(_HF, validation=0.3, **_best_model(2, 6)),
+    "checkpoint: every few steps": _each(by_kind=_saving_every(3), save=0.4),
     "checkpoint: load_best_model_at_end": _each(
-        _HF, save=0.2, validation=0.02, **_best_model(3, 3)
+        _HF, save=0.4, validation=0.02, **_best_model(3, 3)
     ),
     "checkpoint: beside the trainer's own": _each(
-        _LIGHTNING + _HF, _saving_every(3), save=0.2, checkpoint={"every_steps": 5}
+        _LIGHTNING + _HF, _saving_every(3), save=0.4, checkpoint={"every_steps": 5}
     ),
-    "lost: rare saves": _each(by_kind=_saving_every(20), lengths=_steps(44), fails_at=39),
+    "lost: rare saves": _each(
+        by_kind=_saving_every(10), lengths=_steps(21), fails_at=19, compute=0.3
+    ),
     "lost: load_best_model_at_end": _each(
-        _HF, lengths=_steps(44), fails_at=39, validation=0.02, **_best_model(20, 20)
+        _HF, lengths=_steps(21), fails_at=19, compute=0.3, validation=0.02, **_best_model(10, 10)
     ),
     "lost: slow saves": _each(
-        _LOOP, _saving_every(20), lengths=_steps(40), fails_at=39, save=0.3, compute=0.05
+        _LOOP, _saving_every(10), lengths=_steps(20), fails_at=19, save=0.9, compute=0.3
     ),
-    "other: a slow callback": _each(hook=0.06),
-    "other: a slow section": _each(hook=0.06, has_section=True),
+    "other: a slow callback": _each(hook=0.12),
+    "other: a slow section": _each(_LOOP, hook=0.12, has_section=True),
     "other: a slow logger": {
-        "lightning": {"log": 0.06, "options": {"log_every_n_steps": 1}},
-        "transformers": {"log": 0.06, "options": {"logging_strategy": "steps", "logging_steps": 1}},
+        "lightning": {"log": 0.12, "options": {"log_every_n_steps": 1}},
+        "transformers": {"log": 0.12, "options": {"logging_strategy": "steps", "logging_steps": 1}},
     },
-    "straggler: in data": _each(_LIGHTNING, ranks=2, slow_rank=1, load=0.1, lengths=_steps(44)),
+    "straggler: in data": _each(_LIGHTNING, ranks=2, slow_rank=1, load=0.1, lengths=_steps(30)),
     "straggler: in compute": _each(
-        _HF, ranks=2, slow_rank=1, extra_compute=0.1, lengths=_steps(44)
+        _HF, ranks=2, slow_rank=1, extra_compute=0.1, lengths=_steps(30)
     ),
-    "straggler: in other": _each(_LOOP, ranks=2, slow_rank=1, hook=0.1, lengths=_steps(44)),
+    "straggler: in other": _each(_LOOP, ranks=2, slow_rank=1, hook=0.1, lengths=_steps(30)),
 }
 """For each adapter, the settings of a `Plant`. A name starts with the verdict's cause."""
+
+_STALLING = {"lengths": _steps(65), "compute": 0.02}
+STALL_CASES = {
+    "stalls: a slow sample": _each(slow_batch=0.4, lengths=_steps(65), compute=0.05),
+    **{
+        f"stalls: {name}": _each(stall=stall, **_STALLING)
+        for name, stall in planted_stalls.BY_NAME.items()
+    },
+}
+"""The same for slow steps, which need the real clock."""
+
+GPU_CASES = {
+    "host: small batches": _each(
+        compute=0, layers=(100, 256), lengths=_steps(1600), precision="bf16"
+    ),
+    "sync: a read of each value": _each(
+        compute=0,
+        layers=(8, 4096),
+        syncs=3000,
+        batch_size=256,
+        lengths=_steps(64 * 200),
+        precision="bf16",
+    ),
+    "precision: fp32": _each(compute=0, layers=(8, 4096), batch_size=256, lengths=_steps(64 * 100)),
+}
+"""The same for causes that need a GPU."""
