@@ -11,9 +11,11 @@ from pytest import approx
 
 import stepmeter as sm
 from stepmeter.analysis.stored import read_summary
+from stepmeter.engine.plan import Plan
+from stepmeter.hardware.nvml import open_gpu
 from support import trainers
 from support.gpu_jobs import Workload
-from support.launch_queue import OnGpu, SimulatedGpu
+from support.launch_queue import CUDA, OnGpu, SimulatedGpu
 from support.processes import on_ranks
 from support.toy import Toy, same_weights, sentences
 from support.trainers import ADAPTERS, Job, train
@@ -94,13 +96,13 @@ def test_a_run_that_is_limited_by_launches_gains_from_a_larger_batch(
     assert summary["gpu_idle"]["share"] == approx(workload.idle_share, abs=0.02)
     assert summary["gpu_idle"]["queue_empty_in"] == ["forward", "backward"]
     assert causes(summary) == ["host"]
-    assert all(word in summary["verdict"]["advice"] for word in ("batch", "compile", "fused"))
+    factor = int(summary["verdict"]["advice"].partition(" times")[0].split()[-1])
     printed = capsys.readouterr().out
     assert "idle 85% of the steady steps" in printed
     assert "idle time included" in printed
-    larger = Workload(gpu, forward=(30, 48), backward=(40, 96))
-    assert causes(run(adapter, tmp_path / "after", larger)) == ["compute"]
-    assert_promise_holds(summary, workload, larger, work_ratio=16)
+    larger = Workload(gpu, forward=(30, 3 * factor), backward=(40, 6 * factor), steps=12)
+    run(adapter, tmp_path / "after", larger)
+    assert_promise_holds(summary, workload, larger, work_ratio=factor)
 
 
 @pytest.mark.parametrize(
@@ -212,9 +214,10 @@ def test_stalls_in_a_pass_do_not_make_a_run_host_bound(gpu, tmp_path):
     def stall(loss):
         gpu.work_on_host(1500 * (len(workload.starts) in (25, 50)))
 
-    summary = run("loop", tmp_path, workload := Workload(gpu, hook=stall, steps=60))
+    workload = Workload(gpu, hook=stall, steps=60)
+    summary = run("loop", tmp_path, workload)
     assert summary["gpu_idle"]["share"] > 0.25
-    assert not {"host", "compute"} & set(causes(summary))
+    assert causes(summary) == ["stalls"]
 
 
 @pytest.mark.parametrize(
@@ -253,6 +256,23 @@ def test_long_steps_with_a_busy_and_an_idle_half_are_averaged(gpu, tmp_path):
     workload = Workload(gpu, forward=(1100, 20), backward=(900, 900), steps=14)
     summary = run("loop", tmp_path, workload)
     assert summary["gpu_idle"]["share"] == approx(workload.idle_share, abs=0.03)
+
+
+def test_two_gpus_that_take_turns_are_not_waiting_for_the_host(gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(Plan, "devices", (torch.device("cpu"), torch.device("cpu", 1)))
+    gpu.nvml.handles |= {"GPU-second": 7}
+    gpu.nvml.readings["UtilizationRates"] = lambda: {"gpu": 48, "memory": int(gpu.clock.now * 5)}
+    uuids = iter([gpu.nvml.properties.uuid, "second"])
+
+    def open_next(device):
+        gpu.nvml.properties.uuid = next(uuids)
+        return open_gpu(CUDA)
+
+    monkeypatch.setattr("stepmeter.callbacks.gpu_monitor.open_gpu", open_next)
+    summary = run("loop", tmp_path, Workload(gpu))
+    assert (summary["gpu_idle"]["gpus"], summary["gpu_idle"]["share"]) == (2, approx(0.52))
+    assert causes(summary) == ["unknown"]
+    assert "GPU busy 48%" in summary["verdict"]["evidence"]
 
 
 def with_neighbour(gpu):

@@ -100,7 +100,7 @@ def replay(name, directory, monkeypatch, seconds=4):
     trainer = SimpleNamespace(
         wants_to_stop=False,
         stopped_early=False,
-        describe=lambda: {"options": {}, "hyperparameters": {}, "loaders": {}},
+        describe=lambda: {"options": {}, "hyperparameters": {}, "loaders": {"train": [batch]}},
         connect_loggers=lambda take: False,
         state=None,
     )

@@ -10,6 +10,8 @@ import torch
 from hardware.cuda import needs_cuda
 from hardware.simulated_nvml import BOARD_UUID, SLICE_UUID, SimulatedNvml
 from stepmeter.hardware.nvml import GpuPoller, open_gpu
+from stepmeter.hardware.utilization import SampleReader
+from support.processes import wait_until
 
 CUDA = torch.device("cuda", 0)
 
@@ -151,6 +153,24 @@ def test_poller_samples_at_once_and_stops_within_its_interval(nvml):
     assert thread.daemon
     assert not thread.is_alive()
     assert len(poller.take()) == 1
+
+
+@pytest.mark.parametrize("is_old_driver", [False, True])
+def test_a_thread_samples_the_utilization_and_rarely_the_processes(nvml, is_old_driver):
+    nvml.processes = {11: 60, 12: 30}
+    if is_old_driver:
+        missing = pynvml.NVML_ERROR_FUNCTION_NOT_FOUND
+        nvml.errors["nvmlDeviceGetComputeRunningProcesses_v3"] = missing
+    poller = GpuPoller(open_gpu(CUDA), 0, read=SampleReader())
+    poller.start()
+    wait_until(lambda: nvml.calls["nvmlDeviceGetUtilizationRates"] > 50)
+    poller.stop()
+    assert {sample[1:] for sample in poller.take()} == {(97, 55, True)}
+    assert (
+        nvml.calls["nvmlDeviceGetProcessUtilization"]
+        < nvml.calls["nvmlDeviceGetUtilizationRates"] / 4
+    )
+    assert not nvml.calls["nvmlDeviceGetPcieThroughput"]
 
 
 def nvidia_smi(uuid, field):

@@ -6,7 +6,10 @@ Choices are joined by ", or ". The verdict's seconds are those of the first.
 from collections.abc import Mapping
 
 _ANY = ""
-_ASYNC_COPIES = "a copy to the GPU does not wait with non_blocking=True and pinned memory"
+_NO_SYNC = (
+    "keeping values on the GPU ({}(name, tensor) needs no .item()), and copying to it with "
+    "non_blocking=True"
+)
 _FREQUENT_LOGGING_STEPS = 50
 _ADVICE = {
     "data": {
@@ -106,12 +109,9 @@ _ADVICE = {
     },
     "fused optimizer": {_ANY: "{optimizer}(..., fused=True)"},
     "sync": {
-        "lightning": "keeping values on the GPU: self.log(name, tensor) needs no .item(), and "
-        + _ASYNC_COPIES,
-        "transformers": "keeping values on the GPU: monitor.record(name, tensor) needs no .item(), "
-        f"and {_ASYNC_COPIES}",
-        _ANY: "keeping values on the GPU: loop.record(name, tensor) needs no .item(), and "
-        + _ASYNC_COPIES,
+        "lightning": _NO_SYNC.format("self.log"),
+        "transformers": _NO_SYNC.format("monitor.record"),
+        _ANY: _NO_SYNC.format("loop.record"),
     },
     "sync in logging_nan_inf_filter": {_ANY: "logging_nan_inf_filter=False"},
     "sync in logging_steps": {_ANY: "a higher logging_steps"},

@@ -35,18 +35,15 @@ class IdleTime:
             part: max(queue.empty_ms.get(part, 0.0) - free, 0.0) for part, free in free_ms.items()
         }
 
-    def add_to(self, found: list[Cost], outliers: float, least: float) -> list[Cost]:
+    def add_to(self, found: list[Cost], stalled: float, least: float) -> list[Cost]:
         """`found` with `sync` and `host`, where they could save at least `least` seconds.
 
-        `outliers` are the seconds that the few slowest steps lost in their passes.
+        `stalled` are the seconds that slow steps lost in their passes.
         """
         if self._idle.share is None:
             return found
         least_ms = least / self._seconds_per_ms
-        stalls = sum(cost.seconds for cost in found if cost.cause == "stalls")
-        idle_ms = (
-            self._unclaimed_ms(self._idle.share) - max(outliers, stalls) / self._seconds_per_ms
-        )
+        idle_ms = self._unclaimed_ms(self._idle.share) - stalled / self._seconds_per_ms
         other_ms = self._claimed_ms["other"] if self._syncs_explain_other() else 0.0
         waits_ms = sum(map(self._wait_ms, {sync.part for sync in self._syncs}))
         sync_ms = min(waits_ms, max(idle_ms, 0.0) + other_ms)

@@ -87,9 +87,9 @@ class _CostAnalysis:
             return found
         free_ms = {"data": _FREE_DATA_MS * batches, "other": _FREE_OTHER_MS * batches}
         idle = IdleTime(totals.gpu_idle, totals, self._trainer, free_ms | {"generation": 0.0})
-        outliers = totals.pace.steady.compute / 1e3 - self._usual.compute * self._seconds_per_ms
+        stalled = totals.pace.steady.compute / 1e3 - self._usual.compute * self._seconds_per_ms
         least = max(LEAST_SHARE * self._all_seconds, _LEAST_STALL_SECONDS)
-        return idle.add_to(found, outliers, least)
+        return idle.add_to(found, stalled, least)
 
     def _stall(self, part: str, free_ms: float, doing: str) -> Iterator[Cost]:
         stall_ms = getattr(self._usual, part) / self._usual.steps

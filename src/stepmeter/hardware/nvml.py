@@ -116,7 +116,8 @@ class Gpu:
 
         Processes are only counted, since in a container NVML gives the host's process IDs.
         """
-        contexts = len(self._query("nvmlDeviceGetComputeRunningProcesses", self._board) or ())
+        # Under an older driver, the name without a version raises an error of another class.
+        contexts = len(self._query("nvmlDeviceGetComputeRunningProcesses_v3", self._board) or ())
         if contexts == 1:
             return False
         since_microseconds = int((time.time() - _SHARING_SECONDS) * 1e6)
