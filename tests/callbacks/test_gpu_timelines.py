@@ -87,7 +87,7 @@ def replay(name, directory, monkeypatch, seconds=4):
     gpu = RecordedGpu(timeline["nvml_percent"]).install(monkeypatch)
     syncs, parts = syncs_by_mark(gpu, name), timeline["parts"]
     model, batch = torch.nn.Linear(1, 1), {"input_ids": torch.ones(8, 512, dtype=torch.long)}
-    optimizer = torch.optim.SGD(model.parameters())
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     plan = Plan(
         trainer=name.rpartition("-")[2].replace("hf", "transformers"),
         model=model,
