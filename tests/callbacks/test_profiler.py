@@ -1,3 +1,4 @@
+import gc
 import json
 import multiprocessing
 import os
@@ -21,9 +22,10 @@ from stepmeter.analysis.rows import steady
 from stepmeter.analysis.stored import read_summary
 from stepmeter.callbacks.profiler.trace import Trace, another_profiler_runs
 from stepmeter.records.types import ProfileRequest
+from support.gpu_jobs import Workload
+from support.launch_queue import SimulatedGpu
 from support.processes import Child, on_ranks
 from support.resuming import At, again, job, record_of, warnings_of
-from support.simulated_device import SimulatedQueue
 from support.stalls import SimulatedClock, Stall, stalled
 from support.stored_runs import command
 from support.toy import Toy, same_weights, sentences
@@ -110,19 +112,11 @@ def slowed_by_the_profiler(monkeypatch):
     )
 
 
-def assert_judged_without_the_capture(summary):
-    assert summary["steady"]["step_ms"] == approx(20, abs=2)
-    assert (summary["verdict"]["cause"], summary["verdict"]["also"]) == ("compute", [])
-    assert "other" not in summary["verdict"]["evidence"]
-
-
-@pytest.mark.parametrize("late", [False, True])
-def test_a_capture_is_no_part_of_the_steady_figures(adapter, late, tmp_path, monkeypatch):
+def test_a_capture_is_no_part_of_the_steady_figures(adapter, tmp_path, monkeypatch):
     settings = slowed_by_the_profiler(monkeypatch)
-    if late:
-        SimulatedQueue(clock=lambda: time.perf_counter()).install(monkeypatch)
     run = train(adapter, tmp_path, sm.Profiler(start=15), **settings)
-    assert_judged_without_the_capture(run.summary)
+    assert run.summary["steady"]["step_ms"] == approx(20, abs=2)
+    assert run.summary["verdict"]["evidence"].startswith("compute-bound")
     assert run.summary["steady"]["steps"] + run.summary["warmup"]["steps"] == 27
     assert run.summary["seconds"]["profiler"] == approx(4, abs=0.1)
     assert not run.events("slow_step")
@@ -130,8 +124,24 @@ def test_a_capture_is_no_part_of_the_steady_figures(adapter, late, tmp_path, mon
     assert (slow, max(run.column("step_ms"))) == ([15, 16, 17], approx(2020, abs=20))
     stored = sm.read_run(run.run_dir)
     assert not steady(stored.steps, stored.events)[14:17].any()
+    figures = run.summary["steady"]
     (run.run_dir / "summary.json").unlink()
-    assert read_summary(run.run_dir)["steady"] == approx(run.summary["steady"], abs=1e-3)
+    assert read_summary(run.run_dir)["steady"] == approx(figures, abs=1e-3)
+
+
+@pytest.mark.parametrize("start", [2, 15])
+def test_a_capture_leaves_a_busy_gpu_busy_and_hides_no_slow_step(start, tmp_path, monkeypatch):
+    def slow_down(loss):
+        gpu.work_on_host(3000 if torch.autograd._profiler_enabled() else 0)
+
+    gpu = SimulatedGpu().install(monkeypatch)
+    settings = Workload(gpu, hook=slow_down, steps=60).settings() | {"precision": "bf16"}
+    stall = At(19, lambda run: gpu.work_on_host(500))
+    run = train("loop", tmp_path, sm.Profiler(start=start), stall, **settings)
+    assert sum(ms > 2500 for ms in run.column("step_ms")) == 3
+    assert [event["step"] for event in run.events("slow_step")] == [19]
+    assert run.summary["gpu_idle"]["share"] < 0.15
+    assert run.summary["verdict"]["evidence"].startswith("compute-bound: GPU busy")
 
 
 def test_a_kill_in_a_capture_leaves_its_steps_out_and_a_resume_counts_them(tmp_path, monkeypatch):
@@ -231,6 +241,8 @@ def test_lightnings_own_profiler_keeps_its_trace(tmp_path):
     assert "another torch.profiler is running" in run.events("profile")[0]["error"]
     assert passes_in(next((tmp_path / "own").glob("*.json")))
     assert not run.events("excluded_steps")
+    # In older versions of torch, a finished profiler looks like one that waits.
+    gc.collect()
 
 
 def test_a_users_profiler_keeps_its_trace(tmp_path):
