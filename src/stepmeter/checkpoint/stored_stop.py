@@ -10,7 +10,7 @@ from stepmeter.engine.run import Run
 # Format version 1 can give this as a reason to stay stopped, which it is not.
 _TRAINERS_STOP = "a callback of the trainer asked to stop"
 # A default that a later release adds must not undo a stored stop.
-_UNCOUNTED = ("MemoryReport", "SlowRankDetector", "SlowStepDetector")
+_UNCOUNTED = ("MemoryReport", "SlowRankDetector", "SlowStepDetector", "Watchdog")
 # Nor does a stop depend on how long each launch may take.
 _PER_LAUNCH = ("TimeLimit",)
 
