@@ -370,7 +370,8 @@ class Run:
     def exclude_steps(self, count: int) -> None:
         """Leave the next steps out of the steady figures and the verdict, since you slow them.
 
-        Call it inside `exclude_time`. It replaces the call before, so 0 takes back what is left.
+        Call it inside `exclude_time` or a stuck step. It replaces the call before, so 0 takes
+        back what is left.
         """
         self._status.excluded_steps = range(self.step + 1, self.step + 1 + count)
         self.event("excluded_steps", count=count)

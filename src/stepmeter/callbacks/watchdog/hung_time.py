@@ -23,7 +23,11 @@ class HungTime:
         self._lock = threading.Lock()
 
     def expect(self, hang: Hang, standstill: Standstill) -> None:
-        self._expected.append((self._run.step + 1, hang, standstill))
+        run = self._run
+        self._expected.append((run.step + 1, hang, standstill))
+        if hang.part in _IN_A_STEP and run.activity == standstill.activity:
+            # Or the verdict would count the same time again, as a stall.
+            run.exclude_steps(1)
 
     def book(self, at_end: bool = False) -> None:
         """A step's time is in the ledger only once the step has been delivered."""
