@@ -28,7 +28,7 @@ class Line(NamedTuple):
     def is_users(self) -> bool:
         # Generated code, such as a dataclass's methods, has no file.
         is_generated = self.file.startswith("<") and self.module != "__main__"
-        return not (self.package in FRAMEWORKS or is_generated or _is_installed(self.file))
+        return not (self.package in FRAMEWORKS or is_generated or is_installed(self.file))
 
     @property
     def place(self) -> str:
@@ -50,6 +50,6 @@ def stack_of(frame: FrameType) -> Stack:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     in_package = bool(_PACKAGE_FOLDERS.intersection(Path(file).parts))
     return in_package or file.startswith(sysconfig.get_path("stdlib"))

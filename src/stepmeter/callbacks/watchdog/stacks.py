@@ -1,4 +1,4 @@
-"""Threads' stacks as plain values. They hold no source text, which could contain a secret."""
+"""All threads' stacks, live or from faulthandler. No source text is in them, and so no secret."""
 
 import os
 import re
@@ -8,11 +8,10 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
-_LIBRARIES = (
-    str(Path(os.__file__).parent) + os.sep,
-    str(Path(__file__).parents[2]) + os.sep,
-    "<frozen ",
-)
+from stepmeter.callbacks.stacks import is_installed
+
+# stepmeter may be installed from a checkout.
+_NOT_USERS = (f"{Path(__file__).parents[2]}{os.sep}", "<frozen ")
 _DUMPED_THREAD = re.compile(r"(?:Current t|T)hread (0x[0-9a-f]+)")
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
@@ -24,7 +23,7 @@ class Frame(NamedTuple):
 
     @property
     def is_users(self) -> bool:
-        return not (self.file.startswith(_LIBRARIES) or f"-packages{os.sep}" in self.file)
+        return not (is_installed(self.file) or self.file.startswith(_NOT_USERS))
 
     def __str__(self) -> str:
         return f"{Path(self.file).name}:{self.line}"
