@@ -18,7 +18,7 @@ from torch.utils.data import default_collate
 
 import stepmeter as sm
 from stepmeter.analysis.profile import latest_profile
-from stepmeter.analysis.rows import steady
+from stepmeter.analysis.rows import excluded, steady
 from stepmeter.analysis.stored import read_summary
 from stepmeter.callbacks.profiler.trace import Trace, another_profiler_runs
 from stepmeter.records.types import ProfileRequest
@@ -142,6 +142,14 @@ def test_a_capture_leaves_a_busy_gpu_busy_and_hides_no_slow_step(start, tmp_path
     assert [event["step"] for event in run.events("slow_step")] == [19]
     assert run.summary["gpu_idle"]["share"] < 0.15
     assert run.summary["verdict"]["evidence"].startswith("compute-bound: GPU busy")
+
+
+def test_another_exclusion_during_a_capture_does_not_shorten_it(tmp_path):
+    others = (At(step, lambda run: run.exclude_steps(1)) for step in (4, 8))
+    run = train("loop", tmp_path, sm.Profiler(4, start=3), *others, steps=9)
+    stored = sm.read_run(run.run_dir)
+    assert stored.steps["step"][excluded(stored.steps, stored.events)].tolist() == [3, 4, 5, 6, 8]
+    assert run.summary["steady"]["steps"] + run.summary["warmup"]["steps"] == 4
 
 
 def test_a_kill_in_a_capture_leaves_its_steps_out_and_a_resume_counts_them(tmp_path, monkeypatch):

@@ -82,13 +82,13 @@ def with_generation(rows: pd.DataFrame, metrics: pd.DataFrame) -> pd.DataFrame:
 
 
 def excluded(rows: pd.DataFrame, events: Iterable[Event]) -> NDArray[np.bool_]:
-    """`Step.excluded` for each row. A launch, like an exclusion, replaces what follows its step."""
+    """`Step.excluded` for each row. A launch, like a count of 0, ends all at its step."""
     steps, is_excluded = rows["step"].to_numpy(), np.zeros(len(rows), np.bool_)
     for event in events:
         if event["kind"] in _EXCLUDING_KINDS:
-            ends = event["step"], event["step"] + event.get("count", 0)
-            start, end = steps.searchsorted(ends, "right")
-            is_excluded[start:end], is_excluded[end:] = True, False
+            count = event.get("count", 0)
+            start, end = steps.searchsorted((event["step"], event["step"] + count), "right")
+            is_excluded[start : end if count else None] = bool(count)
     return is_excluded
 
 

@@ -57,7 +57,7 @@ class Delivery:
             if self._on_gpu:
                 step.leads_ms = leads(sums.marks, spans)
             if status.excluded_steps:
-                step.excluded = step.step in status.excluded_steps
+                self._mark_if_excluded(step)
             if sums.scalars:
                 step.scalars = self.deliver_scalars(sums.scalars).get(step.step, {})
             # Ctrl-C can land anywhere here, after which the step comes round a second time.
@@ -89,6 +89,11 @@ class Delivery:
         if step.generation_ms is not None:
             for hook in self._hooks.scalars:
                 hook(step.step, {GENERATION_METRIC: round(step.generation_ms, 6)})
+
+    def _mark_if_excluded(self, step: Step) -> None:
+        status = self._status
+        status.excluded_steps = [each for each in status.excluded_steps if each.stop > step.step]
+        step.excluded = any(step.step in each for each in status.excluded_steps)
 
     def _report_anomalies(self, step: Step) -> None:
         loss, norm = step.loss, step.grad_norm

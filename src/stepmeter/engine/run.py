@@ -397,11 +397,16 @@ class Run:
     def exclude_steps(self, count: int) -> None:
         """Leave the next steps out of the steady figures and the verdict, since you slow them.
 
-        Call it inside `exclude_time` or a stuck step. It replaces the call before, so 0 takes
-        back what is left.
+        A step that is under way is the first. With 0, those that have not begun count again.
         """
-        self._status.excluded_steps = range(self.step + 1, self.step + 1 + count)
-        self.event("excluded_steps", count=count)
+        status, step = self._status, self.step + (self.step_open and not count)
+        if count:
+            status.excluded_steps.append(range(step + 1, step + 1 + count))
+        else:
+            status.excluded_steps = [
+                range(steps.start, min(steps.stop, step + 1)) for steps in status.excluded_steps
+            ]
+        self.event("excluded_steps", step=step, count=count)
 
     def event(self, kind: str, /, **fields: Any) -> None:
         """Write a record to the event log."""

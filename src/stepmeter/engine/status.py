@@ -43,7 +43,7 @@ class Status:
 
         self.pauses: list[str] = []
         """The ledger's accounts of the pauses that are under way, the innermost last."""
-        self.excluded_steps = range(0)
+        self.excluded_steps: list[range] = []
         self.is_idle = False
         """Whether a script has left a `Loop`'s batches, and not yet its `with`."""
         self.checked_in = 0.0

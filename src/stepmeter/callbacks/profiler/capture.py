@@ -78,7 +78,7 @@ class Capture(Callback):
     def _finish(self, cut_by: str) -> None:
         run = self.run
         with run.exclude_time(_LEDGER_PART):
-            run.exclude_steps(int(run.step_open))
+            run.exclude_steps(0)
             path = self._path(*run.ranks.on_first(lambda: (run.dir, _stamp())))
             # The gather also keeps a rank's slow disk out of the others' next step.
             self._report(path, run.ranks.gather(_failure_of(lambda: self._save(path))), cut_by)
