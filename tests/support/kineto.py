@@ -91,7 +91,8 @@ def two_steps():
 
 def profiled_run(path, trace, events=()):
     """The run has been moved since the trace was written."""
-    event = {"kind": "profile", "step": 6, "path": "/elsewhere/t.json", "text": "Profiled"}
-    run = write_run(path, [100.0] * 9, events=[*events, event])
+    run = write_run(path, [100.0] * 9, events=events)
+    with (run / "events.jsonl").open("a") as log:
+        log.write('{"kind":"profile","time":1.7e9,"step":6,"path":"/elsewhere/t.json"}\n')
     trace.write(run / "stepmeter-profiles/t.json")
     return run

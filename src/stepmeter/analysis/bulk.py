@@ -53,7 +53,7 @@ def _add_work(work: Work, amounts: Floats, step_ms: Floats, gpu_ms: Floats) -> N
 
 
 def _add_pace(pace: Pace, columns: Columns) -> None:
-    if len(excluded := np.flatnonzero(columns.get("excluded", ()))):
+    if len(excluded := np.flatnonzero(np.greater(columns.get("excluded", ()), 0))):
         for place in excluded.tolist():
             pace.add(step_at(columns, place))
         columns = {name: np.delete(values, excluded) for name, values in columns.items()}
