@@ -107,6 +107,8 @@ def test_a_run_that_recovers_says_so_and_books_the_time_once(adapter, gate, tmp_
     assert 0 < seconds["hung"] <= recovered["seconds"]
     in_rows = sum(run.column("forward_ms")) / 1e3
     assert seconds["forward"] + seconds["hung"] == pytest.approx(in_rows, abs=1e-3)
+    assert run.summary["warmup"]["steps"] + run.summary["steady"]["steps"] == 7
+    assert 4 not in [event["step"] for event in run.events("slow_step")]
     output = capfd.readouterr()
     assert "the run has recovered" in output.err
     assert "  hang        " in output.out
@@ -137,7 +139,7 @@ def test_an_error_that_ends_a_hang_is_no_recovery(gate, tmp_path):
 
 def test_exit_commits_the_write_ends_the_workers_and_resumes(adapter, gate, children, tmp_path):
     run_dir, workers = tmp_path / "run", tmp_path / "workers"
-    publish = commit.publish
+    publish, settings = commit.publish, {"workers": 1, "data": sentences(20), "epochs": 1}
 
     def publish_late(staged, target):
         if target.stem == "checkpoint-2":
@@ -153,7 +155,7 @@ def test_exit_commits_the_write_ends_the_workers_and_resumes(adapter, gate, chil
     def first(url):
         commit.publish = publish_late
         callbacks = sm.Watchdog(LIMIT, "exit"), sm.Checkpoint(2), sm.Notify(url), At(3, hang)
-        again(adapter, tmp_path, *callbacks, workers=1)
+        again(adapter, tmp_path, *callbacks, **settings)
 
     with Endpoint() as endpoint:
         children.append(Child(first, endpoint.url))
@@ -165,8 +167,8 @@ def test_exit_commits_the_write_ends_the_workers_and_resumes(adapter, gate, chil
     assert (end["cause"], line_of(block) in end["detail"]) == ("interrupted", True)
     hung = read_summary(run_dir)["seconds"]["hung"]
 
-    resumed = again(adapter, tmp_path, sm.Checkpoint(2), workers=1)
-    assert same_weights(resumed.model, job(adapter, tmp_path / "whole", workers=1).run().model)
+    resumed = again(adapter, tmp_path, sm.Checkpoint(2), **settings)
+    assert same_weights(resumed.model, job(adapter, tmp_path / "whole", **settings).run().model)
     seconds = resumed.summary["seconds"]
     assert (seconds["hung"], resumed.summary["hangs"]) == (pytest.approx(hung), 1)
     assert hung >= LIMIT

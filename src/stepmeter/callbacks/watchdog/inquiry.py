@@ -108,6 +108,8 @@ class Inquiry:
             self._peers.publish("exit", RankState(self._run.rank, 0, ""), 0)
             self._peers.collect("exit", alarm.places, 0, seconds)
 
+        if self._others and self._run.rank == min(alarm.places):
+            call_within(ANSWER_SECONDS, self._peers.forget_addresses)
         if len(alarm.places) > 1:
             call_within(seconds, meet)
 

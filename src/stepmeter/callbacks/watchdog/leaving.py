@@ -22,7 +22,7 @@ _OUTPUT_SECONDS = 5.0
 _POLL_SECONDS = 0.1
 
 
-class HangExit(BaseException):
+class Hung(BaseException):
     """Why the run ended. It is no `Exception`, after which the engine might try to save."""
 
 
@@ -53,7 +53,7 @@ def leave(
         # If training wakes up with an error, Python waits for this thread and does not exit.
         threading.Thread(target=threading.Event().wait, daemon=False).start()
         run.add_callback(_Hold(training_thread))
-        error, has_ended = HangExit(text), run.has_ended
+        error, has_ended = Hung(text), run.has_ended
         ending = threading.Thread(target=run.abort, args=(error,), daemon=True)
         ending.start()
         for _ in range(round(write_seconds / _POLL_SECONDS)):
@@ -72,7 +72,7 @@ def leave(
         os._exit(PAUSED_STATUS)
 
 
-def _record_end(run: Run, error: HangExit) -> None:
+def _record_end(run: Run, error: Hung) -> None:
     """In the engine's place, when a callback's `on_train_end` is stuck too."""
     run.event(
         "end", cause="interrupted", detail=describe_error(error), wall_seconds=run.wall_seconds

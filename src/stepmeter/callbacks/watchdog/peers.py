@@ -4,6 +4,8 @@ It answers while the collectives are stuck. It does not while its host is stoppe
 beyond its own timeout, so every call here needs a thread that can be left behind.
 """
 
+import os
+import re
 import time
 from collections.abc import Callable, Collection
 from functools import cached_property
@@ -16,6 +18,7 @@ import torch.distributed as dist
 from stepmeter.callbacks.watchdog.blame import RankState
 
 _POLL_SECONDS = 0.1
+_BACKENDS_KEY = re.compile(r"(^|//)(cpu|cuda)//")
 
 
 class Alarm(msgspec.Struct):
@@ -35,11 +38,21 @@ class Peers:
         self._answered = 0
 
     @cached_property
-    def _store(self) -> Any:
+    def _connection(self) -> Any:
         shared: Any = dist.distributed_c10d._get_default_store()
         # The training thread may be stuck on the shared connection. Older releases have no other.
-        own = shared.clone() if hasattr(shared, "clone") else shared
-        return torch._C._distributed_c10d.PrefixStore(self._name, own)
+        return shared.clone() if hasattr(shared, "clone") else shared
+
+    @cached_property
+    def _store(self) -> Any:
+        return torch._C._distributed_c10d.PrefixStore(self._name, self._connection)
+
+    def forget_addresses(self) -> None:
+        """torchrun's store outlives the ranks, and their successors would connect to the dead."""
+        store = self._connection
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and hasattr(store, "list_keys"):
+            for key in filter(_BACKENDS_KEY.search, store.list_keys()):
+                store.delete_key(key)
 
     def new_question(self) -> int:
         number: int = self._store.add("question", 1)
