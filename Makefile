@@ -36,6 +36,7 @@ bench: peers
 	$(BIN)/python -m benchmarks.tensorlog
 	$(BIN)/python -m benchmarks.log_calls
 	$(BIN)/python -m benchmarks.launch
+	$(BIN)/python -m benchmarks.hangs
 	$(BIN)/python -m benchmarks.command
 
 bench-gpu: peers
