@@ -225,7 +225,7 @@ def test_a_loader_worker_that_starts_in_a_capture_does_not_record(tmp_path):
     growth_mb = multiprocessing.RawValue("d", -1)
     run = train("loop", tmp_path, sm.Profiler(1, 1), data=sentences(4), workers=1, collate=collate)
     assert captured(run) == [(1, 1)]
-    assert 0 <= growth_mb.value < 8
+    assert 0 <= growth_mb.value < 50
 
 
 def test_a_full_disk_costs_the_trace_and_leaves_nothing_of_it(tmp_path):

@@ -24,6 +24,7 @@ def write_run(path, step_ms, batch_size=4, events=(), **columns):
     path.mkdir(parents=True)
     pd.DataFrame(given).reindex(columns=layout.STEP_COLUMNS).to_csv(path / "steps.csv", index=False)
     records = [{"kind": "start", "format_version": 1}, *events]
-    lines = (json.dumps({"time": 1.7e9, "step": 0} | record) + "\n" for record in records)
+    records = [{"kind": None, "time": 1.7e9, "step": 0} | record for record in records]
+    lines = (json.dumps(record, separators=(",", ":")) + "\n" for record in records)
     (path / "events.jsonl").write_text("".join(lines))
     return path
