@@ -19,11 +19,7 @@ from support.trainers import read_csv
 
 SCRIPT = """
 import os
-import sys
 import time
-
-# Lightning would import it, which takes seconds.
-sys.modules.setdefault("transformers", None)
 
 import lightning as L
 import torch

@@ -112,6 +112,8 @@ class Inquiry:
             call_within(ANSWER_SECONDS, self._peers.forget_addresses)
         if len(alarm.places) > 1:
             call_within(seconds, meet)
+            # Rank 0 may host the store, which the others are still reading.
+            time.sleep(_SPARE_SECONDS if self._run.rank == 0 else 0)
 
     def _ask(self) -> tuple[int, list[RankState]]:
         def ask() -> tuple[int, list[RankState]]:

@@ -115,7 +115,7 @@ class Reporter:
         run.event("hang_recovered", step=step, seconds=seconds)
         if leads and self._inquiry.speaks:
             warn_unbuffered(f"the run has recovered, after {duration(seconds)} at step {step}")
-        if run.rank == 0:
+        if leads:
             hangs.remove_ongoing(run.dir)
 
     def _write_seconds(self) -> float:
