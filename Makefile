@@ -28,6 +28,7 @@ test-install:
 
 bench: peers
 	$(BIN)/python -m benchmarks.step_cost
+	$(BIN)/python -m benchmarks.slow_steps
 	$(BIN)/python -m benchmarks.large_inputs
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.saves

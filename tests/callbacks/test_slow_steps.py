@@ -17,6 +17,7 @@ from pytest import approx
 import stepmeter as sm
 from stepmeter.analysis.stored import read_summary
 from stepmeter.analysis.summary_text import render_summary
+from stepmeter.callbacks.slow_steps.counters import Counters
 from stepmeter.callbacks.slow_steps.sampler import StackSampler
 from stepmeter.hardware.cpu_time import CpuCounters, CpuTime
 from support.processes import Child, on_ranks
@@ -408,3 +409,18 @@ def test_on_a_gpu_the_host_is_blamed_only_for_its_own_stall(on_host, tmp_path):
     (event,) = (each for each in job.events("slow_step") if each["step"] == 20)
     assert event["part"] == "forward"
     assert "time.sleep" in source_at(event["where"]) if on_host else event["where"] is None
+
+
+def test_a_retry_of_the_cuda_allocator_is_the_cause(machine, tmp_path, monkeypatch):
+    stats, make = {"num_alloc_retries": 0}, Counters.__init__
+    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", lambda device: stats)
+    monkeypatch.setattr(
+        Counters, "__init__", lambda self, cpu, _: make(self, cpu, [torch.device("cuda", 0)])
+    )
+
+    def retry():
+        stats["num_alloc_retries"] = 1
+        machine.spend(0.3)
+
+    job = train("loop", tmp_path, **machine.job(30, {15, 18}, retry))
+    assert [event["cause"] for event in job.events("slow_step")] == ["allocator", "code"]

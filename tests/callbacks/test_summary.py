@@ -329,7 +329,7 @@ def test_even_ranks_raise_no_alarm_and_are_gathered_seldom(tmp_path, clock):
         train("loop", tmp_path, Spy(), **stalled(60, model, forward=Stall(0.01)))
         return steps
 
-    assert on_ranks(on_rank) == [[20, 30]] * 2
+    assert on_ranks(on_rank) == [[20, 30, 30]] * 2
     assert Job("loop", tmp_path).summary["verdict"]["cause"] == "compute"
 
 

@@ -99,6 +99,8 @@ def test_a_ranks_work_and_traffic_for_each_step_stay_flat_up_to_1024_ranks(tmp_p
     # What is paced by the clock runs in every step, so that the machine's speed does not count.
     monkeypatch.setattr(recorder, "_REFRESH_SECONDS", 0)
     monkeypatch.setattr(recorder, "_FLUSH_SECONDS", 0)
+    # Nor does a step that the machine happens to hold up lead to a gather.
+    monkeypatch.setattr("stepmeter.records.stalls.LEAST_LOST_MS", float("inf"))
     costs = {n: cost_of_a_step(n, tmp_path / str(n) / "run", monkeypatch) for n in (2, 32, 1024)}
     for cost in costs.values():
         assert cost["calls"] == approx(costs[2]["calls"], rel=0.1)
