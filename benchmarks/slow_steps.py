@@ -192,7 +192,7 @@ def planted_run(trainer: str, name: str, count: int, directory: Path) -> list[An
         elif name == "automatic gc":
             # A full collection is due once the long-lived objects have grown by a quarter.
             full = gc.get_stats()[2]["collections"]
-            gc.set_threshold(20_000, 0, 0)
+            gc.set_threshold(thresholds[0], 0, 0)
             while gc.get_stats()[2]["collections"] == full:
                 kept.extend([] for _ in range(20_000))
             gc.set_threshold(*thresholds)

@@ -9,17 +9,21 @@ import signal
 import threading
 import time
 import weakref
+from functools import partial
 
 import pytest
 import torch
 from pytest import approx
+from torch.utils.data import default_collate
 
 import stepmeter as sm
 from stepmeter.analysis.stored import read_summary
 from stepmeter.analysis.summary_text import render_summary
 from stepmeter.callbacks.slow_steps.counters import Counters
+from stepmeter.callbacks.slow_steps.interpreter import Collections
 from stepmeter.callbacks.slow_steps.sampler import StackSampler
 from stepmeter.hardware.cpu_time import CpuCounters, CpuTime
+from stepmeter.loop import Loop
 from support.processes import Child, on_ranks
 from support.simulated_device import SimulatedQueue
 from support.stalls import SimulatedClock, stalled
@@ -102,7 +106,8 @@ def test_one_long_stall_in_a_short_run_is_named_with_its_line(adapter, part, mac
 
 def test_collections_in_one_step_of_fifty_are_named_with_their_period(machine, tmp_path, capsys):
     def slow_collection(phase, info):
-        machine.spend(0.29 * (phase == "stop" and info["generation"] == 2))
+        if phase == "stop" and info["generation"] == 2:
+            machine.stall(0.29)
 
     def collect():
         gc.callbacks.insert(0, slow_collection)
@@ -114,7 +119,8 @@ def test_collections_in_one_step_of_fifty_are_named_with_their_period(machine, t
     assert gc.callbacks == before
     events = job.events("slow_step")
     assert [(e["step"], e["cause"]) for e in events] == [(n, "gc") for n in (50, 100, 150, 200)]
-    assert "gc.collect()" in source_at(where := events[0]["where"])
+    assert events[0]["detail"] == "gc.collect()"
+    assert "the stall's line" in source_at(where := events[0]["where"])
     printed = capsys.readouterr().out
     assert f"every 50th step, gc at {where}, 290 ms: 1.16 s in 4 steps" in printed
     assert "worst: step" in printed
@@ -132,6 +138,23 @@ def test_an_automatic_collection_blames_no_line(machine, tmp_path):
     (event,) = train("loop", tmp_path, **machine.job(14, {12}, allocate)).events("slow_step")
     assert (event["cause"], event["where"]) == ("gc", None)
     assert event["detail"].startswith("automatic collection")
+
+
+def test_a_signal_that_arrives_during_a_collection_still_raises():
+    def interrupt():
+        gc.callbacks.clear()
+        collections, alarm = Collections(), signal.SIGUSR1
+        signal.signal(alarm, signal.default_int_handler)
+        garbage = Toy()
+        garbage.cycle = [garbage]
+        # This marks the signal as pending, and runs no Python code that would handle it.
+        pending = weakref.ref(garbage, partial(next, map(_thread.interrupt_main, [alarm])))
+        del garbage
+        with pytest.raises(KeyboardInterrupt):
+            gc.collect()
+        return pending(), "gc.collect()" in {each.detail for each in collections.since(0)}
+
+    assert Child(interrupt).result() == (None, True)
 
 
 def test_a_recompile_has_its_reason_and_quotes_no_text(machine, tmp_path):
@@ -323,6 +346,24 @@ def test_a_slow_step_on_another_rank_has_that_ranks_line(kind, part, machine, tm
     verdict = job.summary["verdict"]
     assert (causes(verdict), verdict["seconds"]) == (["stalls"], approx(6, abs=0.1))
     assert "on rank 1" in verdict["evidence"]
+
+
+def test_one_ranks_long_batch_is_no_stall(machine, tmp_path):
+    def on_rank(rank):
+        lengths = [24 if rank and step % 6 == 0 else 8 for step in range(1, 31)]
+        batches = [default_collate(sentences(2, n, real=n)) for n in lengths]
+        machine.clock.become_a_ranks(model := Toy())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with Loop(model, optimizer, run_dir=tmp_path / "run") as loop:
+            for batch in loop.batches(batches):
+                machine.spend(batch["input_ids"].shape[1] ** 2 / 1000)
+                loop.backward(model(**batch)["loss"])
+                optimizer.step()
+
+    on_ranks(on_rank)
+    job = Job("loop", tmp_path)
+    assert {(each["cause"], each["rank"]) for each in job.events("slow_step")} == {("batch", 1)}
+    assert "stalls" not in causes(job.summary["verdict"])
 
 
 def test_on_a_device_a_stall_of_the_host_is_found_two_steps_late(machine, tmp_path, monkeypatch):

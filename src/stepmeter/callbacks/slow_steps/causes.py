@@ -9,10 +9,11 @@ from msgspec.structs import replace
 
 from stepmeter.callbacks.slow_steps.counters import Counters
 from stepmeter.callbacks.slow_steps.interpreter import (
+    AUTOMATIC,
     Collections,
     Interruption,
     compilations,
-    printable_reason,
+    safe_reason,
 )
 from stepmeter.callbacks.slow_steps.sampler import Sample, StackSampler
 from stepmeter.engine.run import Run
@@ -54,33 +55,34 @@ class Evidence:
         sample = self._likeliest_sample(slow)
         where, inside, kind = sample[-3:] if sample else (None, None, None)
 
-        def found(cause: str, where: str | None, detail: str | None) -> tuple[SlowStep, bool]:
-            return replace(slow, cause=cause, where=where, detail=detail), False
+        def found(cause: str, detail: str | None, has_line: bool = True) -> tuple[SlowStep, bool]:
+            if has_line and sample is None:
+                self.sampler.stay_alert()
+            explained = replace(slow, cause=cause, where=where if has_line else None, detail=detail)
+            return explained, cause == "code" and kind == "collective"
 
         if compiled := _longest(compilations(), window, _MUCH * lost):
-            return found("compile", where, printable_reason(compiled.detail))
-        if collection := _longest(self.collections.recent.copy(), window, _MOST * lost):
-            line = self.sampler.user_line(collection.stack)
-            return found("gc", line.place if line else None, collection.detail)
+            return found("compile", safe_reason(compiled.detail))
+        if collection := _longest(self.collections.since(window[0]), window, _MOST * lost):
+            # The line at which an automatic collection happens to start is not to blame.
+            return found("gc", collection.detail, has_line=collection.detail != AUTOMATIC)
         if retries := self.counters.allocator_retries(*window):
-            return found("allocator", where, f"freed its cache for {counted(retries, 'request')}")
+            return found("allocator", f"freed its cache for {counted(retries, 'request')}")
         if slow.cause == "batch":
             return slow, False
         if kind == "wait" or window[1] - window[0] < _MOST * lost:
             waited_for = "another rank or the device" if self._has_peers else "the device"
             return replace(slow, detail=f"the time went to {waited_for}"), True
         if kind == "storage" or (excess and excess.disk_bytes >= _DISK_BYTES_PER_SECOND * lost):
-            return found("storage", where, inside and f"in {inside}")
+            return found("storage", inside and f"in {inside}")
         is_mapping = excess is not None and _is_mapping_memory(excess, lost)
         if excess and not is_mapping and (how := self._contention(slow, excess, window, sample)):
-            return found("contention", None, how)
+            return found("contention", how, has_line=False)
         if slow.part == "data":
-            return found("data", where, "the epoch's first batch" if slow.begins_epoch else None)
+            return found("data", "the epoch's first batch" if slow.begins_epoch else None)
         if is_mapping or kind == "allocator":
-            return found("allocator", where, "page faults" if is_mapping else f"in {inside}")
-        if sample is None:
-            self.sampler.stay_alert()
-        return replace(slow, where=where, detail=inside and f"in {inside}"), kind == "collective"
+            return found("allocator", "page faults" if is_mapping else f"in {inside}")
+        return found("code", inside and f"in {inside}")
 
     def _likeliest_sample(self, slow: SlowStep) -> Sample | None:
         # On a GPU the host can be in another part, which only waits for the slow one.

@@ -3,17 +3,18 @@
 import gc
 import re
 import sys
-import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import partial
+from operator import getitem, itemgetter
+from typing import Any, NamedTuple
 
-from stepmeter.callbacks.stacks import Stack, stack_of
 from stepmeter.store.secrets import hide_secrets
 
-_LEAST_COLLECTION_SECONDS = 0.002
-_MOST_COLLECTIONS = 128
+AUTOMATIC = "automatic collection"
+
+_MOST_COLLECTIONS = 2048
 _MOST_REASON_CHARACTERS = 160
 _COMPILE_ID = re.compile(r"^\d+/\d+: ")
 # A guard on a string quotes it, and it may be a sample.
@@ -25,35 +26,40 @@ class Interruption(NamedTuple):
     ended: float
     """Both in Unix seconds."""
     detail: str
-    stack: Stack = ()
 
 
 class Collections:
-    """No stack sample can see a collection, which holds the GIL from start to end."""
+    """Times each garbage collection, which holds the GIL and so hides from stack samples.
+
+    The callback runs no Python code. A signal that arrives during a collection would be handled
+    inside it, and the collector ignores exceptions, so Ctrl-C would be lost.
+    """
 
     def __init__(self) -> None:
-        self.recent: deque[Interruption] = deque(maxlen=_MOST_COLLECTIONS)
-        self._thread = threading.get_ident()
-        self._began = 0.0
-        self._is_automatic = True
-        gc.callbacks.append(self._note)
+        self._recent: deque[tuple[Any, float]] = deque(maxlen=_MOST_COLLECTIONS)
+        started = deque([(time.time(), 0)], maxlen=1)
+        now, young = iter(time.time, None), map(itemgetter(0), iter(gc.get_count, None))
+        latest = iter(partial(getitem, started, 0), None)
+        phases = {
+            "start": map(started.append, zip(now, young, strict=False)),
+            "stop": map(self._recent.append, zip(latest, now, strict=False)),
+        }
+        # `callback(phase, info)` reads the property named `phase`, which advances its iterator.
+        properties = {name: property(partial(next, each)) for name, each in phases.items()}
+        self._callback = partial(getattr, type("Phases", (), properties)())
+        gc.callbacks.append(self._callback)
 
     def close(self) -> None:
-        if self._note in gc.callbacks:
-            gc.callbacks.remove(self._note)
+        if self._callback in gc.callbacks:
+            gc.callbacks.remove(self._callback)
 
-    def _note(self, phase: str, info: dict[str, int]) -> None:
-        if phase == "start":
-            self._began = time.time()
-            self._is_automatic = gc.isenabled() and gc.get_count()[0] >= gc.get_threshold()[0]
-        elif (now := time.time()) - self._began >= _LEAST_COLLECTION_SECONDS:
-            detail, stack = "gc.collect()", Stack()
-            if self._is_automatic:
-                # The line at which it happens to start is not to blame.
-                detail = f"automatic collection of generation {info['generation']}"
-            elif threading.get_ident() == self._thread:
-                stack = stack_of(sys._getframe())
-            self.recent.append(Interruption(self._began, now, detail, stack))
+    def since(self, earliest: float) -> Iterator[Interruption]:
+        threshold = gc.get_threshold()[0] if gc.isenabled() else 0
+        for (began, young), ended in reversed(self._recent.copy()):
+            if ended < earliest:
+                return
+            is_automatic = 0 < threshold <= young
+            yield Interruption(began, ended, AUTOMATIC if is_automatic else "gc.collect()")
 
 
 def compilations() -> Iterator[Interruption]:
@@ -69,5 +75,5 @@ def compilations() -> Iterator[Interruption]:
             yield Interruption(metrics.start_time_us / 1e6, metrics.end_time_us / 1e6, detail)
 
 
-def printable_reason(detail: str) -> str:
+def safe_reason(detail: str) -> str:
     return hide_secrets(detail)[:_MOST_REASON_CHARACTERS]

@@ -80,7 +80,7 @@ class StackSampler:
         now = time.time()
         return [*self._freezes.copy(), (now - max(time.monotonic() - self._due, 0.0), now)]
 
-    def user_line(self, stack: Stack) -> Line | None:
+    def _user_line(self, stack: Stack) -> Line | None:
         """The user's code may be installed, and then the model's package is the best sign of it."""
         package = None if self._models_package in FRAMEWORKS else self._models_package
         return next((line for line in stack if line.is_users or line.package == package), None)
@@ -103,7 +103,7 @@ class StackSampler:
             return max(-late, _SAMPLE_SECONDS)
         seconds = min(max(late / _SAMPLES_IN_EACH_DOUBLING, _SAMPLE_SECONDS), limit)
         if stack := self._stack(activity.part):
-            users = self.user_line(stack)
+            users = self._user_line(stack)
             called = stack[: stack.index(users)] if users else stack
             where, inside = users.place if users else None, str(called[0]) if called else None
             self._keep(
@@ -130,7 +130,7 @@ class StackSampler:
             # On a GPU, hooks and custom functions run in a thread that Python did not start.
             started = {t.ident for t in threading.enumerate() if not t.name.startswith("Dummy-")}
             for thread in frames.keys() - started - {self._thread}:
-                if self.user_line(inner := stack_of(frames[thread])):
+                if self._user_line(inner := stack_of(frames[thread])):
                     return inner + stack
         return stack
 
