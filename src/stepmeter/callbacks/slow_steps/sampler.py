@@ -14,9 +14,12 @@ from stepmeter.hardware.cpu_time import CpuTime, own_sleeps
 from stepmeter.records.stalls import TIMED_PARTS
 
 # Each wake-up takes the GIL from training, so they are rare until a short stall has been missed.
-_MARGIN_SECONDS = 0.06
+_MARGIN_SECONDS = 0.12
 _ALERT_MARGIN_SECONDS = 0.015
 _ALERT_STEPS = 1000
+# In a short run even one short stall matters.
+_EARLY_MARGIN_SECONDS = 0.05
+_EARLY_STEPS = 250
 _SAMPLE_SECONDS = 0.01
 _SAMPLES_IN_EACH_DOUBLING = 6
 _MOST_SAMPLES = 512
@@ -89,8 +92,8 @@ class StackSampler:
         run = self._run
         # The wait for a batch belongs to the next step, which has not begun.
         step, activity, now = run.step + 1, run.activity, time.perf_counter()
-        margin = _ALERT_MARGIN_SECONDS if step < self._alert_until else _MARGIN_SECONDS
-        limit = self.usual_seconds + margin
+        margin = _EARLY_MARGIN_SECONDS if step <= run.first_step + _EARLY_STEPS else _MARGIN_SECONDS
+        limit = self.usual_seconds + (_ALERT_MARGIN_SECONDS if step < self._alert_until else margin)
         if activity.part not in TIMED_PARTS or step == run.first_step + 1:
             self._step = 0
             return limit
