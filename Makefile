@@ -28,6 +28,7 @@ test-install:
 
 bench: peers
 	$(BIN)/python -m benchmarks.step_cost
+	$(BIN)/python -m benchmarks.slow_steps
 	$(BIN)/python -m benchmarks.large_inputs
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.saves
@@ -38,12 +39,15 @@ bench: peers
 	$(BIN)/python -m benchmarks.launch
 	$(BIN)/python -m benchmarks.hangs
 	$(BIN)/python -m benchmarks.command
+	$(BIN)/python -m benchmarks.advice
 
 bench-gpu: peers
 	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/python -m benchmarks.gpu_verdicts
 	$(BIN)/python -m benchmarks.step_cost --device cuda
 	$(BIN)/python -m benchmarks.saves --device cuda
 	$(BIN)/python -m benchmarks.tensor_stats --device cuda
+	$(BIN)/python -m benchmarks.advice --device cuda
 
 peers: $(INSTALLED)
 	$(BIN)/pip install -q -c constraints.txt -e '.[bench]'

@@ -37,11 +37,6 @@ HEALTHY = {
     "plain": {},
     "a tiny model, mostly overhead": {"steps": 5000, "data": 0.6, "other": 1.5, "compute": 0.4},
     "loader workers that take long to start": {"data": lambda step: 30_000 * (step == 1)},
-    "three hiccups, each in another part": {
-        "data": lambda step: 8000 * (step == 7),
-        "other": lambda step: 8000 * (step == 40),
-        "compute": lambda step: 90 + 8000 * (step == 80),
-    },
     "a tiny model and one hiccup": {"compute": 1, "other": lambda step: 900 * (step == 40)},
     "one short validation": {"validations": [3]},
     "a noisy machine": {"compute": lambda step: 90 * noise.lognormvariate(0, 1), "data": 5},
@@ -49,7 +44,6 @@ HEALTHY = {
     "a first validation that compiles": {"validations": [60, 0.2, 0.2]},
     "one last save": {"saves": [30]},
     "a little padding": {"units": 85},
-    "two steps": {"steps": 2, "data": 5000},
 }
 
 
@@ -59,14 +53,25 @@ def test_a_healthy_run_is_compute_bound(name):
     assert (found["cause"], found["advice"], found["also"]) == ("compute", None, [])
 
 
+def test_two_steps_get_no_verdict():
+    found = verdict(run_of(steps=2, data=5000), "lightning")
+    assert (found["cause"], found["advice"]) == ("unknown", None)
+
+
+def test_on_a_cpu_compute_claims_only_the_share_that_was_timed():
+    assert "take 99% of a step; what runs inside" in verdict(run_of(), "loop")["evidence"]
+    mostly_overhead = verdict(run_of(data=0.5, other=1.5, compute=0.5), "loop")["evidence"]
+    assert mostly_overhead.startswith("forward, backward and optimizer take 20% of a step")
+
+
 @pytest.mark.parametrize(
     ("settings", "cause", "seconds", "setting"),
     [
         ({"data": 50}, "data", 4.9, "dataloader_num_workers"),
         ({"data": lambda step: 400 * (step % 4 == 0)}, "data", 9.9, "dataloader_num_workers"),
-        ({"data": lambda step: 1000 * (step in (26, 51, 76))}, "data", 2.9, "num_workers"),
-        ({"other": lambda step: 1000 * (step in (26, 51, 76))}, "other", 2.5, "monitor.section"),
-        ({"data": lambda step: 20_000 * (step == 50)}, "data", 19.9, "num_workers"),
+        ({"data": lambda step: 1000 * (step in (26, 51, 76))}, "stalls", 3, "loader workers"),
+        ({"other": lambda step: 1000 * (step in (26, 51, 76))}, "stalls", 3, "SlowStepDetector"),
+        ({"data": lambda step: 20_000 * (step == 50)}, "stalls", 20, "loader workers"),
         ({"validations": [8]}, "validation", 7.5, "a smaller eval_dataset"),
         ({"units": 50}, "padding", 3, "group_by_length"),
         ({"validations": [1] * 10}, "validation", 9, "eval_steps=100"),

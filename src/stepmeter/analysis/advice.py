@@ -6,7 +6,10 @@ Choices are joined by ", or ". The verdict's seconds are those of the first.
 from collections.abc import Mapping
 
 _ANY = ""
-_ASYNC_COPIES = "a copy to the GPU does not wait with non_blocking=True and pinned memory"
+_NO_SYNC = (
+    "keeping values on the GPU ({}(name, tensor) needs no .item()), and copying to it with "
+    "non_blocking=True"
+)
 _FREQUENT_LOGGING_STEPS = 50
 _ADVICE = {
     "data": {
@@ -94,21 +97,21 @@ _ADVICE = {
         _ANY: "timing the rest of the loop and your callbacks with loop.section(name)",
     },
     "other in a section": {_ANY: 'running section "{section}" less often, or less work in it'},
-    "host": {
-        "lightning": "a larger DataLoader(batch_size=...), torch.compile(model), CUDA graphs with "
-        'torch.compile(model, mode="reduce-overhead"), or AdamW(..., fused=True)',
-        "transformers": "a larger per_device_train_batch_size, torch_compile=True, CUDA graphs "
-        'with torch_compile_mode="reduce-overhead", or optim="adamw_torch_fused"',
-        _ANY: "a larger batch, torch.compile(model), CUDA graphs with "
-        'torch.compile(model, mode="reduce-overhead"), or AdamW(..., fused=True)',
+    "larger batch": {
+        "transformers": "{factor} times the per_device_train_batch_size, for as many samples",
+        _ANY: "{factor} times the batch size, for as many samples",
     },
+    "host": {
+        "transformers": 'CUDA graphs with torch_compile_mode="reduce-overhead", or '
+        "torch_compile=True",
+        _ANY: 'CUDA graphs with torch.compile(model, mode="reduce-overhead"), or '
+        "torch.compile(model)",
+    },
+    "fused optimizer": {_ANY: "{optimizer}(..., fused=True)"},
     "sync": {
-        "lightning": "keeping values on the GPU: self.log(name, tensor) needs no .item(), and "
-        + _ASYNC_COPIES,
-        "transformers": "keeping values on the GPU: monitor.record(name, tensor) needs no .item(), "
-        f"and {_ASYNC_COPIES}",
-        _ANY: "keeping values on the GPU: loop.record(name, tensor) needs no .item(), and "
-        + _ASYNC_COPIES,
+        "lightning": _NO_SYNC.format("self.log"),
+        "transformers": _NO_SYNC.format("monitor.record"),
+        _ANY: _NO_SYNC.format("loop.record"),
     },
     "sync in logging_nan_inf_filter": {_ANY: "logging_nan_inf_filter=False"},
     "sync in logging_steps": {_ANY: "a higher logging_steps"},
@@ -119,7 +122,9 @@ _ADVICE = {
         _ANY: "include_num_input_tokens_seen=False, since stepmeter counts the tokens"
     },
     "sync in attention_mask": {_ANY: "a 4-D attention_mask, which transformers does not inspect"},
-    "sync in GradScaler": {_ANY: "bf16 in place of fp16, or AdamW(..., fused=True)"},
+    "sync in GradScaler": {
+        _ANY: "bf16 in place of fp16 if the GPU has it, or AdamW(..., fused=True)"
+    },
     "sync in prog_bar": {_ANY: "self.log(..., prog_bar=False); the bar shows the loss anyway"},
     "sync in log_every_n_steps": {_ANY: "a higher Trainer(log_every_n_steps=...)"},
     "precision": {

@@ -13,6 +13,9 @@ FAIR_PAUSE_SHARE = 0.05
 # A setting that removes less of a cost than this is not the advice to lead with.
 _LEAST_REMOVED_SHARE = 0.5
 _MOST_WORKERS = 32
+_MOST_BATCH_FACTOR = 16
+# Of the free memory. The allocator reserves more than the tensors take.
+_USABLE_MEMORY_SHARE = 0.7
 # A checkpoint this much more recent than the last was leaves little to save.
 _LEAST_LOST_SHARE = 0.2
 
@@ -42,6 +45,7 @@ class Remedies:
             "checkpoint": self._checkpoint,
             "lost": self._lost,
             "other": self._other,
+            "host": self._host,
         }[cost.cause]
         seconds, text = remedy(cost.seconds)
         return cost._replace(seconds=seconds, advice=text)
@@ -53,7 +57,13 @@ class Remedies:
 
     def _data(self, avoidable: float) -> _Remedy:
         totals, setup = self._totals, self._totals.setup
-        workers, enough = totals.loader_workers or 0, _LEAST_REMOVED_SHARE * avoidable
+        workers, steady = totals.loader_workers or 0, totals.pace.steady
+        wait = usual_wait = self._usual.data / self._usual.steps / 1e3
+        if workers > 1:
+            # Their batches come in bursts, so the slowest steps hold much of the usual wait.
+            wait = min(max(steady.data / steady.steps / 1e3, usual_wait), 2 * usual_wait)
+            avoidable += (wait - usual_wait) * steady.steps
+        training, enough = self._step_seconds - usual_wait, _LEAST_REMOVED_SHARE * avoidable
         if not setup.has_data_loader:
             return avoidable, self._advice("data without a loader")
         if workers and setup.restarts_workers and totals.worker_start_seconds >= enough:
@@ -63,18 +73,18 @@ class Remedies:
         splits = setup.shards or (most if workers > 1 or not setup.is_stream else 1)
         split_first = "data in few shards" if setup.shards else "data in a stream"
         for topic, limit in (("data", min(most, splits)), (split_first, most)):
-            count, seconds = self._more_workers(workers, limit)
+            count, seconds = self._more_workers(workers, limit, wait, max(training, 1e-6))
             keep = self._advice("persistent workers") if setup.restarts_workers else ""
             text = self._advice(topic, workers=count, persistent=keep and f", {keep}")
             if text and count > workers and seconds >= enough:
                 return min(seconds, avoidable), text
         return avoidable, self._advice("data beyond workers")
 
-    def _more_workers(self, workers: int, limit: int) -> tuple[int, float]:
+    def _more_workers(
+        self, workers: int, limit: int, wait: float, training: float
+    ) -> tuple[int, float]:
         """As many as keep up with training, up to `limit`, and the seconds that they save."""
-        totals, step = self._totals, self._step_seconds
-        wait = self._usual.data / self._usual.steps / 1e3
-        training = max(step - wait, 1e-6)
+        totals, step = self._totals, wait + training
         # Workers that are waited for are busy all the time.
         loading = workers * step or wait
         count = min(math.ceil(max(workers, 1) * step / training), limit)
@@ -135,6 +145,27 @@ class Remedies:
 
     def _other(self, avoidable: float) -> _Remedy:
         return avoidable, self._advice("other")
+
+    def _host(self, idle: float) -> _Remedy:
+        """A larger batch shares the same launches among more samples."""
+        stepping = self._step_seconds * self._totals.pace.steady.steps
+        needed = stepping / max(stepping - idle, stepping / _MOST_BATCH_FACTOR)
+        factor = 2 ** min(math.ceil(math.log2(needed)), int(math.log2(self._batch_room())))
+        choices = [self._advice("host")]
+        if optimizer := self._totals.setup.fusable_optimizer:
+            choices.append(self._advice("fused optimizer", optimizer=optimizer))
+        if factor > 1:
+            choices.insert(0, self._advice("larger batch", factor=factor))
+            idle = min(idle, stepping * (1 - 1 / factor))
+        return idle, ", or ".join(filter(None, choices))
+
+    def _batch_room(self) -> float:
+        """How many times as large a batch fits into the GPU's memory. Twice, if that is unknown."""
+        memory = self._totals.memory or {}
+        if memory.get("free_bytes") is None:
+            return 2.0
+        spare = _USABLE_MEMORY_SHARE * max(memory["free_bytes"], 0)
+        return float(1 + spare / max(memory["activations_bytes"], 1))
 
     def _fair_steps(self, pauses: PauseTimes) -> int:
         """No longer than the run, which would otherwise end without a validation or a save."""

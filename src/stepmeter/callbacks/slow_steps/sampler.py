@@ -14,9 +14,12 @@ from stepmeter.hardware.cpu_time import CpuTime, own_sleeps
 from stepmeter.records.stalls import TIMED_PARTS
 
 # Each wake-up takes the GIL from training, so they are rare until a short stall has been missed.
-_MARGIN_SECONDS = 0.06
+_MARGIN_SECONDS = 0.12
 _ALERT_MARGIN_SECONDS = 0.015
 _ALERT_STEPS = 1000
+# In a short run even one short stall matters.
+_EARLY_MARGIN_SECONDS = 0.05
+_EARLY_STEPS = 250
 _SAMPLE_SECONDS = 0.01
 _SAMPLES_IN_EACH_DOUBLING = 6
 _MOST_SAMPLES = 512
@@ -80,7 +83,7 @@ class StackSampler:
         now = time.time()
         return [*self._freezes.copy(), (now - max(time.monotonic() - self._due, 0.0), now)]
 
-    def user_line(self, stack: Stack) -> Line | None:
+    def _user_line(self, stack: Stack) -> Line | None:
         """The user's code may be installed, and then the model's package is the best sign of it."""
         package = None if self._models_package in FRAMEWORKS else self._models_package
         return next((line for line in stack if line.is_users or line.package == package), None)
@@ -89,8 +92,8 @@ class StackSampler:
         run = self._run
         # The wait for a batch belongs to the next step, which has not begun.
         step, activity, now = run.step + 1, run.activity, time.perf_counter()
-        margin = _ALERT_MARGIN_SECONDS if step < self._alert_until else _MARGIN_SECONDS
-        limit = self.usual_seconds + margin
+        margin = _EARLY_MARGIN_SECONDS if step <= run.first_step + _EARLY_STEPS else _MARGIN_SECONDS
+        limit = self.usual_seconds + (_ALERT_MARGIN_SECONDS if step < self._alert_until else margin)
         if activity.part not in TIMED_PARTS or step == run.first_step + 1:
             self._step = 0
             return limit
@@ -103,7 +106,7 @@ class StackSampler:
             return max(-late, _SAMPLE_SECONDS)
         seconds = min(max(late / _SAMPLES_IN_EACH_DOUBLING, _SAMPLE_SECONDS), limit)
         if stack := self._stack(activity.part):
-            users = self.user_line(stack)
+            users = self._user_line(stack)
             called = stack[: stack.index(users)] if users else stack
             where, inside = users.place if users else None, str(called[0]) if called else None
             self._keep(
@@ -130,7 +133,7 @@ class StackSampler:
             # On a GPU, hooks and custom functions run in a thread that Python did not start.
             started = {t.ident for t in threading.enumerate() if not t.name.startswith("Dummy-")}
             for thread in frames.keys() - started - {self._thread}:
-                if self.user_line(inner := stack_of(frames[thread])):
+                if self._user_line(inner := stack_of(frames[thread])):
                     return inner + stack
         return stack
 
