@@ -142,6 +142,7 @@ def test_an_automatic_collection_blames_no_line(machine, tmp_path):
 
 def test_a_signal_that_arrives_during_a_collection_still_raises():
     def interrupt():
+        gc.disable()
         gc.callbacks.clear()
         collections, alarm = Collections(), signal.SIGUSR1
         signal.signal(alarm, signal.default_int_handler)

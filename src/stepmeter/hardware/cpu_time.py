@@ -1,7 +1,6 @@
 """What the kernel counts of a thread's time: on a CPU, waiting for one, and waiting for a disk."""
 
 import os
-import sys
 import threading
 import time
 from pathlib import Path
@@ -9,8 +8,11 @@ from typing import NamedTuple
 
 from stepmeter.hardware.host_memory import cgroup_folders
 
-if sys.platform == "linux":
-    import resource
+try:
+    from resource import RUSAGE_THREAD, getrusage
+except ImportError:
+    # Only Linux counts by thread.
+    getrusage = None  # type: ignore[assignment]
 
 _BLOCK_BYTES = 512
 # A FUSE file system, such as a mounted bucket, leaves its caller in an ordinary sleep.
@@ -65,9 +67,9 @@ def own_sleeps() -> float:
 
 
 def _usage() -> tuple[float, ...]:
-    if sys.platform != "linux":
+    if getrusage is None:
         return ()
-    usage = resource.getrusage(resource.RUSAGE_THREAD)
+    usage = getrusage(RUSAGE_THREAD)
     blocks = usage.ru_inblock + usage.ru_oublock
     return usage.ru_stime, usage.ru_minflt, blocks * _BLOCK_BYTES, usage.ru_nvcsw
 

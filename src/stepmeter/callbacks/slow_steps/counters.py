@@ -13,8 +13,9 @@ from stepmeter.hardware.cpu_time import CpuCounters, CpuTime
 
 _MOST_READINGS = 48
 _LEAST_SECONDS = 0.05
-# Once the usual rates are known, and for as long as no step is slow.
+# Once the usual rates are known, and while no step has been slow for a while.
 _CALM_SECONDS = 0.4
+_ALERT_SECONDS = 10.0
 _FIRST_READINGS = 8
 # Reading the allocator's statistics takes far longer than the kernel's.
 _ALLOCATOR_SECONDS = 2.0
@@ -38,7 +39,8 @@ class Counters:
 
     def refresh(self) -> None:
         now = time.time()
-        is_calm = len(self._readings) >= _FIRST_READINGS and not self._slow
+        was_slow = self._slow and now < self._slow[-1][1] + _ALERT_SECONDS
+        is_calm = len(self._readings) >= _FIRST_READINGS and not was_slow
         if not 0 <= now - self._readings[-1].time < (_CALM_SECONDS if is_calm else _LEAST_SECONDS):
             self._read(now, not 0 <= now - self._retries[-1][0] < _ALLOCATOR_SECONDS)
 
