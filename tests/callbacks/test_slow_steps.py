@@ -144,6 +144,8 @@ def test_a_signal_that_arrives_during_a_collection_still_raises():
     def interrupt():
         gc.disable()
         gc.callbacks.clear()
+        # The finalizers of earlier garbage would swallow the signal themselves.
+        gc.collect()
         collections, alarm = Collections(), signal.SIGUSR1
         signal.signal(alarm, signal.default_int_handler)
         garbage = Toy()
