@@ -142,7 +142,10 @@ def test_an_automatic_collection_blames_no_line(machine, tmp_path):
 
 def test_a_signal_that_arrives_during_a_collection_still_raises():
     def interrupt():
+        gc.disable()
         gc.callbacks.clear()
+        # The finalizers of earlier garbage would swallow the signal themselves.
+        gc.collect()
         collections, alarm = Collections(), signal.SIGUSR1
         signal.signal(alarm, signal.default_int_handler)
         garbage = Toy()
