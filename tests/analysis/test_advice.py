@@ -14,6 +14,7 @@ import pytest
 import torch
 import transformers
 
+from stepmeter.analysis import stalls
 from stepmeter.analysis.advice import _ADVICE, advice
 from stepmeter.analysis.verdict import verdict
 from stepmeter.records.totals import Totals
@@ -28,10 +29,10 @@ from support.trainers import ADAPTERS, IS_LIGHTNING_2_4, skip_if_it_resumes_badl
 CORES = 3
 LIGHTNING, HF = ["lightning"], ["transformers"]
 SIMULATED = {
-    "host: small batches": {"lengths": [LONG] * 48 * BATCH, "launches": (150, 10)},
+    "host: small batches": {"lengths": [LONG] * 32 * BATCH, "launches": (200, 15)},
     "sync: a read of each value": {
-        "lengths": [LONG] * 30 * BATCH,
-        "launches": (80, 25),
+        "lengths": [LONG] * 24 * BATCH,
+        "launches": (160, 50),
         "batch_size": BATCH,
     },
 }
@@ -60,6 +61,8 @@ BY_TOPIC = [
     for kind in kinds
 ]
 """Advice against what only a GPU shows, with the job whose trainer chooses its text."""
+STALLS = [(cause, None) for cause in stalls._ADVICE] + [("gc", "a.py:1"), ("code", "a.py:1")]
+"""Each cause, with or without a line."""
 THROTTLING = ("thermal throttling", "power throttling", "other throttling")
 MASK = "sync in attention_mask"
 
@@ -141,6 +144,20 @@ def test_the_advice_against_a_gpus_costs_trains(topic, kind, settings, device, t
             assert run(changed, tmp_path / str(place))[0]["steps"] == 2
 
 
+def against_stall(cause, where):
+    return stalls._advice({"cause": cause, "where": where, "part": "forward"})
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_the_advice_against_slow_steps_trains(adapter, tmp_path):
+    plant = Plant(adapter, clock=SimulatedClock(), lengths=[LONG] * 2 * BATCH, compute=0)
+    texts = {choice for each in STALLS for choice in choices(against_stall(*each))}
+    for place, choice in enumerate(texts):
+        changed = followed(plant, choice)
+        if re.search(r"=|gc\.freeze|sm\.", choice):
+            assert run(changed, tmp_path / str(place))[0]["steps"] == 2
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_the_advice_to_compile_trains_on_a_gpu(adapter, accumulate, tmp_path):
@@ -206,8 +223,10 @@ def test_the_advice_on_throttling_names_a_command_that_runs(topic):
 
 def pieces_of_advice():
     """Every text in the modules that hold advice, cut where a value is filled in."""
-    for package in ("analysis", "lightning", "transformers"):
-        tree = ast.parse(inspect.getsource(importlib.import_module(f"stepmeter.{package}.advice")))
+    packages = ("analysis", "lightning", "transformers")
+    modules = [importlib.import_module(f"stepmeter.{package}.advice") for package in packages]
+    sources = [*map(inspect.getsource, (*modules, stalls._advice)), f"_ = {stalls._ADVICE!r}"]
+    for tree in map(ast.parse, sources):
         docstrings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
         for node in set(ast.walk(tree)) - docstrings:
             text = getattr(node, "value", None)
@@ -218,6 +237,7 @@ def pieces_of_advice():
 def test_no_advice_is_left_untested(tmp_path):
     texts = [by_topic(*each)[1] for each in BY_TOPIC]
     texts += [advice(topic, "loop") for topic in (MASK, *THROTTLING)] + [vllm_advice(tmp_path)]
+    texts += [against_stall(*each) for each in STALLS]
     for name, kind in PLANTED:
         if not (IS_LIGHTNING_2_4 and (name[:4], kind) == ("lost", "lightning")):
             with pytest.MonkeyPatch.context() as monkeypatch:

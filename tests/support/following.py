@@ -5,13 +5,17 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import gc
+import os
 import re
+from unittest import mock
 
 import torch
 
 from support.planted_costs import LONG, SHORT, run
 
 _CALL = re.compile(r"([A-Za-z][\w.]*)\(([^()]*)\)")
+_VARIABLE = re.compile(r"\b([A-Z_]{4,})=(\S+)")
 _SETTING = re.compile(r'(\w+)=("[^"]*"|\{[^}]*\}|\d+\.\d+|\w+)')
 
 
@@ -37,6 +41,10 @@ def followed(plant, choice):
         elif (settings := settings_in(arguments)) or name == "sm.Checkpoint":
             _CALLS[name](plant, settings)
             understood = True
+    for name, value in _VARIABLE.findall(choice):
+        plant.wrappers.append(lambda job, n=name, v=value: mock.patch.dict(os.environ, {n: v}))
+        understood = True
+    choice = _VARIABLE.sub("", choice)
     if settings := settings_in(_CALL.sub("", choice)):
         assert plant.kind == "transformers", f"whose settings are these? {choice}"
         plant.options |= settings
@@ -157,15 +165,15 @@ _WORDS = {
         "options": {"logging_strategy": "steps", "logging_steps": 10}
     },
     r"a higher Trainer\(log_every_n_steps=": lambda plant: {"options": {"log_every_n_steps": 10}},
-    r"gc\.freeze\(\) just before": lambda plant: {"remedy": "freeze"},
-    r"removing the gc|fixed shapes|no empty_cache": lambda plant: {"remedy": "never"},
+    r"gc\.freeze\(\) just before": lambda plant: {"wrappers": [lambda job: gc.freeze()]},
+    r"removing the gc|fixed shapes": lambda plant: {"remedy": "never"},
     r"doing the work .* less often": lambda plant: {"remedy": "seldom"},
     r"background thread": lambda plant: {"remedy": "thread"},
+    r"dynamic=True": lambda plant: {"remedy": "dynamic"},
+    r"fewer changes of tensor size|CPU quota": lambda plant: {"remedy": "never"},
+    r"adding sm\.SlowStepDetector": lambda plant: {"detects_slow_steps": True},
     r"a local disk": lambda plant: {"remedy": "local disk"},
     r"no other job uses|fewer threads": lambda plant: {"remedy": "never"},
-    r"more loader workers and a higher prefetch_factor": lambda plant: {
-        "loader": {"num_workers": 2, "prefetch_factor": 8}
-    },
     r"less work for the slow samples": lambda plant: {"slow_batch": plant.slow_batch / 10},
     r"batches of equal length on all ranks": lambda plant: {"extra_compute": 0.0},
 }

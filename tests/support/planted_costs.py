@@ -87,6 +87,8 @@ class Plant:
     """A class of `support.planted_stalls`."""
     remedy: str | None = None
     """What was done against the stall."""
+    detects_slow_steps: bool = False
+    """On a simulated clock, where the other defaults are left out too."""
     ranks: int = 1
     slow_rank: int | None = None
     """The only rank that has the `load`, the `hook` and the `extra_compute`."""
@@ -210,7 +212,8 @@ class _Collate:
         batch = {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids}
         self.batches += 1
         start = plant.worker_start if worker and self.batches == 1 else 0.0
-        start += plant.slow_batch * (self.batches % 10 == 0)
+        if not (worker and plant.clock):
+            start += plant.slow_batch * (self.batches % 10 == 0)
         if worker and plant.clock:
             return _LateBatch(
                 batch, start + max(plant.load / worker.num_workers - plant.compute, 0)
@@ -351,6 +354,7 @@ def _job(plant, directory, resume):
     if plant.clock and not plant.log:
         # The other defaults take most of a short job's real time.
         job.callbacks += (sm.CsvLogger(), sm.SlowRankDetector(), sm.Summary())
+        job.callbacks += (sm.SlowStepDetector(),) * plant.detects_slow_steps
         job.options = {"defaults": False}
     if plant.checkpoint is not None:
         job.callbacks += (sm.Checkpoint(**plant.checkpoint),)
@@ -455,6 +459,7 @@ CASES = {
     "data: a stream of one shard": _each(_HF + _LOOP, data="shards", load=0.24),
     "data: no loader": _each(_LOOP, data="batches", load=0.24),
     "data: a stream of prompts": _each(_HF, trl="GRPO", data="stream", load=0.2, **_PROMPTS),
+    "stalls: a slow sample": _each(slow_batch=0.6, lengths=_steps(35)),
     "padding: random batches": _each(lengths=_UNEVEN, compute=0.2),
     "padding: a stream": _each(_LIGHTNING + _HF, lengths=_UNEVEN, compute=0.2, data="stream"),
     "padding: a dataset class": _each(_HF, lengths=_UNEVEN, compute=0.2, data="dataset"),
@@ -518,11 +523,8 @@ CASES = {
 
 _STALLING = {"lengths": _steps(65), "compute": 0.02}
 STALL_CASES = {
-    "stalls: a slow sample": _each(slow_batch=0.4, lengths=_steps(65), compute=0.05),
-    **{
-        f"stalls: {name}": _each(stall=stall, **_STALLING)
-        for name, stall in planted_stalls.BY_NAME.items()
-    },
+    f"stalls: {name}": _each(stall=stall, **_STALLING)
+    for name, stall in planted_stalls.BY_NAME.items()
 }
 """The same for slow steps, which need the real clock."""
 

@@ -31,8 +31,6 @@ class Collect(Sleep):
         super().__init__(remedy, directory)
         gc.collect()
         self.heap = [[] for _ in range(4_000_000)]
-        if remedy == "freeze":
-            gc.freeze()
 
     def stall(self):
         gc.collect()

@@ -42,6 +42,11 @@ _ADVICE = {
     "data without a loader": {
         _ANY: "less work for each batch, or a DataLoader whose workers load ahead"
     },
+    "prefetching": {
+        "transformers": "dataloader_num_workers={workers} with dataloader_prefetch_factor={factor}",
+        _ANY: "DataLoader(num_workers={workers}, prefetch_factor={factor})",
+    },
+    "slow batches": {_ANY: "less work for the slow samples"},
     "padding": {
         "transformers": 'train_sampling_strategy="group_by_length" and a collator that pads to '
         "the longest sample, or packing",

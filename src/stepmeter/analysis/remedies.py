@@ -13,6 +13,7 @@ FAIR_PAUSE_SHARE = 0.05
 # A setting that removes less of a cost than this is not the advice to lead with.
 _LEAST_REMOVED_SHARE = 0.5
 _MOST_WORKERS = 32
+_MOST_PREFETCH_FACTOR = 16
 _MOST_BATCH_FACTOR = 16
 # Of the free memory. The allocator reserves more than the tensors take.
 _USABLE_MEMORY_SHARE = 0.7
@@ -46,6 +47,7 @@ class Remedies:
             "lost": self._lost,
             "other": self._other,
             "host": self._host,
+            "stalls": self._slow_batches,
         }[cost.cause]
         seconds, text = remedy(cost.seconds)
         return cost._replace(seconds=seconds, advice=text)
@@ -57,34 +59,50 @@ class Remedies:
 
     def _data(self, avoidable: float) -> _Remedy:
         totals, setup = self._totals, self._totals.setup
-        workers, steady = totals.loader_workers or 0, totals.pace.steady
-        wait = usual_wait = self._usual.data / self._usual.steps / 1e3
-        if workers > 1:
-            # Their batches come in bursts, so the slowest steps hold much of the usual wait.
-            wait = min(max(steady.data / steady.steps / 1e3, usual_wait), 2 * usual_wait)
-            avoidable += (wait - usual_wait) * steady.steps
-        training, enough = self._step_seconds - usual_wait, _LEAST_REMOVED_SHARE * avoidable
+        workers, enough = totals.loader_workers or 0, _LEAST_REMOVED_SHARE * avoidable
         if not setup.has_data_loader:
             return avoidable, self._advice("data without a loader")
         if workers and setup.restarts_workers and totals.worker_start_seconds >= enough:
             return min(totals.worker_start_seconds, avoidable), self._advice("data at each epoch")
-        most = min(setup.cores or max(2 * workers, 4), _MOST_WORKERS + workers)
-        # Workers that a stream does not tell apart would each give all of its samples.
-        splits = setup.shards or (most if workers > 1 or not setup.is_stream else 1)
         split_first = "data in few shards" if setup.shards else "data in a stream"
-        for topic, limit in (("data", min(most, splits)), (split_first, most)):
-            count, seconds = self._more_workers(workers, limit, wait, max(training, 1e-6))
+        for topic, limit in zip(("data", split_first), self._worker_limits(), strict=True):
+            count, seconds = self._more_workers(limit, self._usual)
             keep = self._advice("persistent workers") if setup.restarts_workers else ""
             text = self._advice(topic, workers=count, persistent=keep and f", {keep}")
             if text and count > workers and seconds >= enough:
                 return min(seconds, avoidable), text
         return avoidable, self._advice("data beyond workers")
 
-    def _more_workers(
-        self, workers: int, limit: int, wait: float, training: float
-    ) -> tuple[int, float]:
+    def _slow_batches(self, avoidable: float) -> _Remedy:
+        """Batches that are loaded ahead hide a slow one."""
+        totals, workers = self._totals, self._totals.loader_workers or 0
+        limit, _ = self._worker_limits()
+        count = max(self._more_workers(limit, totals.pace.steady)[0], workers)
+        batch_seconds = self._step_seconds / totals.pace.micro_batches
+        longest = max(times.data for times in totals.pace.left_out) / 1e3
+        # Workers already hold two batches each.
+        needed = math.ceil((longest / batch_seconds + 2 * workers) / count) + 1
+        factor = min(needed, _MOST_PREFETCH_FACTOR)
+        takes_workers = totals.setup.has_data_loader and totals.advice.get("data") != ""
+        choices = [self._advice("slow batches")]
+        if takes_workers and factor >= _LEAST_REMOVED_SHARE * needed:
+            choices.insert(0, self._advice("prefetching", workers=count, factor=factor))
+            avoidable *= factor / needed
+        return avoidable, ", or ".join(choices)
+
+    def _worker_limits(self) -> tuple[int, int]:
+        """The most workers that the dataset takes as it is, and that the machine has cores for."""
+        setup, workers = self._totals.setup, self._totals.loader_workers or 0
+        most = min(setup.cores or max(2 * workers, 4), _MOST_WORKERS + workers)
+        # Workers that a stream does not tell apart would each give all of its samples.
+        splits = setup.shards or (most if workers > 1 or not setup.is_stream else 1)
+        return min(most, splits), most
+
+    def _more_workers(self, limit: int, times: Times) -> tuple[int, float]:
         """As many as keep up with training, up to `limit`, and the seconds that they save."""
-        totals, step = self._totals, wait + training
+        totals, workers = self._totals, self._totals.loader_workers or 0
+        step, wait = times.step / times.steps / 1e3, times.data / times.steps / 1e3
+        training = max(step - wait, 1e-6)
         # Workers that are waited for are busy all the time.
         loading = workers * step or wait
         count = min(math.ceil(max(workers, 1) * step / training), limit)

@@ -40,7 +40,6 @@ _ADVICE = {
     "gc": "gc.freeze() just before training, which leaves the existing objects out of collections",
     "compile": "fixed shapes and arguments, or torch.compile(dynamic=True); TORCH_LOGS=recompiles "
     "prints every reason",
-    "data": "more loader workers and a higher prefetch_factor, or less work for the slow samples",
     "storage": "a local disk, or reading and writing in a background thread",
     "contention": "fewer threads (OMP_NUM_THREADS) and loader workers, a higher CPU quota, or "
     "cores that no other job uses",
@@ -241,7 +240,10 @@ def _ordinal(count: int) -> str:
     return f"{count}{endings.get(count % 10, 'th')}"
 
 
-def _advice(figures: Mapping[str, Any]) -> str:
+def _advice(figures: Mapping[str, Any]) -> str | None:
+    if figures["cause"] == "data":
+        # It depends on the loader, and is chosen with the other advice on data.
+        return None
     where = figures["where"] and printable(figures["where"])
     if figures["cause"] == "gc" and where:
         return f"removing the gc.collect() under {where}, or {_ADVICE['gc']}"
