@@ -104,6 +104,17 @@ def _matmul_precision(arguments, job):
         torch.set_float32_matmul_precision(before)
 
 
+@contextlib.contextmanager
+def _fewer_collections(threshold, job):
+    before = gc.get_threshold()
+    gc.freeze()
+    gc.set_threshold(threshold)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
 def _autocast(arguments, job):
     """`Job` does it around the forward pass, and with a `GradScaler` in fp16."""
     dtypes = {'"cuda", torch.bfloat16': "bf16", '"cuda", torch.float16': "fp16"}
@@ -165,7 +176,9 @@ _WORDS = {
         "options": {"logging_strategy": "steps", "logging_steps": 10}
     },
     r"a higher Trainer\(log_every_n_steps=": lambda plant: {"options": {"log_every_n_steps": 10}},
-    r"gc\.freeze\(\) just before": lambda plant: {"wrappers": [lambda job: gc.freeze()]},
+    r"gc\.freeze\(\) and gc\.set_threshold\((\w+)\)": lambda plant, threshold: {
+        "wrappers": [functools.partial(_fewer_collections, int(threshold))]
+    },
     r"removing the gc|fixed shapes": lambda plant: {"remedy": "never"},
     r"doing the work .* less often": lambda plant: {"remedy": "seldom"},
     r"background thread": lambda plant: {"remedy": "thread"},

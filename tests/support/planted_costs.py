@@ -60,7 +60,7 @@ class Plant:
     load: float = 0.0
     """For each batch."""
     slow_batch: float = 0.0
-    """For each tenth batch of those that one process loads."""
+    """For a batch with a sample that is one token short."""
     worker_start: float = 0.0
     loader: dict = field(default_factory=dict)
     order: str = "random"
@@ -213,7 +213,7 @@ class _Collate:
         self.batches += 1
         start = plant.worker_start if worker and self.batches == 1 else 0.0
         if not (worker and plant.clock):
-            start += plant.slow_batch * (self.batches % 10 == 0)
+            start += plant.slow_batch * any(len(row) == LONG - 1 for row in rows)
         if worker and plant.clock:
             return _LateBatch(
                 batch, start + max(plant.load / worker.num_workers - plant.compute, 0)
@@ -439,6 +439,7 @@ def _each(kinds=ADAPTERS, by_kind=None, **settings):
 
 _LIGHTNING, _HF, _LOOP = ([kind] for kind in ADAPTERS)
 _UNEVEN = [LONG, SHORT, SHORT, SHORT] * 16
+_ONE_SLOW = [*_steps(11)[1:], LONG - 1]
 _GROUPED = (
     {"train_sampling_strategy": "group_by_length"}
     if hasattr(transformers.TrainingArguments, "train_sampling_strategy")
@@ -452,14 +453,20 @@ CASES = {
     "data: too few workers": _each(_LIGHTNING, load=0.3, loader={"num_workers": 1}),
     "data: more workers than cores": _each(_LOOP, load=0.8, loader={"num_workers": 4}),
     "data: workers start in each epoch": _each(
-        worker_start=0.5, epochs=4, lengths=_steps(6), loader={"num_workers": 1}
+        detects_slow_steps=True,
+        worker_start=0.5,
+        epochs=4,
+        lengths=_steps(6),
+        loader={"num_workers": 1},
     ),
     "data: a stream that one worker can serve": _each(_HF, data="stream", load=0.08),
     "data: a stream that workers would repeat": _each(data="stream", load=0.24),
     "data: a stream of one shard": _each(_HF + _LOOP, data="shards", load=0.24),
     "data: no loader": _each(_LOOP, data="batches", load=0.24),
     "data: a stream of prompts": _each(_HF, trl="GRPO", data="stream", load=0.2, **_PROMPTS),
-    "stalls: a slow sample": _each(slow_batch=0.6, lengths=_steps(35)),
+    "stalls: a slow sample": _each(
+        slow_batch=0.8, lengths=_ONE_SLOW * 3 + _steps(2), order="given"
+    ),
     "padding: random batches": _each(lengths=_UNEVEN, compute=0.2),
     "padding: a stream": _each(_LIGHTNING + _HF, lengths=_UNEVEN, compute=0.2, data="stream"),
     "padding: a dataset class": _each(_HF, lengths=_UNEVEN, compute=0.2, data="dataset"),

@@ -64,12 +64,12 @@ class Save(Sleep):
     def stall(self):
         self.directory.mkdir(exist_ok=True)
         is_fast = self.remedy == "local disk"
-        torch.save(torch.empty(10**7 if is_fast else 10**8), self.directory / "tensor.pt")
+        torch.save(torch.empty(5 * 10**6 if is_fast else 5 * 10**7), self.directory / "tensor.pt")
 
 
 class Allocate(Sleep):
     def stall(self):
-        torch.ones(2 * 10**8)
+        torch.ones(10**8)
 
 
 class Contend(Sleep):

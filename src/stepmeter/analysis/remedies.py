@@ -62,8 +62,8 @@ class Remedies:
         workers, enough = totals.loader_workers or 0, _LEAST_REMOVED_SHARE * avoidable
         if not setup.has_data_loader:
             return avoidable, self._advice("data without a loader")
-        if workers and setup.restarts_workers and totals.worker_start_seconds >= enough:
-            return min(totals.worker_start_seconds, avoidable), self._advice("data at each epoch")
+        if remedy := self._worker_starts(avoidable):
+            return remedy
         split_first = "data in few shards" if setup.shards else "data in a stream"
         for topic, limit in zip(("data", split_first), self._worker_limits(), strict=True):
             count, seconds = self._more_workers(limit, self._usual)
@@ -75,11 +75,13 @@ class Remedies:
 
     def _slow_batches(self, avoidable: float) -> _Remedy:
         """Batches that are loaded ahead hide a slow one."""
+        if remedy := self._worker_starts(avoidable):
+            return remedy
         totals, workers = self._totals, self._totals.loader_workers or 0
         limit, _ = self._worker_limits()
         count = max(self._more_workers(limit, totals.pace.steady)[0], workers)
         batch_seconds = self._step_seconds / totals.pace.micro_batches
-        longest = max(times.data for times in totals.pace.left_out) / 1e3
+        longest = max((times.data for times in totals.pace.left_out), default=0.0) / 1e3
         # Workers already hold two batches each.
         needed = math.ceil((longest / batch_seconds + 2 * workers) / count) + 1
         factor = min(needed, _MOST_PREFETCH_FACTOR)
@@ -89,6 +91,12 @@ class Remedies:
             choices.insert(0, self._advice("prefetching", workers=count, factor=factor))
             avoidable *= factor / needed
         return avoidable, ", or ".join(choices)
+
+    def _worker_starts(self, avoidable: float) -> _Remedy | None:
+        seconds = min(self._totals.worker_start_seconds, avoidable)
+        if self._totals.setup.restarts_workers and seconds >= _LEAST_REMOVED_SHARE * avoidable:
+            return seconds, self._advice("data at each epoch")
+        return None
 
     def _worker_limits(self) -> tuple[int, int]:
         """The most workers that the dataset takes as it is, and that the machine has cores for."""

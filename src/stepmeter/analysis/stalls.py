@@ -37,7 +37,8 @@ _LEAST_REGULAR_SHARE = 0.7
 _LEAST_SHOWN_SHARE = 0.05
 
 _ADVICE = {
-    "gc": "gc.freeze() just before training, which leaves the existing objects out of collections",
+    "gc": "gc.freeze() and gc.set_threshold(50_000) just before training, which make full "
+    "collections short and rare",
     "compile": "fixed shapes and arguments, or torch.compile(dynamic=True); TORCH_LOGS=recompiles "
     "prints every reason",
     "storage": "a local disk, or reading and writing in a background thread",
