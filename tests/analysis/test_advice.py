@@ -231,7 +231,7 @@ def pieces_of_advice():
         for node in set(ast.walk(tree)) - docstrings:
             text = getattr(node, "value", None)
             if isinstance(text, str) and text not in _ADVICE and re.search("[ =]", text):
-                yield from re.split(r"\{\w+\}", text.replace("{{", "{").replace("}}", "}"))
+                yield from re.split(r"\{\w*\}", text.replace("{{", "{").replace("}}", "}"))
 
 
 def test_no_advice_is_left_untested(tmp_path):

@@ -69,7 +69,8 @@ def test_each_part_of_the_ledger_holds_the_stall_planted_in_it(adapter, tmp_path
         assert_holds(summary["seconds"][part], stall)
 
 
-def test_a_slow_loader_is_named_with_this_trainers_setting(adapter, tmp_path, capsys):
+def test_a_slow_loader_is_named_with_this_trainers_setting(adapter, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("stepmeter.callbacks.summary_setup.cores_for_each_rank", lambda _: 16)
     stall = Stall(0.03)
     verdict = train(adapter, tmp_path, **stalled(14, data=stall)).summary["verdict"]
     assert verdict["cause"] == "data"

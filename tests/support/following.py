@@ -32,8 +32,8 @@ def followed(plant, choice):
     plant = dataclasses.replace(plant, loader={**plant.loader}, options={**plant.options})
     plant.wrappers, before = copy.copy(plant.wrappers), copy.copy(plant)
     understood = False
-    # What follows these words only explains.
-    choice = re.sub(r": \w+\.(log|record)\(name.*|; the bar shows.*", "", choice)
+    # What follows these words is about the user's own lines, or only explains.
+    choice = re.sub(r" \(\w+\.(log|record)\(name.*|; the bar shows.*", "", choice)
     for name, arguments in _CALL.findall(choice):
         if name.startswith("torch."):
             plant.wrappers.append(functools.partial(_TORCH[name], arguments))

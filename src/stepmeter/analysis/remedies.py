@@ -12,6 +12,8 @@ FAIR_PAUSE_SHARE = 0.05
 
 # A setting that removes less of a cost than this is not the advice to lead with.
 _LEAST_REMOVED_SHARE = 0.5
+# Workers cost the user next to nothing, so they are worth naming for less.
+_LEAST_WORKERS_SHARE = 0.25
 _MOST_WORKERS = 32
 _MOST_PREFETCH_FACTOR = 16
 _MOST_BATCH_FACTOR = 16
@@ -59,18 +61,23 @@ class Remedies:
 
     def _data(self, avoidable: float) -> _Remedy:
         totals, setup = self._totals, self._totals.setup
-        workers, enough = totals.loader_workers or 0, _LEAST_REMOVED_SHARE * avoidable
+        workers, enough = totals.loader_workers or 0, _LEAST_WORKERS_SHARE * avoidable
         if not setup.has_data_loader:
             return avoidable, self._advice("data without a loader")
         if remedy := self._worker_starts(avoidable):
             return remedy
         split_first = "data in few shards" if setup.shards else "data in a stream"
+        keep = f", {self._advice('persistent workers')}" * setup.restarts_workers
+        remedies = []
         for topic, limit in zip(("data", split_first), self._worker_limits(), strict=True):
             count, seconds = self._more_workers(limit, self._usual)
-            keep = self._advice("persistent workers") if setup.restarts_workers else ""
-            text = self._advice(topic, workers=count, persistent=keep and f", {keep}")
+            text = self._advice(topic, workers=count, persistent=keep)
             if text and count > workers and seconds >= enough:
-                return min(seconds, avoidable), text
+                remedies.append((min(seconds, avoidable), text))
+        if remedies:
+            # Changing the dataset is worth it only where the setting alone leaves most of the wait.
+            is_enough = remedies[0][0] >= _LEAST_REMOVED_SHARE * avoidable
+            return remedies[0] if is_enough else max(remedies, key=lambda remedy: remedy[0])
         return avoidable, self._advice("data beyond workers")
 
     def _slow_batches(self, avoidable: float) -> _Remedy:
