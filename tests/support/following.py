@@ -5,13 +5,17 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import gc
+import os
 import re
+from unittest import mock
 
 import torch
 
 from support.planted_costs import LONG, SHORT, run
 
 _CALL = re.compile(r"([A-Za-z][\w.]*)\(([^()]*)\)")
+_VARIABLE = re.compile(r"\b([A-Z_]{4,})=(\S+)")
 _SETTING = re.compile(r'(\w+)=("[^"]*"|\{[^}]*\}|\d+\.\d+|\w+)')
 
 
@@ -28,8 +32,8 @@ def followed(plant, choice):
     plant = dataclasses.replace(plant, loader={**plant.loader}, options={**plant.options})
     plant.wrappers, before = copy.copy(plant.wrappers), copy.copy(plant)
     understood = False
-    # What follows these words only explains.
-    choice = re.sub(r": \w+\.(log|record)\(name.*|; the bar shows.*", "", choice)
+    # What follows these words is about the user's own lines, or only explains.
+    choice = re.sub(r" \(\w+\.(log|record)\(name.*|; the bar shows.*", "", choice)
     for name, arguments in _CALL.findall(choice):
         if name.startswith("torch."):
             plant.wrappers.append(functools.partial(_TORCH[name], arguments))
@@ -37,6 +41,10 @@ def followed(plant, choice):
         elif (settings := settings_in(arguments)) or name == "sm.Checkpoint":
             _CALLS[name](plant, settings)
             understood = True
+    for name, value in _VARIABLE.findall(choice):
+        plant.wrappers.append(lambda job, n=name, v=value: mock.patch.dict(os.environ, {n: v}))
+        understood = True
+    choice = _VARIABLE.sub("", choice)
     if settings := settings_in(_CALL.sub("", choice)):
         assert plant.kind == "transformers", f"whose settings are these? {choice}"
         plant.options |= settings
@@ -94,6 +102,17 @@ def _matmul_precision(arguments, job):
         yield
     finally:
         torch.set_float32_matmul_precision(before)
+
+
+@contextlib.contextmanager
+def _fewer_collections(threshold, job):
+    before = gc.get_threshold()
+    gc.freeze()
+    gc.set_threshold(threshold)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def _autocast(arguments, job):
@@ -157,15 +176,17 @@ _WORDS = {
         "options": {"logging_strategy": "steps", "logging_steps": 10}
     },
     r"a higher Trainer\(log_every_n_steps=": lambda plant: {"options": {"log_every_n_steps": 10}},
-    r"gc\.freeze\(\) just before": lambda plant: {"remedy": "freeze"},
-    r"removing the gc|fixed shapes|no empty_cache": lambda plant: {"remedy": "never"},
+    r"gc\.freeze\(\) and gc\.set_threshold\((\w+)\)": lambda plant, threshold: {
+        "wrappers": [functools.partial(_fewer_collections, int(threshold))]
+    },
+    r"removing the gc|fixed shapes": lambda plant: {"remedy": "never"},
     r"doing the work .* less often": lambda plant: {"remedy": "seldom"},
     r"background thread": lambda plant: {"remedy": "thread"},
+    r"dynamic=True": lambda plant: {"remedy": "dynamic"},
+    r"fewer changes of tensor size|CPU quota": lambda plant: {"remedy": "never"},
+    r"adding sm\.SlowStepDetector": lambda plant: {"detects_slow_steps": True},
     r"a local disk": lambda plant: {"remedy": "local disk"},
     r"no other job uses|fewer threads": lambda plant: {"remedy": "never"},
-    r"more loader workers and a higher prefetch_factor": lambda plant: {
-        "loader": {"num_workers": 2, "prefetch_factor": 8}
-    },
     r"less work for the slow samples": lambda plant: {"slow_batch": plant.slow_batch / 10},
     r"batches of equal length on all ranks": lambda plant: {"extra_compute": 0.0},
 }
