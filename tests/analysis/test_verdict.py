@@ -69,7 +69,7 @@ def test_on_a_cpu_compute_claims_only_the_share_that_was_timed():
     [
         ({"data": 50}, "data", 4.9, "dataloader_num_workers"),
         ({"data": lambda step: 400 * (step % 4 == 0)}, "data", 9.9, "dataloader_num_workers"),
-        ({"data": lambda step: 1000 * (step in (26, 51, 76))}, "stalls", 3, "loader workers"),
+        ({"data": lambda step: 1000 * (step in (26, 51, 76))}, "data", 2.9, "num_workers"),
         ({"other": lambda step: 1000 * (step in (26, 51, 76))}, "stalls", 3, "SlowStepDetector"),
         ({"data": lambda step: 20_000 * (step == 50)}, "stalls", 20, "loader workers"),
         ({"validations": [8]}, "validation", 7.5, "a smaller eval_dataset"),

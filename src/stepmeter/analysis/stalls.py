@@ -116,7 +116,9 @@ class StallAnalysis:
         every = max(_STEADY_EVERY_STEPS, 1.5 * workers)
         is_frequent = group.steps >= max(calm.steps / every, _LEAST_RECURRENCES)
         is_slow_anyway = getattr(calm, slow.part) >= max(_STEADY_SHARE * calm.step, group.lost)
-        return slow.begins_epoch or is_frequent or is_slow_anyway
+        # Without a `SlowStepDetector` it is not known which waits began an epoch.
+        may_begin_epochs = self._totals.stalls is None and group.steps > 1
+        return slow.begins_epoch or may_begin_epochs or is_frequent or is_slow_anyway
 
 
 def slow_step_figures(totals: Totals) -> dict[str, Any] | None:
