@@ -104,6 +104,21 @@ def test_one_long_stall_in_a_short_run_is_named_with_its_line(adapter, part, mac
     assert {sample.step for sample in machine.samples} == {8}
 
 
+def test_a_long_first_step_does_not_put_the_sampler_to_sleep(machine, tmp_path, monkeypatch):
+    asleep, poll = threading.Event(), StackSampler.poll
+
+    def watched_poll(sampler):
+        if (seconds := poll(sampler)) > 100:
+            asleep.set()
+        return seconds
+
+    monkeypatch.setattr(StackSampler, "poll", watched_poll)
+    actions = iter([partial(machine.spend, 600), partial(asleep.wait, 60), machine.stall])
+    job = train("loop", tmp_path, **machine.job(14, {1, 2, 12}, lambda: next(actions)()))
+    (event,) = job.events("slow_step")
+    assert "the stall's line" in source_at(event["where"])
+
+
 def test_collections_in_one_step_of_fifty_are_named_with_their_period(machine, tmp_path, capsys):
     def slow_collection(phase, info):
         if phase == "stop" and info["generation"] == 2:

@@ -147,7 +147,7 @@ class _Watcher(Callback):
             self._judge(step, self._last)
             return
         self._opening.append(step)
-        self._evidence.sampler.usual_seconds = min(map(busy_ms, self._opening)) / 1e3
+        self._evidence.sampler.expect(min(map(busy_ms, self._opening)) / 1e3)
         if len(self._opening) == OPENING_STEPS:
             self._end_opening()
 
@@ -206,5 +206,5 @@ class _Watcher(Callback):
     def _set_usual(self, steps: list[Step]) -> None:
         self._usual = Usual(steps, self.ranks.own_sizes if self.ranks else {})
         self._limit_ms = slow_limit_ms(self._usual.ms)
-        self._evidence.sampler.usual_seconds = self._usual.large_ms / 1e3
+        self._evidence.sampler.expect(self._usual.large_ms / 1e3)
         self._updated_step, self._updated_time = steps[-1].step, time.monotonic()

@@ -52,7 +52,7 @@ class StackSampler:
 
     def __init__(self, run: Run, cpu: CpuTime) -> None:
         self.samples: deque[Sample] = deque(maxlen=_MOST_SAMPLES)
-        self.usual_seconds = 0.0
+        self._usual_seconds = 0.0
         self._run = run
         self._cpu = cpu
         self._thread = threading.get_ident()
@@ -74,6 +74,12 @@ class StackSampler:
         self._due = time.monotonic() + seconds
         return seconds
 
+    def expect(self, usual_seconds: float) -> None:
+        """The helper thread may be asleep for as long as a first step that compiled."""
+        before, self._usual_seconds = self._usual_seconds, usual_seconds
+        if before > usual_seconds + _MARGIN_SECONDS:
+            self._run.poll(self.poll)
+
     def stay_alert(self) -> None:
         """A stall was too short to be sampled, and may come again."""
         self._alert_until = self._run.step + _ALERT_STEPS
@@ -93,7 +99,8 @@ class StackSampler:
         # The wait for a batch belongs to the next step, which has not begun.
         step, activity, now = run.step + 1, run.activity, time.perf_counter()
         margin = _EARLY_MARGIN_SECONDS if step <= run.first_step + _EARLY_STEPS else _MARGIN_SECONDS
-        limit = self.usual_seconds + (_ALERT_MARGIN_SECONDS if step < self._alert_until else margin)
+        margin = _ALERT_MARGIN_SECONDS if step < self._alert_until else margin
+        limit = self._usual_seconds + margin
         if activity.part not in TIMED_PARTS or step == run.first_step + 1:
             self._step = 0
             return limit
