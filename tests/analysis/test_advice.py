@@ -14,8 +14,7 @@ import pytest
 import torch
 import transformers
 
-from stepmeter.analysis import stalls
-from stepmeter.analysis.advice import _ADVICE, advice
+from stepmeter.analysis.advice import _ADVICE, advice, stall_advice
 from stepmeter.analysis.verdict import verdict
 from stepmeter.records.totals import Totals
 from stepmeter.transformers.advice import advice_for
@@ -61,8 +60,11 @@ BY_TOPIC = [
     for kind in kinds
 ]
 """Advice against what only a GPU shows, with the job whose trainer chooses its text."""
-STALLS = [(cause, None) for cause in stalls._ADVICE] + [("gc", "a.py:1"), ("code", "a.py:1")]
-"""Each cause, with or without a line."""
+STALLS = {
+    stall_advice(cause, where, "forward")
+    for cause in ("gc", "compile", "storage", "contention", "allocator", "code", "unknown")
+    for where in (None, "a.py:1")
+}
 THROTTLING = ("thermal throttling", "power throttling", "other throttling")
 MASK = "sync in attention_mask"
 
@@ -144,14 +146,10 @@ def test_the_advice_against_a_gpus_costs_trains(topic, kind, settings, device, t
             assert run(changed, tmp_path / str(place))[0]["steps"] == 2
 
 
-def against_stall(cause, where):
-    return stalls._advice({"cause": cause, "where": where, "part": "forward"})
-
-
 @pytest.mark.usefixtures("uncompiled")
 def test_the_advice_against_slow_steps_trains(adapter, tmp_path):
     plant = Plant(adapter, clock=SimulatedClock(), lengths=[LONG] * 2 * BATCH, compute=0)
-    texts = {choice for each in STALLS for choice in choices(against_stall(*each))}
+    texts = {choice for each in STALLS for choice in choices(each)}
     for place, choice in enumerate(texts):
         changed = followed(plant, choice)
         if re.search(r"=|gc\.freeze|sm\.", choice):
@@ -225,8 +223,7 @@ def pieces_of_advice():
     """Every text in the modules that hold advice, cut where a value is filled in."""
     packages = ("analysis", "lightning", "transformers")
     modules = [importlib.import_module(f"stepmeter.{package}.advice") for package in packages]
-    sources = [*map(inspect.getsource, (*modules, stalls._advice)), f"_ = {stalls._ADVICE!r}"]
-    for tree in map(ast.parse, sources):
+    for tree in map(ast.parse, map(inspect.getsource, modules)):
         docstrings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
         for node in set(ast.walk(tree)) - docstrings:
             text = getattr(node, "value", None)
@@ -237,7 +234,7 @@ def pieces_of_advice():
 def test_no_advice_is_left_untested(tmp_path):
     texts = [by_topic(*each)[1] for each in BY_TOPIC]
     texts += [advice(topic, "loop") for topic in (MASK, *THROTTLING)] + [vllm_advice(tmp_path)]
-    texts += [against_stall(*each) for each in STALLS]
+    texts += STALLS
     for name, kind in PLANTED:
         if not (IS_LIGHTNING_2_4 and (name[:4], kind) == ("lost", "lightning")):
             with pytest.MonkeyPatch.context() as monkeypatch:

@@ -5,6 +5,8 @@ from pytest import approx
 
 from stepmeter.analysis.stalls import slow_step_figures
 from stepmeter.analysis.verdict import verdict
+from stepmeter.records.pace import Times
+from stepmeter.records.setup import Setup
 from stepmeter.records.stalls import SlowStep, Stalls
 from stepmeter.records.totals import SlowRank, Totals
 from stepmeter.records.types import Step
@@ -53,6 +55,26 @@ def test_frequent_work_outside_the_model_is_other():
 
 def test_the_outliers_of_a_loader_that_is_always_slow_are_data():
     assert causes(run_with({100, 300}, 4000, "data", "data", data=30)) == ["data"]
+
+
+def test_only_the_cause_that_the_advice_removes_is_promised():
+    totals = run_with(range(50, 501, 50))
+    for step in range(50, 501, 100):
+        moved = {"forward": 300.0}
+        totals.stalls.add(SlowStep(step + 1, 310, 10, "forward", moved, "gc"))
+        totals.pace.total += Times(step=300.0, forward=300.0)
+    found = verdict(totals, "loop")
+    assert found["evidence"].startswith("15 slow steps lost 5.5 s")
+    assert (found["seconds"], "gc" in found["advice"]) == (approx(4), False)
+
+
+def test_prefetching_is_advised_for_another_ranks_wait_as_for_rank_0s():
+    found = []
+    for rank in (0, 1):
+        totals = run_with(range(25, 501, 25), 100, "data", "data", rank)
+        totals.setup = Setup(has_data_loader=True, cores=1)
+        found.append(verdict(totals, "loop")["advice"])
+    assert all("prefetch_factor=11" in text for text in found)
 
 
 def test_a_rank_is_no_straggler_through_its_stalls():

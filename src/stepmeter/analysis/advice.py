@@ -5,10 +5,16 @@ Choices are joined by ", or ". The verdict's seconds are those of the first.
 
 from collections.abc import Mapping
 
+from stepmeter.text import printable
+
 _ANY = ""
 _NO_SYNC = (
     "keeping values on the GPU ({}(name, tensor) needs no .item()), and copying to it with "
     "non_blocking=True"
+)
+_FREEZE = (
+    "gc.freeze() and gc.set_threshold(50_000) just before training, which make full collections "
+    "short and rare"
 )
 _FREQUENT_LOGGING_STEPS = 50
 _ADVICE = {
@@ -50,6 +56,30 @@ _ADVICE = {
         _ANY: "DataLoader(num_workers={workers}, prefetch_factor={factor})",
     },
     "slow batches": {_ANY: "less work for the slow samples"},
+    "stalls from gc": {_ANY: _FREEZE},
+    "stalls from gc at a line": {_ANY: "removing the gc.collect() under {where}, or " + _FREEZE},
+    "stalls from compile": {
+        _ANY: "fixed shapes and arguments, or torch.compile(dynamic=True); TORCH_LOGS=recompiles "
+        "prints every reason"
+    },
+    "stalls from storage": {_ANY: "a local disk, or reading and writing in a background thread"},
+    "stalls from contention": {
+        _ANY: "fewer threads (OMP_NUM_THREADS) and loader workers, a higher CPU quota, or "
+        "cores that no other job uses"
+    },
+    "stalls from allocator": {
+        _ANY: "fewer changes of tensor size, no empty_cache() during training, or on a GPU "
+        "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
+    },
+    "stalls from code": {
+        _ANY: "doing the work that some steps add to {part} less often, or in a background thread"
+    },
+    "stalls from code at a line": {
+        _ANY: "doing the work at {where} less often, or in a background thread"
+    },
+    "stalls from unknown": {
+        _ANY: "adding sm.SlowStepDetector() to the Monitor, which names the cause and the line"
+    },
     "padding": {
         "transformers": 'train_sampling_strategy="group_by_length" and a collator that pads to '
         "the longest sample, or packing",
@@ -159,6 +189,14 @@ def advice(topic: str, trainer: str, own: Mapping[str, str] | None = None, **val
     """`own` holds the texts that the adapter has chosen for this launch, by their topics."""
     usual = _ADVICE[topic].get(trainer, _ADVICE[topic][_ANY])
     return (own or {}).get(topic, usual).format(**values)
+
+
+def stall_advice(cause: str, where: str | None, part: str) -> str:
+    """A cause that this version does not know counts as `code`."""
+    topic = f"stalls from {cause}" if f"stalls from {cause}" in _ADVICE else "stalls from code"
+    if where and f"{topic} at a line" in _ADVICE:
+        return advice(f"{topic} at a line", _ANY, where=printable(where))
+    return advice(topic, _ANY, part=part)
 
 
 def less_logging(every_steps: float) -> int | None:

@@ -2,8 +2,9 @@
 
 import math
 
-from stepmeter.analysis.advice import advice
+from stepmeter.analysis.advice import advice, stall_advice
 from stepmeter.analysis.cost import Cost
+from stepmeter.analysis.stalls import StallAnalysis
 from stepmeter.records.pace import Times
 from stepmeter.records.totals import PauseTimes, Totals
 
@@ -27,12 +28,13 @@ _Remedy = tuple[float, str]
 
 
 class Remedies:
-    """`usual` are the steps by which the verdict judges the run."""
+    """It judges the run by its steps as they would have been without the stalls."""
 
-    def __init__(self, totals: Totals, trainer: str, usual: Times) -> None:
+    def __init__(self, totals: Totals, trainer: str, stalls: StallAnalysis) -> None:
         self._totals = totals
         self._trainer = trainer
-        self._usual = usual
+        self._stalls = stalls
+        self._usual = usual = stalls.usual
         self._step_seconds = usual.step / usual.steps / 1e3
         self._length = totals.setup.total_steps or totals.last_step
 
@@ -49,7 +51,7 @@ class Remedies:
             "lost": self._lost,
             "other": self._other,
             "host": self._host,
-            "stalls": self._slow_batches,
+            "stalls": self._largest_stall,
         }[cost.cause]
         seconds, text = remedy(cost.seconds)
         return cost._replace(seconds=seconds, advice=text)
@@ -80,6 +82,13 @@ class Remedies:
             return remedies[0] if is_enough else max(remedies, key=lambda remedy: remedy[0])
         return avoidable, self._advice("data beyond workers")
 
+    def _largest_stall(self, avoidable: float) -> _Remedy:
+        """The advice against one cause does nothing about the others."""
+        largest = self._stalls.causes[0]
+        if largest["cause"] == "data":
+            return self._slow_batches(largest["seconds"])
+        return largest["seconds"], stall_advice(largest["cause"], largest["where"], largest["part"])
+
     def _slow_batches(self, avoidable: float) -> _Remedy:
         """Batches that are loaded ahead hide a slow one."""
         if remedy := self._worker_starts(avoidable):
@@ -88,7 +97,7 @@ class Remedies:
         limit, _ = self._worker_limits()
         count = max(self._more_workers(limit, totals.pace.steady)[0], workers)
         batch_seconds = self._step_seconds / totals.pace.micro_batches
-        longest = max((times.data for times in totals.pace.left_out), default=0.0) / 1e3
+        longest = self._stalls.longest_seconds("data")
         # Workers already hold two batches each.
         needed = math.ceil((longest / batch_seconds + 2 * workers) / count) + 1
         factor = min(needed, _MOST_PREFETCH_FACTOR)

@@ -36,20 +36,6 @@ _STEADY_CAUSES = {"data": ("data", "storage"), "other": ("code",)}
 _LEAST_REGULAR_SHARE = 0.7
 _LEAST_SHOWN_SHARE = 0.05
 
-_ADVICE = {
-    "gc": "gc.freeze() and gc.set_threshold(50_000) just before training, which make full "
-    "collections short and rare",
-    "compile": "fixed shapes and arguments, or torch.compile(dynamic=True); TORCH_LOGS=recompiles "
-    "prints every reason",
-    "storage": "a local disk, or reading and writing in a background thread",
-    "contention": "fewer threads (OMP_NUM_THREADS) and loader workers, a higher CPU quota, or "
-    "cores that no other job uses",
-    "allocator": "fewer changes of tensor size, no empty_cache() during training, or on a GPU "
-    "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
-    "code": "doing the work {place} less often, or in a background thread",
-    "unknown": "adding sm.SlowStepDetector() to the Monitor, which names the cause and the line",
-}
-
 
 class StallAnalysis:
     """Splits the slow steps' lost time between the verdict `stalls` and the steady causes."""
@@ -70,6 +56,11 @@ class StallAnalysis:
             else:
                 self._lost.append(group)
         self.seconds = sum(group.lost for group in self._lost) / 1e3
+        self.causes = _by_cause(self._lost)
+
+    def longest_seconds(self, cause: str) -> float:
+        """The most that one step lost to it, on whichever rank."""
+        return max(group.worst.lost for group in self._lost if group.worst.cause == cause) / 1e3
 
     @property
     def slow_rank(self) -> SlowRank | None:
@@ -87,14 +78,13 @@ class StallAnalysis:
         recurs = steps >= _LEAST_RECURRENCES
         if self.seconds < (_LEAST_RECURRING_SECONDS if recurs else _LEAST_SECONDS):
             return
-        causes = _by_cause(self._lost)
         share = self.seconds * 1e3 / self._totals.pace.steady.step
         fields = [
             f"{counted(steps, 'slow step')} lost {duration(self.seconds)}, "
             f"{share:.0%} of the steps' time"
         ]
         least = _LEAST_SHOWN_SHARE * self.seconds
-        fields += [_cause_text(each) for each in causes if each["seconds"] >= least]
+        fields += [_cause_text(each) for each in self.causes if each["seconds"] >= least]
         if steps > 1 and self._totals.stalls is not None:
             kinds = {(group.worst.cause, group.worst.part) for group in self._lost}
             worst = {each.step: each for each in self._stalls.worst}
@@ -102,7 +92,7 @@ class StallAnalysis:
             named = worst_of(each for each in worst.values() if (each.cause, each.part) in kinds)
             times = (f"step {each.step} ({milliseconds(each.ms)} ms)" for each in named)
             fields.append(f"worst: {', '.join(times)}")
-        yield Cost("stalls", self.seconds, join(fields), _advice(causes[0]))
+        yield Cost("stalls", self.seconds, join(fields), None)
 
     def _is_steady(self, group: Group, calm: Times) -> bool:
         slow = group.worst
@@ -239,14 +229,3 @@ def _cause_text(figures: Mapping[str, Any]) -> str:
 def _ordinal(count: int) -> str:
     endings = {} if 10 < count % 100 < 14 else {1: "st", 2: "nd", 3: "rd"}
     return f"{count}{endings.get(count % 10, 'th')}"
-
-
-def _advice(figures: Mapping[str, Any]) -> str | None:
-    if figures["cause"] == "data":
-        # It depends on the loader, and is chosen with the other advice on data.
-        return None
-    where = figures["where"] and printable(figures["where"])
-    if figures["cause"] == "gc" and where:
-        return f"removing the gc.collect() under {where}, or {_ADVICE['gc']}"
-    place = f"at {where}" if where else f"that some steps add to {figures['part']}"
-    return _ADVICE.get(figures["cause"], _ADVICE["code"]).format(place=place)

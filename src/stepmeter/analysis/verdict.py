@@ -58,7 +58,7 @@ class _CostAnalysis:
         pauses = self._validating_seconds + totals.saves.recurring_seconds
         self._all_seconds = self._stepping_seconds + pauses + totals.seconds["lost"]
         self._all_seconds += self._stalls.seconds
-        self._remedies = Remedies(totals, trainer, usual)
+        self._remedies = Remedies(totals, trainer, self._stalls)
 
     def findings(self) -> list[Cost]:
         totals = self._totals
