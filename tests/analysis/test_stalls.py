@@ -89,6 +89,7 @@ def test_a_rank_is_no_straggler_through_its_stalls():
         (range(21, 500, 21), (21, True)),
         ({50, 99, 150, 202, 250, 301}, (51, False)),
         ({20, 31, 90, 300, 320}, None),
+        ({20, 21, 40, 41, 60, 61, 80, 81, 100}, (20, True)),
         ({100, 200}, None),
         (range(100, 110), None),
     ],

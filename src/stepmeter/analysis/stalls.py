@@ -198,14 +198,20 @@ def _largest(tallies: list[dict[str, float]], least_ms: float) -> str | None:
 
 
 def _period(recent: list[tuple[int, float, str | None]]) -> dict[str, Any] | None:
-    gaps = [later[0] - earlier[0] for earlier, later in pairwise(recent)]
-    if len(recent) < _LEAST_RECURRENCES or (steps := median_low(gaps)) < 2:
+    # With gradient accumulation, a callback that acts at every Nth step slows two steps in a row.
+    bursts: list[tuple[int, float]] = []
+    for step, ms, _ in recent:
+        in_burst = bursts and step == bursts[-1][0] + 1
+        bursts.append((step, ms + (bursts.pop()[1] if in_burst else 0.0)))
+    if len(bursts) < _LEAST_RECURRENCES:
         return None
+    gaps = [later[0] - earlier[0] for earlier, later in pairwise(bursts)]
+    steps = median_low(gaps)
     least = _LEAST_REGULAR_SHARE * len(gaps)
     is_exact = gaps.count(steps) >= least
     if not is_exact and sum(abs(gap - steps) <= steps / 10 for gap in gaps) < max(least, 3):
         return None
-    return {"steps": steps, "exact": is_exact, "ms": median(each[1] for each in recent)}
+    return {"steps": steps, "exact": is_exact, "ms": median(ms for _, ms in bursts)}
 
 
 def _cause_text(figures: Mapping[str, Any]) -> str:
