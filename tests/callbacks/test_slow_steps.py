@@ -3,6 +3,7 @@
 import _thread
 import gc
 import linecache
+import multiprocessing
 import os
 import random
 import signal
@@ -14,7 +15,7 @@ from functools import partial
 import pytest
 import torch
 from pytest import approx
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, default_collate
 
 import stepmeter as sm
 from stepmeter.analysis.stored import read_summary
@@ -285,6 +286,33 @@ def test_slow_starts_of_epochs_are_data(adapter, machine, tmp_path):
         (25, "data"),
     ]
     assert causes(job.summary["verdict"]) == ["data"]
+
+
+def test_a_wait_for_the_loaders_workers_says_so(machine, tmp_path):
+    model, released = Toy(), multiprocessing.Event()
+
+    def collate(place):
+        assert place != 12 or released.wait(60)
+        return default_collate(sentences(2, real=8))
+
+    def stall_the_wait():
+        while not any(sample.kind == "workers" for sample in machine.samples):
+            machine.stall()
+        # The wait must outweigh any sample from before it.
+        machine.stall()
+        machine.stall()
+        released.set()
+
+    loader = DataLoader(range(14), None, collate_fn=collate, num_workers=1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with Loop(model, optimizer, run_dir=tmp_path / "run") as loop:
+        for step, batch in enumerate(loop.batches(loader), 1):
+            loop.backward(model(**batch)["loss"])
+            optimizer.step()
+            if step == 12:
+                threading.Timer(0.1, stall_the_wait).start()
+    (event,) = (each for each in Job("loop", tmp_path).events("slow_step") if each["step"] == 13)
+    assert (event["cause"], event["detail"]) == ("data", "waiting for the loader's workers")
 
 
 def test_validations_and_warm_up_are_no_slow_steps(adapter, machine, tmp_path):

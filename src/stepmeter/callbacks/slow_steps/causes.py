@@ -79,7 +79,8 @@ class Evidence:
         if excess and not is_mapping and (how := self._contention(slow, excess, window, sample)):
             return found("contention", how, has_line=False)
         if slow.part == "data":
-            return found("data", "the epoch's first batch" if slow.begins_epoch else None)
+            waiting = "waiting for the loader's workers" if kind == "workers" else None
+            return found("data", "the epoch's first batch" if slow.begins_epoch else waiting)
         if is_mapping or kind == "allocator":
             return found("allocator", "page faults" if is_mapping else f"in {inside}")
         return found("code", inside and f"in {inside}")

@@ -27,6 +27,7 @@ _LEAST_FREEZE_SECONDS = 0.02
 
 _OUR_WAITS = ("stepmeter.engine.read_back", "stepmeter.engine.ranks")
 _COLLECTIVES = ("torch.distributed", "torch.nn.parallel", "torch.autograd.graph")
+_QUEUE_WAITS = ("selectors", "threading", "multiprocessing.connection")
 _FILE_MODULES = ("torch.serialization", "safetensors", "numpy.lib._npyio", "shutil", "fsspec")
 
 
@@ -41,7 +42,8 @@ class Sample(NamedTuple):
     inside: str | None
     """The library's line that the user's has called."""
     kind: str | None
-    """`wait` for the device or the ranks, `collective` or backward, `storage`, or `allocator`."""
+    """`wait` for the device or the ranks, `collective` or backward, `workers` of the loader,
+    `storage`, or `allocator`."""
 
 
 class StackSampler:
@@ -166,6 +168,8 @@ def _kind(called: Stack) -> str | None:
         return "wait"
     if any(module.startswith(_FILE_MODULES) for module in modules):
         return "storage"
+    if "torch.utils.data.dataloader" in modules and modules[0] in _QUEUE_WAITS:
+        return "workers"
     if modules and modules[0].startswith(_COLLECTIVES):
         return "collective"
     return "allocator" if modules[:1] == ["torch.cuda.memory"] else None
