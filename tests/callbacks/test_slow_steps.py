@@ -21,7 +21,7 @@ import stepmeter as sm
 from stepmeter.analysis.stored import read_summary
 from stepmeter.analysis.summary_text import render_summary
 from stepmeter.callbacks.slow_steps.counters import Counters
-from stepmeter.callbacks.slow_steps.interpreter import Collections
+from stepmeter.callbacks.slow_steps.interpreter import Collections, compilations
 from stepmeter.callbacks.slow_steps.sampler import StackSampler
 from stepmeter.hardware.cpu_time import CpuCounters, CpuTime
 from stepmeter.loop import Loop
@@ -197,6 +197,22 @@ def test_a_recompile_has_its_reason_and_quotes_no_text(machine, tmp_path):
     assert "compiled scale" in event["detail"]
     if torch.__version__ >= "2.8":
         assert event["detail"] == "recompiled scale: text changed"
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="torch does not keep these")
+def test_work_of_the_compiler_at_run_time_is_not_called_a_backward_pass():
+    def record_a_graph():
+        utils = torch._dynamo.utils
+        with utils.dynamo_timed(
+            "record",
+            compile_id=torch._guards.CompileId(0, 0),
+            dynamo_compile_column_us="runtime_cudagraphify_time_us",
+        ):
+            pass
+        utils.get_runtime_metrics_context().finish()
+        return [*compilations()][-1].detail
+
+    assert "recorded a CUDA graph" in Child(record_a_graph).result()
 
 
 @pytest.mark.parametrize(

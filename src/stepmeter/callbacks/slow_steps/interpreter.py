@@ -68,7 +68,9 @@ def compilations() -> Iterator[Interruption]:
     for metrics in dynamo.get_compilation_metrics() if dynamo else ():
         if metrics.start_time_us and metrics.end_time_us:
             detail = f"compiled {metrics.co_name or 'a backward pass'}"
-            # Older versions of torch do not keep the reason.
+            # Older versions of torch have neither of these fields.
+            if getattr(metrics, "is_runtime", False):
+                detail = "autotuned kernels or recorded a CUDA graph"
             if reason := getattr(metrics, "recompile_reason", None):
                 reason = _COMPILE_ID.sub("", reason).partition("\n")[0].partition("  #")[0]
                 detail = f"re{detail}: " + _COMPARED_TEXT.sub("changed", reason).strip()
