@@ -6,6 +6,7 @@ import pickle
 import resource
 import signal
 import time
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -353,3 +354,15 @@ def test_on_a_gpu_the_trace_shows_the_kernels_and_what_left_it_idle(adapter, tmp
     slept = [gap for gap in found["gaps"] if gap["ms"] >= 490 and gap["part"] == "forward"]
     assert {gap["step"] for gap in slept} == {3, 4}
     assert all("after aten::item waited for the GPU" in gap["host"] for gap in slept)
+
+
+@pytest.mark.filterwarnings("error:.*Profiler clears events")
+def test_torchs_warning_about_schedules_does_not_reach_the_script(tmp_path, monkeypatch):
+    prepare = profile.prepare_trace
+
+    def prepare_and_warn(self):
+        prepare(self)
+        warnings.warn("Warning: Profiler clears events at the end of each cycle.", stacklevel=1)
+
+    monkeypatch.setattr(profile, "prepare_trace", prepare_and_warn)
+    assert captured(train("loop", tmp_path, sm.Profiler(steps=1, start=2))) == [(2, 2)]

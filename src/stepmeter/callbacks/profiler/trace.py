@@ -5,6 +5,7 @@ import json
 import os
 import tempfile
 import time
+import warnings
 import weakref
 from multiprocessing.util import register_after_fork
 from pathlib import Path
@@ -33,7 +34,10 @@ class Trace:
         if device.type in ("cuda", "xpu"):
             activities.append(getattr(ProfilerActivity, device.type.upper()))
         self._profile = profile(activities=activities)
-        self._profile.start()
+        with warnings.catch_warnings():
+            # Torch 2.10 and 2.11 give this warning also without a schedule.
+            warnings.filterwarnings("ignore", ".*Profiler clears events")
+            self._profile.start()
         # A loader worker that is forked now would go on recording, and growing, while it lives.
         register_after_fork(self, lambda _: torch._C._autograd._enable_record_function(False))
         self._known_sessions = weakref.WeakSet(_instances(_Session))
