@@ -156,6 +156,9 @@ class _Attempt:
                     yield _Slice("background writes", "write", end, end + writing, fields)
             case "slow_step":
                 start, end = self._span_of(step) or (time - event["ms"] / 1e3, time)
+                if event.get("rank") and end - start < event["ms"] / 2e3:
+                    # It came after that step's all-reduce, so rank 0 waited in the next one.
+                    start, end = self._span_of(step + 1) or (start, end)
                 yield _Slice("slow steps", event["cause"], start, end, fields)
             case "hang":
                 later = (e["time"] for e in self._events[place:] if e["kind"] == "hang_recovered")
