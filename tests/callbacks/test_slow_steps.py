@@ -205,7 +205,7 @@ def test_work_of_the_compiler_at_run_time_is_not_called_a_backward_pass():
         utils = torch._dynamo.utils
         with utils.dynamo_timed(
             "record",
-            compile_id=torch._guards.CompileId(0, 0),
+            compile_id=torch._guards.CompileId(frame_id=0, frame_compile_id=0),
             dynamo_compile_column_us="runtime_cudagraphify_time_us",
         ):
             pass

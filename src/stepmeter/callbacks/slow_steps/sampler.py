@@ -27,7 +27,7 @@ _LEAST_FREEZE_SECONDS = 0.02
 
 _OUR_WAITS = ("stepmeter.engine.read_back", "stepmeter.engine.ranks")
 _COLLECTIVES = ("torch.distributed", "torch.nn.parallel", "torch.autograd.graph")
-_QUEUE_WAITS = ("selectors", "threading", "multiprocessing.connection")
+_QUEUES = ("selectors", "threading", "queue", "multiprocessing.")
 _FILE_MODULES = ("torch.serialization", "safetensors", "numpy.lib._npyio", "shutil", "fsspec")
 
 
@@ -168,7 +168,8 @@ def _kind(called: Stack) -> str | None:
         return "wait"
     if any(module.startswith(_FILE_MODULES) for module in modules):
         return "storage"
-    if "torch.utils.data.dataloader" in modules and modules[0] in _QUEUE_WAITS:
+    callers = [module for module in modules if not module.startswith(_QUEUES)]
+    if callers != modules and callers[:1] == ["torch.utils.data.dataloader"]:
         return "workers"
     if modules and modules[0].startswith(_COLLECTIVES):
         return "collective"
