@@ -8,6 +8,7 @@ from pytest import approx
 from stepmeter.analysis.slow_rank import PHASES, find_slow_rank
 from stepmeter.analysis.stored import read_summary
 from stepmeter.analysis.verdict import verdict
+from stepmeter.records.hang import Hang
 from stepmeter.records.totals import SlowRank, Throttling, Totals
 from stepmeter.records.types import Evaluation, Step
 
@@ -94,6 +95,13 @@ def test_a_one_off_that_outweighs_the_steps_is_not_called_compute_bound(part):
     evidence = verdict(totals, "loop")["evidence"]
     assert f"{part} took longer" in evidence
     assert "compute-bound" not in evidence
+
+
+def test_a_run_that_hung_for_long_is_not_called_compute_bound():
+    totals = run_of()
+    totals.add_hang(Hang(5, "forward", totals.wall_seconds / 3, [0], ""))
+    totals.wall_seconds += totals.seconds["hung"]
+    assert verdict(totals, "loop")["evidence"].startswith("the run hung for 25% of its time; forw")
 
 
 def test_the_largest_cost_comes_first():

@@ -6,6 +6,7 @@ from stepmeter.records.totals import Totals
 
 LEAST_ONE_OFF_SECONDS = 1.0
 _LEAST_BUSY_SHARE = 0.8
+_LEAST_HUNG_SHARE = 0.15
 _BOUND = "compute-bound: "
 
 
@@ -13,14 +14,17 @@ def no_finding(totals: Totals, usual: Times) -> Cost:
     on_gpu = totals.steps.gpu_rate is not None
     cause, evidence = _on_gpu(totals) if on_gpu else ("compute", _on_host(usual))
     beside = {name: totals.seconds[name] for name in ("validation", "checkpoint", "lost")}
-    beside["hung"] = totals.seconds.get("hung", 0.0)
     opening = {"startup": totals.seconds["startup"], "warm-up": totals.pace.warmup.step / 1e3}
     known_seconds = sum((beside | opening).values()) + totals.pace.steady.step / 1e3
-    known_seconds += totals.seconds.get("profiler", 0.0) + totals.pace.excluded.step / 1e3
+    hung = totals.seconds.get("hung", 0.0)
+    known_seconds += hung + totals.seconds.get("profiler", 0.0) + totals.pace.excluded.step / 1e3
     beside["other"] = totals.wall_seconds - known_seconds
     one_off = max(beside, key=beside.__getitem__)
     largest = max(opening, key=opening.__getitem__)
-    if beside[one_off] >= max(LEAST_ONE_OFF_SECONDS, totals.pace.steady.step / 1e3):
+    if hung > _LEAST_HUNG_SHARE * totals.wall_seconds:
+        share = hung / totals.wall_seconds
+        evidence = f"the run hung for {share:.0%} of its time; {evidence.removeprefix(_BOUND)}"
+    elif beside[one_off] >= max(LEAST_ONE_OFF_SECONDS, totals.pace.steady.step / 1e3):
         evidence = f"{one_off} took longer than the steps; {evidence.removeprefix(_BOUND)}"
     elif opening[largest] > totals.wall_seconds / 2:
         evidence += f"; {largest} took most of this short run"
