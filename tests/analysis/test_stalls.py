@@ -37,7 +37,7 @@ def causes(totals):
 def test_four_of_nine_seconds_lost_to_one_step_in_fifty_are_stalls(part):
     totals = run_with(range(50, 501, 50), part=part, cause="data" if part == "data" else "code")
     assert causes(totals) == ["stalls"]
-    assert verdict(totals, "loop")["seconds"] == approx(4)
+    assert "lost 4 s" in verdict(totals, "loop")["evidence"]
     assert "every 50th step" in verdict(totals, "loop")["evidence"]
 
 

@@ -99,7 +99,7 @@ def test_a_one_off_that_outweighs_the_steps_is_not_called_compute_bound(part):
 
 def test_a_run_that_hung_for_long_is_not_called_compute_bound():
     totals = run_of()
-    totals.add_hang(Hang(5, "forward", totals.wall_seconds / 3, [0], ""))
+    totals.add_hang(Hang(5, "forward", totals.wall_seconds / 3, [0], "", "report"))
     totals.wall_seconds += totals.seconds["hung"]
     assert verdict(totals, "loop")["evidence"].startswith("the run hung for 25% of its time; forw")
 

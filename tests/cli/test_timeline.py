@@ -124,9 +124,9 @@ def test_attempts_hangs_and_slow_steps_lie_on_one_clock(tmp_path):
 
 
 def test_another_ranks_slow_step_lies_where_rank_0_waited(tmp_path):
-    slow = {"kind": "slow_step", "step": 1, "ms": 900, "part": "other", "cause": "gc", "rank": 1}
-    events, times = [slow | {"time": BEGAN + 3}], BEGAN + np.array([1, 2, 3])
-    tracks = tracks_of(write_run(tmp_path / "run", [100, 1000, 100], events=events, time=times))
+    slow = {"kind": "slow_step", "step": 1, "ms": 2000, "part": "other", "cause": "gc", "rank": 1}
+    events, times = [slow | {"time": BEGAN + 4}], BEGAN + np.array([1, 3, 4])
+    tracks = tracks_of(write_run(tmp_path / "run", [2000, 100], events=events, time=times))
     assert [each[1:] for each in spans(tracks["slow steps"])] == [spans(tracks["steps"])[1][1:]]
 
 
