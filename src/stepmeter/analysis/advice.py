@@ -56,28 +56,28 @@ _ADVICE = {
         _ANY: "DataLoader(num_workers={workers}, prefetch_factor={factor})",
     },
     "slow batches": {_ANY: "less work for the slow samples"},
-    "stalls from gc": {_ANY: _FREEZE},
-    "stalls from gc at a line": {_ANY: "removing the gc.collect() under {where}, or " + _FREEZE},
-    "stalls from compile": {
+    "stalls/gc": {_ANY: _FREEZE},
+    "stalls/gc/line": {_ANY: "removing the gc.collect() under {where}, or " + _FREEZE},
+    "stalls/compile": {
         _ANY: "fixed shapes and arguments, or torch.compile(dynamic=True); TORCH_LOGS=recompiles "
         "prints every reason"
     },
-    "stalls from storage": {_ANY: "a local disk, or reading and writing in a background thread"},
-    "stalls from contention": {
+    "stalls/storage": {_ANY: "a local disk, or reading and writing in a background thread"},
+    "stalls/contention": {
         _ANY: "fewer threads (OMP_NUM_THREADS) and loader workers, a higher CPU quota, or "
         "cores that no other job uses"
     },
-    "stalls from allocator": {
+    "stalls/allocator": {
         _ANY: "fewer changes of tensor size, no empty_cache() during training, or on a GPU "
         "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
     },
-    "stalls from code": {
+    "stalls/code": {
         _ANY: "doing the work that some steps add to {part} less often, or in a background thread"
     },
-    "stalls from code at a line": {
+    "stalls/code/line": {
         _ANY: "doing the work at {where} less often, or in a background thread"
     },
-    "stalls from unknown": {
+    "stalls/unknown": {
         _ANY: "adding sm.SlowStepDetector() to the Monitor, which names the cause and the line"
     },
     "padding": {
@@ -193,9 +193,9 @@ def advice(topic: str, trainer: str, own: Mapping[str, str] | None = None, **val
 
 def stall_advice(cause: str, where: str | None, part: str) -> str:
     """A cause that this version does not know counts as `code`."""
-    topic = f"stalls from {cause}" if f"stalls from {cause}" in _ADVICE else "stalls from code"
-    if where and f"{topic} at a line" in _ADVICE:
-        return advice(f"{topic} at a line", _ANY, where=printable(where))
+    topic = f"stalls/{cause}" if f"stalls/{cause}" in _ADVICE else "stalls/code"
+    if where and f"{topic}/line" in _ADVICE:
+        return advice(f"{topic}/line", _ANY, where=printable(where))
     return advice(topic, _ANY, part=part)
 
 
