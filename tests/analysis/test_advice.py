@@ -157,11 +157,10 @@ def test_the_advice_against_slow_steps_trains(adapter, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("accumulate", [1, 2])
-def test_the_advice_to_compile_trains_on_a_gpu(adapter, accumulate, tmp_path):
+@pytest.mark.parametrize(("topic", "accumulate"), [("CUDA graphs", 1), ("compile", 2)])
+def test_the_advice_to_compile_trains_on_a_gpu(adapter, topic, accumulate, tmp_path):
     plant = Plant(adapter, "cuda", compute=0, accumulate=accumulate)
-    for place, choice in enumerate(choices(advice("host", adapter))):
-        assert run(followed(plant, choice), tmp_path / str(place))[0]["steps"] == 18 // accumulate
+    assert run(followed(plant, advice(topic, adapter)), tmp_path)[0]["steps"] == 18 // accumulate
 
 
 def test_no_fused_optimizer_is_advised_where_lightning_would_refuse_it(tmp_path):
@@ -180,6 +179,14 @@ def test_a_larger_batch_is_advised_only_as_far_as_it_fits(free_gib, factor, monk
     totals.memory = {"activations_bytes": 10 * 2**30, "free_bytes": free_gib * 2**30}
     first, *_ = choices(verdict(totals, "loop")["advice"])
     assert first.startswith(f"{factor} times the batch" if factor else "CUDA graphs")
+
+
+def test_cuda_graphs_are_not_advised_with_gradient_accumulation(monkeypatch):
+    key = ("host: small batches", "loop")
+    totals = Totals.from_state(first_run(planted(*key, monkeypatch), key)[0]["state"]["totals"])
+    totals.pace.micro_batches = 2
+    text = verdict(totals, "loop")["advice"]
+    assert ("torch.compile(model)" in text, "CUDA graphs" in text) == (True, False)
 
 
 def test_a_4d_attention_mask_trains(tmp_path):

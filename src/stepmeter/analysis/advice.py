@@ -74,9 +74,7 @@ _ADVICE = {
     "stalls/code": {
         _ANY: "doing the work that some steps add to {part} less often, or in a background thread"
     },
-    "stalls/code/line": {
-        _ANY: "doing the work at {where} less often, or in a background thread"
-    },
+    "stalls/code/line": {_ANY: "doing the work at {where} less often, or in a background thread"},
     "stalls/unknown": {
         _ANY: "adding sm.SlowStepDetector() to the Monitor, which names the cause and the line"
     },
@@ -136,12 +134,11 @@ _ADVICE = {
         "transformers": "{factor} times the per_device_train_batch_size, for as many samples",
         _ANY: "{factor} times the batch size, for as many samples",
     },
-    "host": {
-        "transformers": 'CUDA graphs with torch_compile_mode="reduce-overhead", or '
-        "torch_compile=True",
-        _ANY: 'CUDA graphs with torch.compile(model, mode="reduce-overhead"), or '
-        "torch.compile(model)",
+    "CUDA graphs": {
+        "transformers": 'CUDA graphs with torch_compile_mode="reduce-overhead"',
+        _ANY: 'CUDA graphs with torch.compile(model, mode="reduce-overhead")',
     },
+    "compile": {"transformers": "torch_compile=True", _ANY: "torch.compile(model)"},
     "fused optimizer": {_ANY: "{optimizer}(..., fused=True)"},
     "sync": {
         "lightning": _NO_SYNC.format("self.log"),

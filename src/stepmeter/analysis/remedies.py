@@ -193,7 +193,9 @@ class Remedies:
         stepping = self._step_seconds * self._totals.pace.steady.steps
         needed = stepping / max(stepping - idle, stepping / _MOST_BATCH_FACTOR)
         factor = 2 ** min(math.ceil(math.log2(needed)), int(math.log2(self._batch_room())))
-        choices = [self._advice("host")]
+        # CUDA graphs overwrite the gradients of the micro-batch before, and torch raises an error.
+        graphs = ["CUDA graphs"] * (self._totals.pace.micro_batches == 1)
+        choices = [self._advice(topic) for topic in (*graphs, "compile")]
         if optimizer := self._totals.setup.fusable_optimizer:
             choices.append(self._advice("fused optimizer", optimizer=optimizer))
         if factor > 1:
