@@ -105,7 +105,7 @@ def test_one_long_stall_in_a_short_run_is_named_with_its_line(adapter, part, mac
     assert {sample.step for sample in machine.samples} == {8}
 
 
-def test_a_long_first_step_does_not_put_the_sampler_to_sleep(machine, tmp_path, monkeypatch):
+def test_a_long_warm_up_step_does_not_put_the_sampler_to_sleep(machine, tmp_path, monkeypatch):
     asleep, poll = threading.Event(), StackSampler.poll
 
     def watched_poll(sampler):
@@ -115,7 +115,7 @@ def test_a_long_first_step_does_not_put_the_sampler_to_sleep(machine, tmp_path, 
 
     monkeypatch.setattr(StackSampler, "poll", watched_poll)
     actions = iter([partial(machine.spend, 600), partial(asleep.wait, 60), machine.stall])
-    job = train("loop", tmp_path, **machine.job(14, {1, 2, 12}, lambda: next(actions)()))
+    job = train("loop", tmp_path, **machine.job(14, {2, 3, 12}, lambda: next(actions)()))
     (event,) = job.events("slow_step")
     assert "the stall's line" in source_at(event["where"])
 

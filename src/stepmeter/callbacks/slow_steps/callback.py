@@ -147,7 +147,8 @@ class _Watcher(Callback):
             self._judge(step, self._last)
             return
         self._opening.append(step)
-        self._evidence.sampler.expect(min(map(busy_ms, self._opening)) / 1e3)
+        # The first step is always warm-up.
+        self._evidence.sampler.expect(min(map(busy_ms, self._opening[1:]), default=0.0) / 1e3)
         if len(self._opening) == OPENING_STEPS:
             self._end_opening()
 

@@ -77,7 +77,7 @@ class StackSampler:
         return seconds
 
     def expect(self, usual_seconds: float) -> None:
-        """The helper thread may be asleep for as long as a first step that compiled."""
+        """The helper thread may be asleep for as long as an early step that compiled."""
         before, self._usual_seconds = self._usual_seconds, usual_seconds
         if before > usual_seconds + _MARGIN_SECONDS:
             self._run.poll(self.poll)
