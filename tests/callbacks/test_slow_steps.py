@@ -115,7 +115,8 @@ def test_a_long_warm_up_step_does_not_put_the_sampler_to_sleep(machine, tmp_path
 
     monkeypatch.setattr(StackSampler, "poll", watched_poll)
     actions = iter([partial(machine.spend, 600), partial(asleep.wait, 60), machine.stall])
-    job = train("loop", tmp_path, **machine.job(14, {2, 3, 12}, lambda: next(actions)()))
+    settings = machine.job(14, {2, 3, 12}, lambda: next(actions)(), usual=0.3)
+    job = train("loop", tmp_path, **settings)
     (event,) = job.events("slow_step")
     assert "the stall's line" in source_at(event["where"])
 
