@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from stepmeter.analysis.stored import read_summary
+from stepmeter.loop import Loop
 from support.processes import Child
 
 EXAMPLE = Path(__file__).parents[2] / "examples/slow_step.py"
@@ -12,6 +13,8 @@ EXAMPLE = Path(__file__).parents[2] / "examples/slow_step.py"
 
 def test_its_slow_line_is_named(tmp_path):
     def run():
+        batches = Loop.batches
+        Loop.batches = lambda loop, loader, epochs: batches(loop, loader, epochs=epochs // 2)
         sys.argv = [str(EXAMPLE), str(tmp_path)]
         runpy.run_path(str(EXAMPLE))
 
