@@ -158,6 +158,9 @@ def test_an_automatic_collection_blames_no_line(machine, tmp_path):
 
 
 def test_a_signal_that_arrives_during_a_collection_still_raises():
+    class Garbage:
+        pass
+
     def interrupt():
         gc.disable()
         gc.callbacks.clear()
@@ -165,7 +168,8 @@ def test_a_signal_that_arrives_during_a_collection_still_raises():
         gc.collect()
         collections, alarm = Collections(), signal.SIGUSR1
         signal.signal(alarm, signal.default_int_handler)
-        garbage = Toy()
+        # Once anything has been compiled, a torch module has such a finalizer too.
+        garbage = Garbage()
         garbage.cycle = [garbage]
         # This marks the signal as pending, and runs no Python code that would handle it.
         pending = weakref.ref(garbage, partial(next, map(_thread.interrupt_main, [alarm])))
