@@ -5,6 +5,8 @@ from pytest import approx
 
 from stepmeter.analysis.stalls import slow_step_figures
 from stepmeter.analysis.verdict import verdict
+from stepmeter.records.pace import Times
+from stepmeter.records.setup import Setup
 from stepmeter.records.stalls import SlowStep, Stalls
 from stepmeter.records.totals import SlowRank, Totals
 from stepmeter.records.types import Step
@@ -35,7 +37,7 @@ def causes(totals):
 def test_four_of_nine_seconds_lost_to_one_step_in_fifty_are_stalls(part):
     totals = run_with(range(50, 501, 50), part=part, cause="data" if part == "data" else "code")
     assert causes(totals) == ["stalls"]
-    assert verdict(totals, "loop")["seconds"] == approx(4)
+    assert "lost 4 s" in verdict(totals, "loop")["evidence"]
     assert "every 50th step" in verdict(totals, "loop")["evidence"]
 
 
@@ -55,6 +57,26 @@ def test_the_outliers_of_a_loader_that_is_always_slow_are_data():
     assert causes(run_with({100, 300}, 4000, "data", "data", data=30)) == ["data"]
 
 
+def test_only_the_cause_that_the_advice_removes_is_promised():
+    totals = run_with(range(50, 501, 50))
+    for step in range(50, 501, 100):
+        moved = {"forward": 300.0}
+        totals.stalls.add(SlowStep(step + 1, 310, 10, "forward", moved, "gc"))
+        totals.pace.total += Times(step=300.0, forward=300.0)
+    found = verdict(totals, "loop")
+    assert found["evidence"].startswith("15 slow steps lost 5.5 s")
+    assert (found["seconds"], "gc" in found["advice"]) == (approx(4), False)
+
+
+def test_prefetching_is_advised_for_another_ranks_wait_as_for_rank_0s():
+    found = []
+    for rank in (0, 1):
+        totals = run_with(range(25, 501, 25), 100, "data", "data", rank)
+        totals.setup = Setup(has_data_loader=True, cores=1)
+        found.append(verdict(totals, "loop")["advice"])
+    assert all("prefetch_factor=11" in text for text in found)
+
+
 def test_a_rank_is_no_straggler_through_its_stalls():
     totals = run_with(range(20, 501, 20), rank=1)
     totals.slow_rank = SlowRank(1, "forward", 22 * 400 / 496)
@@ -67,6 +89,7 @@ def test_a_rank_is_no_straggler_through_its_stalls():
         (range(21, 500, 21), (21, True)),
         ({50, 99, 150, 202, 250, 301}, (51, False)),
         ({20, 31, 90, 300, 320}, None),
+        ({20, 21, 40, 41, 60, 61, 80, 81, 100}, (20, True)),
         ({100, 200}, None),
         (range(100, 110), None),
     ],

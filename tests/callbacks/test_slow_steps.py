@@ -3,6 +3,7 @@
 import _thread
 import gc
 import linecache
+import multiprocessing
 import os
 import random
 import signal
@@ -14,13 +15,13 @@ from functools import partial
 import pytest
 import torch
 from pytest import approx
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, default_collate
 
 import stepmeter as sm
 from stepmeter.analysis.stored import read_summary
 from stepmeter.analysis.summary_text import render_summary
 from stepmeter.callbacks.slow_steps.counters import Counters
-from stepmeter.callbacks.slow_steps.interpreter import Collections
+from stepmeter.callbacks.slow_steps.interpreter import Collections, compilations
 from stepmeter.callbacks.slow_steps.sampler import StackSampler
 from stepmeter.hardware.cpu_time import CpuCounters, CpuTime
 from stepmeter.loop import Loop
@@ -104,6 +105,22 @@ def test_one_long_stall_in_a_short_run_is_named_with_its_line(adapter, part, mac
     assert {sample.step for sample in machine.samples} == {8}
 
 
+def test_a_long_warm_up_step_does_not_put_the_sampler_to_sleep(machine, tmp_path, monkeypatch):
+    asleep, poll = threading.Event(), StackSampler.poll
+
+    def watched_poll(sampler):
+        if (seconds := poll(sampler)) > 100:
+            asleep.set()
+        return seconds
+
+    monkeypatch.setattr(StackSampler, "poll", watched_poll)
+    actions = iter([partial(machine.spend, 600), partial(asleep.wait, 60), machine.stall])
+    settings = machine.job(14, {2, 3, 12}, lambda: next(actions)(), usual=0.3)
+    job = train("loop", tmp_path, **settings)
+    (event,) = job.events("slow_step")
+    assert "the stall's line" in source_at(event["where"])
+
+
 def test_collections_in_one_step_of_fifty_are_named_with_their_period(machine, tmp_path, capsys):
     def slow_collection(phase, info):
         if phase == "stop" and info["generation"] == 2:
@@ -141,6 +158,9 @@ def test_an_automatic_collection_blames_no_line(machine, tmp_path):
 
 
 def test_a_signal_that_arrives_during_a_collection_still_raises():
+    class Garbage:
+        pass
+
     def interrupt():
         gc.disable()
         gc.callbacks.clear()
@@ -148,7 +168,8 @@ def test_a_signal_that_arrives_during_a_collection_still_raises():
         gc.collect()
         collections, alarm = Collections(), signal.SIGUSR1
         signal.signal(alarm, signal.default_int_handler)
-        garbage = Toy()
+        # Once anything has been compiled, a torch module has such a finalizer too.
+        garbage = Garbage()
         garbage.cycle = [garbage]
         # This marks the signal as pending, and runs no Python code that would handle it.
         pending = weakref.ref(garbage, partial(next, map(_thread.interrupt_main, [alarm])))
@@ -181,6 +202,22 @@ def test_a_recompile_has_its_reason_and_quotes_no_text(machine, tmp_path):
     assert "compiled scale" in event["detail"]
     if torch.__version__ >= "2.8":
         assert event["detail"] == "recompiled scale: text changed"
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="torch does not keep these")
+def test_work_of_the_compiler_at_run_time_is_not_called_a_backward_pass():
+    def record_a_graph():
+        utils = torch._dynamo.utils
+        with utils.dynamo_timed(
+            "record",
+            compile_id=torch._guards.CompileId(frame_id=0, frame_compile_id=0),
+            dynamo_compile_column_us="runtime_cudagraphify_time_us",
+        ):
+            pass
+        utils.get_runtime_metrics_context().finish()
+        return [*compilations()][-1].detail
+
+    assert "recorded a CUDA graph" in Child(record_a_graph).result()
 
 
 @pytest.mark.parametrize(
@@ -270,6 +307,33 @@ def test_slow_starts_of_epochs_are_data(adapter, machine, tmp_path):
         (25, "data"),
     ]
     assert causes(job.summary["verdict"]) == ["data"]
+
+
+def test_a_wait_for_the_loaders_workers_says_so(machine, tmp_path):
+    model, released = Toy(), multiprocessing.Event()
+
+    def collate(place):
+        assert place != 12 or released.wait(60)
+        return default_collate(sentences(2, real=8))
+
+    def stall_the_wait():
+        while not any(sample.kind == "workers" for sample in machine.samples):
+            machine.stall()
+        # The wait must outweigh any sample from before it.
+        machine.stall()
+        machine.stall()
+        released.set()
+
+    loader = DataLoader(range(14), None, collate_fn=collate, num_workers=1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with Loop(model, optimizer, run_dir=tmp_path / "run") as loop:
+        for step, batch in enumerate(loop.batches(loader), 1):
+            loop.backward(model(**batch)["loss"])
+            optimizer.step()
+            if step == 12:
+                threading.Timer(0.1, stall_the_wait).start()
+    (event,) = (each for each in Job("loop", tmp_path).events("slow_step") if each["step"] == 13)
+    assert (event["cause"], event["detail"]) == ("data", "waiting for the loader's workers")
 
 
 def test_validations_and_warm_up_are_no_slow_steps(adapter, machine, tmp_path):

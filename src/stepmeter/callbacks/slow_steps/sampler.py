@@ -27,6 +27,7 @@ _LEAST_FREEZE_SECONDS = 0.02
 
 _OUR_WAITS = ("stepmeter.engine.read_back", "stepmeter.engine.ranks")
 _COLLECTIVES = ("torch.distributed", "torch.nn.parallel", "torch.autograd.graph")
+_QUEUES = ("selectors", "threading", "queue", "multiprocessing.")
 _FILE_MODULES = ("torch.serialization", "safetensors", "numpy.lib._npyio", "shutil", "fsspec")
 
 
@@ -41,7 +42,8 @@ class Sample(NamedTuple):
     inside: str | None
     """The library's line that the user's has called."""
     kind: str | None
-    """`wait` for the device or the ranks, `collective` or backward, `storage`, or `allocator`."""
+    """`wait` for the device or the ranks, `collective` or backward, `workers` of the loader,
+    `storage`, or `allocator`."""
 
 
 class StackSampler:
@@ -52,7 +54,7 @@ class StackSampler:
 
     def __init__(self, run: Run, cpu: CpuTime) -> None:
         self.samples: deque[Sample] = deque(maxlen=_MOST_SAMPLES)
-        self.usual_seconds = 0.0
+        self._usual_seconds = 0.0
         self._run = run
         self._cpu = cpu
         self._thread = threading.get_ident()
@@ -74,6 +76,12 @@ class StackSampler:
         self._due = time.monotonic() + seconds
         return seconds
 
+    def expect(self, usual_seconds: float) -> None:
+        """The helper thread may be asleep for as long as an early step that compiled."""
+        before, self._usual_seconds = self._usual_seconds, usual_seconds
+        if before > usual_seconds + _MARGIN_SECONDS:
+            self._run.poll(self.poll)
+
     def stay_alert(self) -> None:
         """A stall was too short to be sampled, and may come again."""
         self._alert_until = self._run.step + _ALERT_STEPS
@@ -93,7 +101,8 @@ class StackSampler:
         # The wait for a batch belongs to the next step, which has not begun.
         step, activity, now = run.step + 1, run.activity, time.perf_counter()
         margin = _EARLY_MARGIN_SECONDS if step <= run.first_step + _EARLY_STEPS else _MARGIN_SECONDS
-        limit = self.usual_seconds + (_ALERT_MARGIN_SECONDS if step < self._alert_until else margin)
+        margin = _ALERT_MARGIN_SECONDS if step < self._alert_until else margin
+        limit = self._usual_seconds + margin
         if activity.part not in TIMED_PARTS or step == run.first_step + 1:
             self._step = 0
             return limit
@@ -159,6 +168,9 @@ def _kind(called: Stack) -> str | None:
         return "wait"
     if any(module.startswith(_FILE_MODULES) for module in modules):
         return "storage"
+    callers = [module for module in modules if not module.startswith(_QUEUES)]
+    if callers != modules and callers[:1] == ["torch.utils.data.dataloader"]:
+        return "workers"
     if modules and modules[0].startswith(_COLLECTIVES):
         return "collective"
     return "allocator" if modules[:1] == ["torch.cuda.memory"] else None
