@@ -1,11 +1,17 @@
 """A thread's stack as plain values, and which of its lines are the user's own."""
 
 import functools
+import gc
+import operator
+import os
+import sys
 import sysconfig
+import threading
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 # These may be installed from a checkout, outside those folders.
@@ -19,6 +25,7 @@ class Line(NamedTuple):
     module: str
     file: str
     number: int
+    function: str = ""
 
     @property
     def package(self) -> str:
@@ -42,11 +49,51 @@ Stack = tuple[Line, ...]
 """The innermost line first."""
 
 
+def current_frames() -> dict[int, FrameType]:
+    """The innermost frame of each thread but the caller's."""
+    frames: dict[int, FrameType]
+    if gc.isenabled():
+        # In Python 3.11, a garbage collection within this call can deadlock the process. The three
+        # calls are one bytecode, so no other thread or fork finds the collector switched off.
+        calls: Any = (gc.disable, sys._current_frames, gc.enable)
+        _, frames, _ = map(operator.call, calls)
+    else:
+        frames = sys._current_frames()
+    # Its own frame would make a cycle that keeps training's frames, and their tensors, alive.
+    del frames[threading.get_ident()]
+    return frames
+
+
+def frames_of(thread: int) -> Iterator[FrameType]:
+    """The innermost first."""
+    frame = sys._getframe(1) if thread == threading.get_ident() else current_frames().get(thread)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
 def stack_of(frame: FrameType) -> Stack:
-    return tuple(
-        Line(str(each.f_globals.get("__name__")), each.f_code.co_filename, number or 0)
-        for each, number in traceback.walk_stack(frame)
-    )
+    return tuple(_line_of(each) for each, _ in traceback.walk_stack(frame))
+
+
+def thread_stack(thread: int) -> Stack:
+    return tuple(map(_line_of, frames_of(thread)))
+
+
+def all_stacks() -> dict[int, Stack]:
+    own = threading.get_ident()
+    others = {thread: stack_of(frame) for thread, frame in current_frames().items()}
+    return others | {own: thread_stack(own)}
+
+
+def passes_through(stack: Stack, *paths: str) -> bool:
+    """Whether a line's file has one of `paths` in its name."""
+    return any(path in line.file.replace(os.sep, "/") for line in stack for path in paths)
+
+
+def _line_of(frame: FrameType) -> Line:
+    module, code = str(frame.f_globals.get("__name__")), frame.f_code
+    return Line(module, code.co_filename, frame.f_lineno or 0, code.co_name)
 
 
 @functools.lru_cache(maxsize=1024)

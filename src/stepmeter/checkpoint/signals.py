@@ -16,6 +16,7 @@ from time import monotonic
 from types import FrameType
 from typing import Any, NoReturn
 
+from stepmeter.callbacks.stacks import current_frames
 from stepmeter.checkpoint.progress import Progress
 from stepmeter.checkpoint.wakeup import Wakeup
 from stepmeter.checkpoint.workers import Workers
@@ -206,7 +207,7 @@ class Signals:
 
 
 def _training_frame() -> FrameType | None:
-    return sys._current_frames().get(threading.main_thread().ident or 0)
+    return current_frames().get(threading.main_thread().ident or 0)
 
 
 def _take_default_action(number: int) -> None:

@@ -14,7 +14,8 @@ import torch
 from transformers.utils.hub import PushInProgress
 
 import stepmeter as sm
-from stepmeter.callbacks.watchdog import gil, stacks, watcher
+from stepmeter.callbacks import stacks
+from stepmeter.callbacks.watchdog import gil, stack_text, watcher
 from stepmeter.lightning import Monitor
 from stepmeter.loop import Loop
 from stepmeter.records.types import Part
@@ -164,7 +165,7 @@ def test_a_push_to_the_hub_has_an_hour(tmp_path):
 
     def upload_slowly():
         thread = threading.main_thread().ident
-        wait_until(lambda: stacks.passes_through(stacks.stack_of(thread), "utils/hub.py"))
+        wait_until(lambda: stacks.passes_through(stacks.thread_stack(thread), "utils/hub.py"))
         limits.append(limit_here(watchdog, tick=100))
         upload.set_result(None)
 
@@ -255,9 +256,10 @@ def test_a_step_runs_none_of_its_code(tmp_path):
 
 def test_faulthandlers_dump_reads_like_the_live_stack(tmp_path):
     with (tmp_path / "dump").open("w+") as file:
-        _, live = faulthandler.dump_traceback(file), stacks.stack_of(threading.get_ident())
+        _, live = faulthandler.dump_traceback(file), stacks.thread_stack(threading.get_ident())
         file.seek(0)
-        assert stacks.parse_dump(file.read())[threading.get_ident()][:5] == live[2:7]
+        dumped = stack_text.parse_dump(file.read())[threading.get_ident()]
+    assert [line[1:] for line in dumped[:5]] == [line[1:] for line in live[1:6]]
 
 
 def test_it_comes_from_a_config_and_pickles(tmp_path):

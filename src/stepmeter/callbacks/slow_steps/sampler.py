@@ -1,14 +1,12 @@
 """Samples the training thread's stack from the helper thread, only while a step is late."""
 
-import gc
 import sys
 import threading
 import time
 from collections import deque
-from types import FrameType
 from typing import NamedTuple
 
-from stepmeter.callbacks.stacks import FRAMEWORKS, Line, Stack, stack_of
+from stepmeter.callbacks.stacks import FRAMEWORKS, Line, Stack, current_frames, stack_of
 from stepmeter.engine.run import Run
 from stepmeter.hardware.cpu_time import CpuTime, own_sleeps
 from stepmeter.records.stalls import TIMED_PARTS
@@ -126,7 +124,7 @@ class StackSampler:
             self.samples.pop()
 
     def _stack(self, part: str) -> Stack:
-        frames = _current_frames()
+        frames = current_frames()
         own = frames.get(self._thread)
         stack = () if own is None else stack_of(own)
         if part == "backward":
@@ -136,20 +134,6 @@ class StackSampler:
                 if self._user_line(inner := stack_of(frames[thread])):
                     return inner + stack
         return stack
-
-
-def _current_frames() -> dict[int, FrameType]:
-    """In Python 3.11, a garbage collection within this call can deadlock the process."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        frames = sys._current_frames()
-    finally:
-        if was_enabled:
-            gc.enable()
-    # Its own frame would make a cycle that keeps training's frames, and their tensors, alive.
-    del frames[threading.get_ident()]
-    return frames
 
 
 def _kind(called: Stack) -> str | None:

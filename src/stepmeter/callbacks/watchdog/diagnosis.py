@@ -3,17 +3,10 @@
 import os
 import threading
 
+from stepmeter.callbacks.stacks import Stack, all_stacks, frames_of, passes_through, thread_stack
 from stepmeter.callbacks.watchdog.collectives import collectives_text, last_collectives
 from stepmeter.callbacks.watchdog.processes import state_of, workers_text
-from stepmeter.callbacks.watchdog.stacks import (
-    Stack,
-    all_stacks,
-    live_frames,
-    passes_through,
-    place,
-    stack_of,
-    stacks_text,
-)
+from stepmeter.callbacks.watchdog.stack_text import place, stacks_text
 from stepmeter.engine.run import Run
 
 _WRITER = "stepmeter/checkpoint/writer.py"
@@ -39,7 +32,7 @@ def diagnose(run: Run, training_thread: int | None = None, collectives: bool = T
 
 def whereabouts(thread: int) -> str:
     """Such as `is at data.py:62`. Where the thread waits for another, it tells of that one."""
-    stack = stack_of(thread)
+    stack = thread_stack(thread)
     if (worker := awaited_worker(thread)) is not None:
         index, pid = worker
         return f"waits for loader worker {index} (pid {pid}), which is {state_of(pid)}"
@@ -52,12 +45,12 @@ def running_write(training_thread: int) -> Stack:
     """The stack of the thread that is writing a checkpoint in the background, if one is."""
     stacks = (stack for thread, stack in all_stacks().items() if thread != training_thread)
     writing = (s for s in stacks if any(frame.function == "_write_state" for frame in s))
-    return next((stack for stack in writing if passes_through(stack, _WRITER)), [])
+    return next((stack for stack in writing if passes_through(stack, _WRITER)), ())
 
 
 def awaited_worker(thread: int) -> tuple[int, int] | None:
     """The index and the pid of the loader worker whose batch is due."""
-    for frame in live_frames(thread):
+    for frame in frames_of(thread):
         if frame.f_code.co_name == "_next_data":
             iterator = frame.f_locals.get("self")
             tasks = getattr(iterator, "_task_info", None)

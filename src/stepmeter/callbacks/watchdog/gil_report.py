@@ -8,17 +8,12 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from stepmeter.callbacks.stacks import Stack, passes_through
 from stepmeter.callbacks.watchdog.limits import FIRST_TIME_SECONDS
 from stepmeter.callbacks.watchdog.messages import hang_message
 from stepmeter.callbacks.watchdog.processes import kill_workers, workers_text
 from stepmeter.callbacks.watchdog.slow_work import SlowWork
-from stepmeter.callbacks.watchdog.stacks import (
-    Stack,
-    parse_dump,
-    passes_through,
-    place,
-    stacks_text,
-)
+from stepmeter.callbacks.watchdog.stack_text import parse_dump, place, stacks_text
 from stepmeter.records.hang import Hang
 from stepmeter.store import hangs
 
@@ -90,7 +85,7 @@ class Silence:
 
     def _report(self, stacks: dict[int, Stack], seconds: float) -> Hang:
         rank = self._rank
-        where = place(stacks.get(rank.training_thread, []))
+        where = place(stacks.get(rank.training_thread, ()))
         text = f"rank {rank.rank} holds the GIL; it is at {where}"
         hang = Hang(self._step, self._part, seconds, [rank.rank], text, rank.action)
         details = [

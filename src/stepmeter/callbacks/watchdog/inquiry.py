@@ -6,12 +6,12 @@ import time
 import uuid
 from pathlib import Path
 
+from stepmeter.callbacks.stacks import passes_through, thread_stack
 from stepmeter.callbacks.watchdog.blame import Blame, RankState, blame
 from stepmeter.callbacks.watchdog.collectives import count_collectives, last_collectives
 from stepmeter.callbacks.watchdog.diagnosis import whereabouts
 from stepmeter.callbacks.watchdog.peers import Alarm, Peers
 from stepmeter.callbacks.watchdog.processes import state_of
-from stepmeter.callbacks.watchdog.stacks import passes_through, stack_of
 from stepmeter.callbacks.watchdog.timer import Timer
 from stepmeter.engine.helper_thread import call_within
 from stepmeter.engine.run import Run
@@ -124,7 +124,7 @@ class Inquiry:
 
     def _state(self) -> RankState:
         run, timer = self._run, self._timer
-        activity, stack = run.activity, stack_of(timer.training_thread)
+        activity, stack = run.activity, thread_stack(timer.training_thread)
         entered, is_waiting = count_collectives()
         is_waiting = is_waiting or passes_through(stack[:1], *_COLLECTIVES)
         return RankState(

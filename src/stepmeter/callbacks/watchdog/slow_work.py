@@ -5,8 +5,8 @@ from collections import deque
 
 import psutil
 
+from stepmeter.callbacks.stacks import Stack, passes_through
 from stepmeter.callbacks.watchdog import limits
-from stepmeter.callbacks.watchdog.stacks import Stack, passes_through
 
 # Where pdb and its subclasses wait for a command, and where VS Code and PyCharm do.
 _BREAKPOINTS = ("_cmdloop", "do_wait_suspend")
@@ -41,12 +41,12 @@ class SlowWork:
         self._pid = pid
         self._thread = training_thread
         self._has_fixed_limit = has_fixed_limit
-        self._stacks: deque[tuple[object, ...]] = deque(maxlen=_SAMPLES)
+        self._stacks: deque[Stack] = deque(maxlen=_SAMPLES)
         self._bytes: int | None = None
 
     def explains(self, stacks: dict[int, Stack], seconds: float) -> bool:
         """Whether this sample shows a reason for having stood still for `seconds`."""
-        stack = stacks.get(self._thread, [])
+        stack = stacks.get(self._thread, ())
         if any(frame.function in _BREAKPOINTS for frame in stack):
             return True
         compiles = any(passes_through(each, *_COMPILERS) for each in stacks.values())
@@ -58,7 +58,7 @@ class SlowWork:
     def _is_busy(self, stack: Stack) -> bool:
         if self._has_fixed_limit:
             return False
-        self._stacks.append(tuple(stack))
+        self._stacks.append(stack)
         before, self._bytes = self._bytes, self._moved_bytes()
         moves_data = before is not None and self._bytes - before >= _LEAST_BYTES
         return moves_data or len(set(self._stacks)) >= _LEAST_STACKS

@@ -6,6 +6,7 @@ import threading
 from dataclasses import dataclass, field
 from types import CodeType
 
+from stepmeter.callbacks.stacks import all_stacks, frames_of
 from stepmeter.callbacks.watchdog.limits import (
     EPOCH_TURN,
     FIRST_STEP,
@@ -14,7 +15,6 @@ from stepmeter.callbacks.watchdog.limits import (
     Limits,
 )
 from stepmeter.callbacks.watchdog.slow_work import SlowWork
-from stepmeter.callbacks.watchdog.stacks import all_stacks, live_frames
 from stepmeter.engine.run import Run
 from stepmeter.records.types import Activity
 
@@ -132,5 +132,5 @@ class Timer:
         if not hasattr(sys, "ps1"):
             return None
         names = vars(sys.modules["__main__"])
-        frames = reversed(live_frames(self.training_thread))
-        return next((frame.f_code for frame in frames if frame.f_globals is names), None)
+        codes = [each.f_code for each in frames_of(self.training_thread) if each.f_globals is names]
+        return codes[-1] if codes else None
