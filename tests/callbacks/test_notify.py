@@ -8,6 +8,7 @@ import sys
 import threading
 
 import pytest
+import torch
 
 import stepmeter as sm
 from stepmeter.callbacks.notify import callback, one_sender, outbox
@@ -191,6 +192,16 @@ def test_a_failure_of_other_ranks_is_sent_by_one_of_them(endpoint, tmp_path, mon
     on_ranks(on_rank, count=3)
     senders = [message["message"].rpartition(" · ")[2] for message in endpoint.messages]
     assert senders in (["rank 1 of 3", "rank 0 of 3"], ["rank 2 of 3", "rank 0 of 3"])
+
+
+def test_a_rank_does_not_wait_out_the_head_start_once_rank_0_has_sent(monkeypatch):
+    store, sent = torch.distributed.HashStore(), []
+    monkeypatch.setattr(one_sender, "connect_to_store", lambda: store)
+    monkeypatch.setattr(one_sender, "HEAD_START_SECONDS", 3600)
+    message = Message("failure", "failure", "failed", "")
+    for rank in (0, 1):
+        one_sender.OneSender(sent.append, rank, "launch")(message)
+    assert sent == [message]
 
 
 def test_repeats_wait_their_turn_and_are_counted():

@@ -1,16 +1,15 @@
 """Keeps a failure that many ranks see from becoming a message from each of them."""
 
-import contextlib
 import time
-from concurrent.futures import Future
-from threading import Thread
-
-import torch.distributed as dist
+from functools import partial
 
 from stepmeter.callbacks.notify.outbox import Message, Send
+from stepmeter.callbacks.rank_store import connect_to_store
+from stepmeter.engine.helper_thread import call_within
 
 HEAD_START_SECONDS = 2.0
 _STORE_SECONDS = 2.0
+_POLL_SECONDS = 0.05
 
 
 class OneSender:
@@ -23,34 +22,25 @@ class OneSender:
         self._send = send
         self._rank = rank
         self._prefix = f"stepmeter/notify/{launch}"
-        self._store = dist.distributed_c10d._get_default_store()
-        self._has_claimed: set[tuple[str, str]] = set()
+        self._store = connect_to_store()
+        self._claimed: set[str] = set()
 
     def __call__(self, message: Message) -> bool:
+        key = f"{self._prefix}/{message.topic}/{message.level}"
         if self._rank == 0:
-            self._count(message)
-        elif (key := (message.topic, message.level)) not in self._has_claimed:
-            time.sleep(HEAD_START_SECONDS)
-            if not self._is_first(message):
+            call_within(_STORE_SECONDS, partial(self._store.add, key, 1))
+        elif key not in self._claimed:
+            is_first = call_within(HEAD_START_SECONDS + _STORE_SECONDS, partial(self._claim, key))
+            # With no answer, the store's host is stopped or gone, and most often that is rank 0.
+            if not (self._rank == 1 if is_first is None else is_first):
                 return True
-            self._has_claimed.add(key)
+            self._claimed.add(key)
         return self._send(message)
 
-    def _is_first(self, message: Message) -> bool:
-        try:
-            return self._count(message).result(_STORE_SECONDS) == 1
-        except TimeoutError:
-            # The store's host is stopped or gone, and most often that is rank 0.
-            return self._rank == 1
-
-    def _count(self, message: Message) -> Future[int]:
-        counted: Future[int] = Future()
-
-        def add() -> None:
-            with contextlib.suppress(RuntimeError):
-                key = f"{self._prefix}/{message.topic}/{message.level}"
-                counted.set_result(self._store.add(key, 1))
-
-        # A store whose host is stopped blocks past any timeout.
-        Thread(target=add, daemon=True).start()
-        return counted
+    def _claim(self, key: str) -> bool:
+        # It looks often, since a rank 0 that has sent its message exits, and its store with it.
+        for _ in range(round(HEAD_START_SECONDS / _POLL_SECONDS)):
+            if self._store.add(key, 0):
+                return False
+            time.sleep(_POLL_SECONDS)
+        return bool(self._store.add(key, 1) == 1)

@@ -1,8 +1,4 @@
-"""Asks the other ranks where they are, through the store that torch.distributed already has.
-
-It answers while the collectives are stuck. It does not while its host is stopped, and then blocks
-beyond its own timeout, so every call here needs a thread that can be left behind.
-"""
+"""Asks the other ranks where they are, through their store. Any call here can block for good."""
 
 import os
 import re
@@ -13,8 +9,8 @@ from typing import Any
 
 import msgspec
 import torch
-import torch.distributed as dist
 
+from stepmeter.callbacks.rank_store import connect_to_store
 from stepmeter.callbacks.watchdog.blame import RankState
 
 _POLL_SECONDS = 0.1
@@ -39,9 +35,7 @@ class Peers:
 
     @cached_property
     def _connection(self) -> Any:
-        shared: Any = dist.distributed_c10d._get_default_store()
-        # The training thread may be stuck on the shared connection. Older releases have no other.
-        return shared.clone() if hasattr(shared, "clone") else shared
+        return connect_to_store()
 
     @cached_property
     def _store(self) -> Any:
