@@ -11,10 +11,12 @@ import pytest
 import torch
 
 import stepmeter as sm
+from stepmeter.analysis.stored import read_summary
 from stepmeter.callbacks.notify import callback, one_sender, outbox
 from stepmeter.callbacks.notify.outbox import Message, Outbox
 from stepmeter.store import secrets
 from support.endpoint import SECRET, Endpoint
+from support.hangs import events_in
 from support.processes import on_ranks, wait_until
 from support.resuming import At, job
 from support.toy import Toy, same_weights, sentences
@@ -56,6 +58,28 @@ def test_a_failure_is_sent_with_its_place_but_not_its_text(adapter, endpoint, tm
     assert (message["title"], message["type"]) == ("gpt failed after 1 step", "failure")
     assert "ValueError at test_notify.py" in message["message"]
     assert "private sample" not in message["message"]
+
+
+@pytest.mark.parametrize("fails", ["_restore_best", "on_checkpoint"])
+def test_a_run_whose_last_save_or_restore_fails_has_not_finished(
+    fails, endpoint, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(sm.Checkpoint, fails, lambda self, _: crash(self.run))
+    saving = sm.Checkpoint(monitor="val_loss", restore_best=True)
+    callbacks = sm.Notify(endpoint.url, name="gpt"), saving
+    with pytest.raises(ValueError, match="private sample"):
+        train("loop", tmp_path, *callbacks, val_data=sentences(4))
+    assert endpoint.titles == ["gpt failed after 5 steps"]
+    assert events_in(tmp_path / "run", "end")[0]["cause"] == "failed"
+    assert read_summary(tmp_path / "run")["ended"]["cause"] == "failed"
+
+
+def test_a_pause_is_sent_with_its_reason(adapter, endpoint, tmp_path):
+    pause = At(2, lambda run: run.request_pause("time is up"))
+    with pytest.raises(SystemExit, match="75"):
+        train(adapter, tmp_path, sm.Notify(endpoint.url, name="gpt"), sm.Checkpoint(), pause)
+    assert endpoint.titles == ["gpt paused after 2 steps"]
+    assert "time is up" in endpoint.messages[0]["message"]
 
 
 def test_a_nan_is_sent_while_the_run_goes_on(adapter, endpoint, tmp_path):

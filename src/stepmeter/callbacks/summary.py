@@ -1,6 +1,8 @@
 """Prints each validation and the run's summary, and keeps `summary.json` up to date."""
 
 import time
+from collections.abc import Mapping
+from typing import Any
 
 from stepmeter.analysis.stored import summary_file
 from stepmeter.analysis.summary import RunState, summarize
@@ -35,6 +37,8 @@ class Summary(Callback):
 
     optional = True
     run_attributes = ("_writing", "_printing")
+
+    _cause: str | None = None
 
     def on_train_begin(self, run: Run) -> None:
         self._written = self._written_pauses = 0.0
@@ -71,18 +75,25 @@ class Summary(Callback):
         self.on_refresh()
 
     def on_train_end(self, ending: Ending) -> None:
-        run = self.run
-        try:
-            state = current_state(run)
-            state.cause, state.detail = ending.cause, self._without_secrets(ending.detail)
-            self._write(state)
-            if run.console.shows("quiet"):
-                if ending.error is not None:
-                    state.detail = self._without_secrets(quote_error(ending.error))
-                with self._printing:
-                    run.console.print(render_summary(summarize(state)), "quiet")
-        finally:
+        run, state = self.run, self._write_end(ending.cause, ending.detail)
+        if run.console.shows("quiet"):
+            if ending.error is not None:
+                state.detail = self._without_secrets(quote_error(ending.error))
+            with self._printing:
+                run.console.print(render_summary(summarize(state)), "quiet")
+
+    def on_event(self, event: Mapping[str, Any]) -> None:
+        if event["kind"] == "end" and self.run.has_ended and hasattr(self, "_writing"):
+            # A later callback's `on_train_end` may have failed or hung.
+            if event["cause"] != self._cause:
+                self._write_end(event["cause"], event["detail"])
             del self._writing, self._printing
+
+    def _write_end(self, cause: str, detail: str) -> RunState:
+        self._cause, state = cause, current_state(self.run)
+        state.cause, state.detail = cause, self._without_secrets(detail)
+        self._write(state)
+        return state
 
     def _write(self, state: RunState) -> None:
         self._written, self._written_pauses = time.perf_counter(), self.run.totals.paused_seconds

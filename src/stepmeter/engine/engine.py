@@ -336,6 +336,9 @@ class Engine:
         attempt(self.recorder.flush, True)
         for hook in self.hooks.train_end:
             attempt(hook, ending)
+        # A run whose last write or `restore_best` fails has not finished.
+        if cause is None and failures and isinstance(failures[0], Exception):
+            ending = self._ending(failures[0])
         fields = {"cause": ending.cause, "detail": ending.detail}
         attempt(lambda: self.run.event("end", **fields, wall_seconds=status.wall_seconds))
         if status.directory is not None:

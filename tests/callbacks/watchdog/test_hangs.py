@@ -200,12 +200,14 @@ def test_a_hang_in_the_last_save_or_a_hook_ends_too(hook, gate, children, tmp_pa
     monkeypatch.setattr(leaving, "ENDING_SECONDS", 1.0 if hook == "on_train_end" else 60.0)
     callback = type("Stuck", (sm.Callback,), {hook: stuck(gate)})()
     callbacks = sm.Watchdog(LIMIT, "exit"), sm.Checkpoint(every_steps=100), callback
-    run = Job("lightning", tmp_path, callbacks)
-    children.append(Child(run.run))
-    assert children[0].wait() == 75
+    with Endpoint() as endpoint:
+        run = Job("lightning", tmp_path, (sm.Notify(endpoint.url, name="gpt"), *callbacks))
+        children.append(Child(run.run))
+        assert children[0].wait() == 75
+    assert [title.split()[1] for title in endpoint.titles] == ["hangs", "interrupted"]
     (hang,), (end,) = run.events("hang"), run.events("end")
     assert line_of(block) in hang["text"]
-    assert end["cause"] == "interrupted"
+    assert end["cause"] == read_summary(run.run_dir)["ended"]["cause"] == "interrupted"
     assert read_summary(run.run_dir)["hangs"] == 1
 
 

@@ -4,7 +4,7 @@ import os
 import socket
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -14,7 +14,7 @@ from stepmeter.analysis.summary_text import render_summary
 from stepmeter.callbacks.notify import endpoints
 from stepmeter.callbacks.notify.heartbeat import Heartbeat
 from stepmeter.callbacks.notify.one_sender import OneSender
-from stepmeter.callbacks.notify.outbox import Level, Message, Outbox, Send
+from stepmeter.callbacks.notify.outbox import LAST_WAIT_SECONDS, Level, Message, Outbox, Send
 from stepmeter.callbacks.summary import current_state
 from stepmeter.checks import check_number
 from stepmeter.engine.callback import Callback
@@ -26,7 +26,6 @@ from stepmeter.text import counted, duration, join, number, printable
 Topic = Literal["end", "failure", "pause", "hang", "nan", "spike"]
 TOPICS: tuple[Topic, ...] = get_args(Topic)
 URL_VARIABLE = "STEPMETER_NOTIFY_URL"
-LAST_WAIT_SECONDS = 10.0
 
 _ENDINGS: dict[str, tuple[Topic, Level]] = {
     "finished": ("end", "success"),
@@ -104,8 +103,9 @@ class Notify(Callback):
         if ping is not None and run.rank == 0:
             note_failure = partial(self._undelivered.setdefault, "a heartbeat")
             self._heartbeat = Heartbeat(ping, self.heartbeat_seconds, note_failure)
+        run.add_callback(_NotifyListener(self._hear))
 
-    def on_event(self, event: Mapping[str, Any]) -> None:
+    def _hear(self, event: Mapping[str, Any]) -> None:
         kind, step = event["kind"], event["step"]
         if kind in ("hang", "hang_recovered") and self._heartbeat is not None:
             self._heartbeat.is_hung = kind == "hang"
@@ -123,6 +123,9 @@ class Notify(Callback):
             case {"kind": "spike", "name": name, "value": value, "usual": usual}:
                 text = f"{name} rose to {number(value)}, from about {number(usual)}."
                 self._put("spike", "warning", f"has a spike at step {step}", text)
+            # Only now is it known whether each callback's `on_train_end` has worked.
+            case {"kind": "end", "cause": cause, "detail": detail, "wall_seconds": _}:
+                self._send_end(cause, detail)
 
     def on_refresh(self) -> None:
         if self._undelivered:
@@ -131,14 +134,17 @@ class Notify(Callback):
     def on_train_end(self, ending: Ending) -> None:
         if self._heartbeat is not None:
             self._heartbeat.stop()
+            self._heartbeat = None
+
+    def _send_end(self, cause: str, detail: str) -> None:
         try:
-            topic, level = _ENDINGS.get(ending.cause, ("failure", "failure"))
+            topic, level = _ENDINGS.get(cause, ("failure", "failure"))
             state = current_state(self.run)
-            state.cause, state.detail = ending.cause, ending.detail
-            headline = f"{ending.cause} after {counted(self.run.step, 'step')}"
+            state.cause, state.detail = cause, detail
+            headline = f"{cause} after {counted(self.run.step, 'step')}"
             self._put(topic, level, headline, render_summary(summarize(state)))
         finally:
-            outboxes, self._outboxes, self._heartbeat = self._outboxes, (), None
+            outboxes, self._outboxes = self._outboxes, ()
             for outbox in outboxes:
                 outbox.close()
         deadline = time.monotonic() + LAST_WAIT_SECONDS
@@ -165,6 +171,18 @@ class Notify(Callback):
     def _warn_of_failures(self) -> None:
         for what in list(self._undelivered):
             self.run.warn_once(f"Notify could not deliver {what}. Check the URL and the network.")
+
+
+class _NotifyListener(Callback):
+    """Hears events ahead of all other callbacks, any of which may be stuck or raise an error."""
+
+    optional = True
+
+    def __init__(self, hear: Callable[[Mapping[str, Any]], None]) -> None:
+        self._hear = hear
+
+    def on_event(self, event: Mapping[str, Any]) -> None:
+        self._hear(event)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 QUIET_SECONDS = 600.0
 """After a topic's first messages. It doubles with each further one."""
 RETRY_SECONDS = (1.0, 5.0, 30.0, 120.0, 600.0)
+LAST_WAIT_SECONDS = 10.0
+"""For how long the end of a run waits for its messages."""
 # A hang and its end.
 _UNLIMITED_MESSAGES = {"hang": 2}
 _LONGEST_QUIET_SECONDS = 6 * 3600.0

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from stepmeter.callbacks.notify.outbox import LAST_WAIT_SECONDS
 from stepmeter.callbacks.watchdog.diagnosis import running_write
 from stepmeter.callbacks.watchdog.processes import kill_workers
 from stepmeter.engine.callback import Callback
@@ -64,7 +65,7 @@ def leave(
         if end_is_recorded.wait(ENDING_SECONDS / 2 if is_stuck else ENDING_SECONDS):
             ending.join(ENDING_SECONDS)
         else:
-            call_within(_OUTPUT_SECONDS, lambda: _record_end(run, error))
+            call_within(LAST_WAIT_SECONDS + _OUTPUT_SECONDS, lambda: _record_end(run, error))
         call_within(_OUTPUT_SECONDS, lambda: _flush(run))
         wait_for_others(write_seconds + 2 * ENDING_SECONDS)
         kill_workers(os.getpid())
