@@ -2,7 +2,7 @@ import mmap
 
 import pytest
 
-from stepmeter.callbacks.watchdog import gil, inquiry, timer
+from stepmeter.callbacks.watchdog import gil, inquiry, slow_work
 from support.hangs import end_all
 
 
@@ -13,8 +13,10 @@ def gate(monkeypatch):
     class Gate:
         flag = mmap.mmap(-1, 1)
 
-    is_idle = timer.Timer._is_idle
-    monkeypatch.setattr(timer.Timer, "_is_idle", lambda *args: not Gate.flag[0] or is_idle(*args))
+    explains = slow_work.SlowWork.explains
+    monkeypatch.setattr(
+        slow_work.SlowWork, "explains", lambda *args: not Gate.flag[0] or explains(*args)
+    )
     monkeypatch.setattr(inquiry, "ANSWER_SECONDS", 60.0)
     monkeypatch.setattr(gil, "IS_SUPPORTED", False)
     return Gate

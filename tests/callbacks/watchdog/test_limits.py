@@ -3,11 +3,13 @@
 import faulthandler
 import io
 import itertools
+import math
 import pdb
 import pickle
 import sys
 import threading
 from concurrent.futures import Future
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -217,6 +219,9 @@ def test_a_loop_that_was_broken_out_of_is_idle(tmp_path):
             step(batch)
             break
         assert limit_here(watchdog, tick=100) is NEVER
+        watchdog._watcher._gil = process = Mock()
+        watchdog._watcher.beat()
+        assert process.beat.call_args.args[0] == math.inf
 
 
 def test_a_loop_is_idle_between_a_notebooks_cells(tmp_path, monkeypatch):

@@ -63,6 +63,11 @@ class Timer:
     def is_overdue(self) -> bool:
         return self.standstill.seconds >= self.limit
 
+    @property
+    def is_idle(self) -> bool:
+        """A `Loop` is open between a notebook's cells, and after a `break`."""
+        return self._run.activity.part == "idle" or self._running_cell() is not self._cell
+
     def limit_of(self, kind: str) -> float:
         run = self._run
         limit = self.limits.of(kind, self._step_seconds)
@@ -104,7 +109,7 @@ class Timer:
             return
         standstill.kind = self.kind_of(activity.part)
         standstill.all_seconds += seconds
-        standstill.is_explained = self._is_idle(activity) or standstill.slow_work.explains(
+        standstill.is_explained = self.is_idle or standstill.slow_work.explains(
             all_stacks(), standstill.all_seconds
         )
         standstill.seconds = 0.0 if standstill.is_explained else standstill.seconds + seconds
@@ -123,10 +128,6 @@ class Timer:
         self.limits.learn(kind, min(standstill.seconds, self.limit))
         if kind == "generation":
             self.limits.known.add(kind)
-
-    def _is_idle(self, activity: Activity) -> bool:
-        """A `Loop` is open between a notebook's cells, and after a `break`."""
-        return activity.part == "idle" or self._running_cell() is not self._cell
 
     def _running_cell(self) -> CodeType | None:
         if not hasattr(sys, "ps1"):

@@ -3,6 +3,7 @@
 It is not the run's helper thread, whose other tasks can be stuck on the same disk as training.
 """
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -69,7 +70,7 @@ class Watcher:
                 # By the next beat, a step can be in any of its parts.
                 parts = STEP_PARTS if activity.part in STEP_PARTS else [activity.part]
                 limit = max(timer.limit_of(timer.kind_of(part)) for part in parts)
-                self._gil.beat(limit, activity)
+                self._gil.beat(math.inf if timer.is_idle else limit, activity)
 
     def end_training(self, ending: Ending) -> None:
         """Bring the ledger up to date for the summary. What follows is still watched."""
