@@ -116,13 +116,18 @@ def test_a_run_that_recovers_says_so_and_books_the_time_once(adapter, gate, tmp_
 
 
 def test_a_validation_that_recovers_is_not_charged_the_hang(gate, tmp_path):
+    class Faulty(sm.Callback):
+        def on_event(self, event):
+            assert not event["kind"].startswith("hang")
+
     wait = stuck(gate, until=lambda: events_in(tmp_path / "run", "hang"))
     model = Toy(lambda model, loss: loss if model.training else wait() or loss)
-    run = train("loop", tmp_path, sm.Watchdog(LIMIT), model=model, val_data=sentences(4))
+    run = train("loop", tmp_path, sm.Watchdog(LIMIT), Faulty(), model=model, val_data=sentences(4))
     seconds, (validation,) = run.summary["seconds"], run.events("validation")
     assert run.summary["last_hang"]["part"] == "validation"
     assert 0 <= seconds["validation"] < validation["seconds"] <= sum(seconds.values())
     assert len(run.events("hang_recovered")) == 1
+    assert not (run.run_dir / ".stepmeter.hang.json").exists()
 
 
 def test_an_error_that_ends_a_hang_is_no_recovery(gate, tmp_path):

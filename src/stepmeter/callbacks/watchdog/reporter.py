@@ -64,7 +64,7 @@ class Reporter:
         if leads and self._inquiry.speaks:
             message = hang_message(hang, run.dir, run.rank, PAUSED_STATUS)
             call_within(_DISK_SECONDS, partial(warn_unbuffered, message))
-        call_within(_DISK_SECONDS, partial(run.event, "hang", **asdict(hang)))
+        self._event("hang", **asdict(hang))
         call_within(_DISK_SECONDS, run.flush)
         if self.is_leaving:
             meet, seconds = partial(self._inquiry.wait_for_others, alarm), self._write_seconds()
@@ -84,7 +84,7 @@ class Reporter:
         if (ongoing := hangs.read_ongoing(self._run.dir, since)) is not None:
             hang = ongoing.hang
             self._ledger.expect(hang, dataclasses.replace(standstill, seconds=hang.seconds))
-            self._run.event("hang", **asdict(hang))
+            self._event("hang", **asdict(hang))
             self._recover(hang.step, hang.seconds, leads=True)
 
     def log_earlier_hang(self) -> None:
@@ -94,6 +94,10 @@ class Reporter:
             self._run.event("hang", time=ongoing.reported_at, **asdict(ongoing.hang))
             ongoing.is_logged = True
             hangs.write_ongoing(self._run.dir, ongoing)
+
+    def _event(self, kind: str, **fields: object) -> None:
+        """A callback's `on_event` may raise an error, or wait for the training thread."""
+        call_within(_DISK_SECONDS, partial(self._run.event, kind, **fields))
 
     def _progress(self) -> tuple[int, ...]:
         run = self._run
@@ -112,7 +116,7 @@ class Reporter:
 
     def _recover(self, step: int, seconds: float, leads: bool) -> None:
         run = self._run
-        run.event("hang_recovered", step=step, seconds=seconds)
+        self._event("hang_recovered", step=step, seconds=seconds)
         if leads and self._inquiry.speaks:
             warn_unbuffered(f"the run has recovered, after {duration(seconds)} at step {step}")
         if leads:
