@@ -20,8 +20,8 @@ from stepmeter.records.types import Activity
 
 _SIGEV_THREAD = 2
 IS_SUPPORTED = sys.platform == "linux" and not hasattr(sys, "frozen")
-_signals_in_use: set[int] = set()
-"""A run can be started inside another, and each needs a real-time signal of its own."""
+_free_signals = list(range(signal.SIGRTMIN, signal.SIGRTMAX - 2)) if IS_SUPPORTED else []
+"""Runs can overlap, in threads or one inside another, and each needs a real-time signal of its own."""
 
 
 class GilWatch:
@@ -36,9 +36,8 @@ class GilWatch:
             stack.callback(os.close, dump)
             if (queue := _exit_queue() if options["action"] == "exit" else -1) >= 0:
                 stack.callback(os.close, queue)
-            number = max(set(range(signal.SIGRTMIN, signal.SIGRTMAX - 2)) - _signals_in_use)
-            _signals_in_use.add(number)
-            stack.callback(_signals_in_use.remove, number)
+            number = _free_signals.pop()
+            stack.callback(_free_signals.append, number)
             faulthandler.register(number, dump)
             stack.callback(faulthandler.unregister, number)
             heard, self._beats = os.pipe()
