@@ -187,6 +187,11 @@ def test_bad_input_is_refused_without_showing_the_url(options, words, caplog):
     assert SECRET not in str(raised.value) + caplog.text
 
 
+def test_a_webhook_puts_no_error_in_the_scripts_log(endpoint, caplog):
+    sm.Notify(endpoint.url)
+    assert caplog.messages == []
+
+
 def test_a_missing_apprise_is_named_with_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "apprise", None)
     with pytest.raises(ImportError, match=r"stepmeter\[notify\]"):

@@ -1,5 +1,6 @@
 """Where messages and heartbeats go. A URL is a secret, so no error here quotes one."""
 
+import logging
 import os
 import re
 import urllib.request
@@ -35,8 +36,15 @@ def service(given: str) -> Send:
         ) from None
     # Otherwise it sends from a pool of threads, which delays the exit and is dead after a fork.
     services = apprise.Apprise(asset=apprise.AppriseAsset(async_mode=False, service_timeout=0))
-    # A list, since apprise would split a string at its commas.
-    if not (services.add([url]) or (_is_web(url) and services.add([_as_json_webhook(url)]))):
+    # apprise logs an error, with most of the URL, for each one that it does not know.
+    log = logging.getLogger("apprise")
+    log.addFilter(_drop)
+    try:
+        # A list, since apprise would split a string at its commas.
+        is_known = services.add([url]) or (_is_web(url) and services.add([_as_json_webhook(url)]))
+    finally:
+        log.removeFilter(_drop)
+    if not is_known:
         raise ValueError(
             "url is not one that apprise knows (it is not shown, since it is a secret). Write it "
             "like https://hooks.slack.com/services/..., ntfy://topic or mailto://user:password@host"
@@ -71,6 +79,10 @@ def _expand(url: str) -> str:
     """`$NAME` and `${NAME}` stand for that variable. Inside a URL a `$` may be a password's."""
     variable = _VARIABLE.fullmatch(url.strip())
     return (os.environ.get(variable[1] or variable[2], "") if variable else url).strip()
+
+
+def _drop(record: logging.LogRecord) -> bool:
+    return False
 
 
 def _get(url: str) -> None:
