@@ -312,6 +312,22 @@ def test_ranks_wait_for_one_that_is_at_work(gate, children, tmp_path, monkeypatc
     assert list((tmp_path / "run").glob("*hang*")) == []
 
 
+@on_linux
+def test_a_script_that_kills_its_children_gets_no_sigpipe(tmp_path):
+    def kill_children(run):
+        (child,) = psutil.Process().children()
+        child.kill()
+        child.wait()
+        watchdog._watcher.beat()
+
+    def main():
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        return len(train("loop", tmp_path, watchdog, At(2, kill_children)).rows)
+
+    watchdog = sm.Watchdog()
+    assert Child(main).result() == 5
+
+
 def test_it_leaves_the_process_and_the_scripts_faulthandler_timer_as_they_were(tmp_path):
     def state():
         process = psutil.Process()

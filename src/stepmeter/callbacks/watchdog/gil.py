@@ -41,20 +41,22 @@ class GilWatch:
             faulthandler.register(number, dump)
             stack.callback(faulthandler.unregister, number)
             heard, self._beats = os.pipe()
+            # It stays open here too, or a beat after the process's death would raise SIGPIPE.
+            stack.callback(os.close, heard)
             stack.callback(os.close, self._beats)
             os.set_blocking(self._beats, False)
             options = {**options, "dump": dump, "dump_signal": number, "queue": queue}
             search_path = [str(Path(__file__).parents[3]), *map(str, sys.path)]
             arguments = [str(os.getpid()), ascii(options), ascii(search_path)]
-            with os.fdopen(heard, "rb") as stdin:
-                process = subprocess.Popen(
-                    [sys.executable, "-I", "-S", gil_process.__file__, *arguments],
-                    stdin=stdin,
-                    stdout=subprocess.DEVNULL,
-                    pass_fds=[each for each in (dump, queue) if each >= 0],
-                    # Ctrl-C is for the script.
-                    start_new_session=True,
-                )
+            process = subprocess.Popen(
+                # Not `-I`, since some installations need PYTHONHOME.
+                [sys.executable, "-P", "-S", gil_process.__file__, *arguments],
+                stdin=heard,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[each for each in (dump, queue) if each >= 0],
+                # Ctrl-C is for the script.
+                start_new_session=True,
+            )
             stack.callback(process.wait)
             stack.callback(process.kill)
             self.close = stack.pop_all().close
