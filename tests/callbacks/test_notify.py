@@ -192,6 +192,10 @@ def test_a_webhook_puts_no_error_in_the_scripts_log(endpoint, caplog):
     assert caplog.messages == []
 
 
+def test_the_heartbeats_interval_may_be_a_duration(endpoint):
+    assert sm.Notify(heartbeat=endpoint.url, heartbeat_seconds="5m").heartbeat_seconds == 300
+
+
 def test_a_missing_apprise_is_named_with_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "apprise", None)
     with pytest.raises(ImportError, match=r"stepmeter\[notify\]"):

@@ -16,7 +16,7 @@ from stepmeter.callbacks.notify.heartbeat import Heartbeat
 from stepmeter.callbacks.notify.one_sender import OneSender
 from stepmeter.callbacks.notify.outbox import LAST_WAIT_SECONDS, Level, Message, Outbox, Send
 from stepmeter.callbacks.summary import current_state
-from stepmeter.checks import check_number
+from stepmeter.checks import Seconds, check_seconds
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.run import Run
 from stepmeter.records.types import Ending
@@ -47,7 +47,7 @@ class Notify(Callback):
             them. The default is the environment variable `STEPMETER_NOTIFY_URL`.
         on: Some of `"end"`, `"failure"`, `"pause"`, `"hang"`, `"nan"` and `"spike"`.
         heartbeat: A URL to fetch while the run is alive, for a service that notices its silence.
-        heartbeat_seconds: The time between two heartbeats.
+        heartbeat_seconds: The time between two heartbeats, such as `60` or `"5m"`.
         name: What the messages call the run. The default is its directory.
 
     Example:
@@ -68,7 +68,7 @@ class Notify(Callback):
         url: str | Sequence[str] | None = None,
         on: Topic | Sequence[Topic] = TOPICS,
         heartbeat: str | None = None,
-        heartbeat_seconds: float = 60.0,
+        heartbeat_seconds: Seconds = 60.0,
         name: str | None = None,
     ) -> None:
         if url is None and (heartbeat is None or os.environ.get(URL_VARIABLE)):
@@ -80,7 +80,7 @@ class Notify(Callback):
         if not self.urls and heartbeat is None:
             raise ValueError("Notify needs a url or a heartbeat; got an empty list")
         self.heartbeat = heartbeat
-        self.heartbeat_seconds = check_number("heartbeat_seconds", heartbeat_seconds)
+        self.heartbeat_seconds = check_seconds("heartbeat_seconds", heartbeat_seconds)
         self.name = name
         self._open_endpoints()
 
