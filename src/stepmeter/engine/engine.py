@@ -6,6 +6,7 @@ save, and to the adapter to stop.
 
 import contextlib
 import dataclasses
+import os
 import sys
 import threading
 import time
@@ -95,6 +96,7 @@ class Engine:
         self._validated = self._validated_inside_step = False
         self._validation_began = 0.0
         self._trainers_save: tuple[int, bool] = (-1, False)
+        self._pid = os.getpid()
         self._ending_thread: dict[str, int] = {}
         for callback in callbacks:
             callback.run = self.run
@@ -302,7 +304,8 @@ class Engine:
     def finish(self, error: BaseException | None = None) -> None:
         """End the run. After `error` nothing is raised here, so that the user's own is."""
         status = self.status
-        if status.has_ended:
+        # A forked child's `sys.exit` unwinds through here, and the run is its parent's.
+        if status.has_ended or os.getpid() != self._pid:
             return
         failures: list[BaseException] = []
 

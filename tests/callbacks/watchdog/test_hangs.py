@@ -328,6 +328,24 @@ def test_a_script_that_kills_its_children_gets_no_sigpipe(tmp_path):
     assert Child(main).result() == 5
 
 
+def test_a_forked_child_that_exits_does_not_end_its_parents_run(tmp_path):
+    def fork(run):
+        if not (pid := os.fork()):
+            sys.exit()
+        os.waitpid(pid, 0)
+        assert read_summary(run.dir)["ended"]["cause"] == "unfinished"
+
+    def main():
+        parent = os.getpid()
+        try:
+            return len(train("loop", tmp_path, At(2, fork)).rows)
+        finally:
+            if os.getpid() != parent:
+                os._exit(0)
+
+    assert Child(main).result() == 5
+
+
 def test_it_leaves_the_process_and_the_scripts_faulthandler_timer_as_they_were(tmp_path):
     def state():
         process = psutil.Process()
