@@ -16,11 +16,11 @@ from time import monotonic
 from types import FrameType
 from typing import Any, NoReturn
 
-from stepmeter.callbacks.stacks import current_frames
 from stepmeter.checkpoint.progress import Progress
 from stepmeter.checkpoint.wakeup import Wakeup
 from stepmeter.checkpoint.workers import Workers
 from stepmeter.engine.console import warn_unbuffered
+from stepmeter.engine.frames import current_frames
 from stepmeter.engine.helper_thread import call_within
 from stepmeter.engine.patches import Patches
 from stepmeter.engine.reentry import is_writing_rows

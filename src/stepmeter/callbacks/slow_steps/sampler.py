@@ -6,7 +6,8 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-from stepmeter.callbacks.stacks import FRAMEWORKS, Line, Stack, current_frames, stack_of
+from stepmeter.callbacks.stacks import FRAMEWORKS, Line, Stack, stack_of
+from stepmeter.engine.frames import current_frames
 from stepmeter.engine.run import Run
 from stepmeter.hardware.cpu_time import CpuTime, own_sleeps
 from stepmeter.records.stalls import TIMED_PARTS

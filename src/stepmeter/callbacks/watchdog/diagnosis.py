@@ -3,10 +3,11 @@
 import os
 import threading
 
-from stepmeter.callbacks.stacks import Stack, all_stacks, frames_of, passes_through, thread_stack
+from stepmeter.callbacks.stacks import Stack, all_stacks, passes_through, thread_stack
 from stepmeter.callbacks.watchdog.collectives import collectives_text, last_collectives
 from stepmeter.callbacks.watchdog.processes import state_of, workers_text
 from stepmeter.callbacks.watchdog.stack_text import place, stacks_text
+from stepmeter.engine.frames import frames_of
 from stepmeter.engine.run import Run
 
 _WRITER = "stepmeter/checkpoint/writer.py"

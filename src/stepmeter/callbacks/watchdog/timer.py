@@ -6,7 +6,7 @@ import threading
 from dataclasses import dataclass, field
 from types import CodeType
 
-from stepmeter.callbacks.stacks import all_stacks, frames_of
+from stepmeter.callbacks.stacks import all_stacks
 from stepmeter.callbacks.watchdog.limits import (
     EPOCH_TURN,
     FIRST_STEP,
@@ -15,6 +15,7 @@ from stepmeter.callbacks.watchdog.limits import (
     Limits,
 )
 from stepmeter.callbacks.watchdog.slow_work import SlowWork
+from stepmeter.engine.frames import frames_of
 from stepmeter.engine.run import Run
 from stepmeter.records.types import Activity
 
