@@ -82,6 +82,8 @@ class Watcher:
 
     def stop(self) -> None:
         """The run's end is in the log."""
+        # A hang in a later callback's `on_train_end` came after `end_training`.
+        self._hung_time.book(at_end=True)
         self._reporter.end_is_recorded.set()
         if self._reporter.is_leaving:
             return
