@@ -118,6 +118,18 @@ def test_a_server_that_never_answers_holds_up_no_step(endpoint, tmp_path, monkey
     assert "could not deliver a message" in run.events("warning")[-1]["text"]
 
 
+def test_ctrl_c_during_the_last_message_still_ends_the_run(endpoint, tmp_path, monkeypatch):
+    def wait(self, seconds):
+        joined(self, seconds)
+        raise KeyboardInterrupt
+
+    joined = Outbox.wait
+    monkeypatch.setattr(Outbox, "wait", wait)
+    with pytest.raises(KeyboardInterrupt):
+        train("loop", tmp_path, sm.Notify(endpoint.url), watchdog := sm.Watchdog())
+    assert (len(events_in(tmp_path / "run", "end")), watchdog._watcher) == (1, None)
+
+
 def test_a_failing_server_does_not_keep_another_from_its_message(endpoint, tmp_path):
     with Endpoint(failures=math.inf) as broken:
         run = train("loop", tmp_path, sm.Notify([broken.url, endpoint.url]))

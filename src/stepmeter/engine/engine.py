@@ -342,8 +342,11 @@ class Engine:
         # A run whose last write or `restore_best` fails has not finished.
         if cause is None and failures and isinstance(failures[0], Exception):
             ending = self._ending(failures[0])
-        fields = {"cause": ending.cause, "detail": ending.detail}
-        attempt(lambda: self.run.event("end", **fields, wall_seconds=status.wall_seconds))
+        end = {"kind": "end", "time": time.time(), "step": status.step, "cause": ending.cause}
+        end |= {"detail": ending.detail, "wall_seconds": status.wall_seconds}
+        # Callbacks release what they hold on this event, so each hears it, even after a Ctrl-C.
+        for hook in self.hooks.event:
+            attempt(hook, end)
         if status.directory is not None:
             if cause is None and not status.directory.history.moves_steps:
                 status.directory.take_over()

@@ -21,7 +21,7 @@ from stepmeter.records.types import Activity
 _SIGEV_THREAD = 2
 IS_SUPPORTED = sys.platform == "linux" and not hasattr(sys, "frozen")
 _free_signals = list(range(signal.SIGRTMIN, signal.SIGRTMAX - 2)) if IS_SUPPORTED else []
-"""Runs can overlap, in threads or one inside another, and each needs a real-time signal of its own."""
+"""Runs can overlap, such as in threads, and each needs a real-time signal of its own."""
 
 
 class GilWatch:
