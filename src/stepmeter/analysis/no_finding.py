@@ -13,7 +13,7 @@ def no_finding(totals: Totals, usual: Times) -> Cost:
     on_gpu = totals.steps.gpu_rate is not None
     cause, evidence = _on_gpu(totals) if on_gpu else ("compute", _on_host(usual))
     beside = {name: totals.seconds[name] for name in ("validation", "checkpoint", "lost")}
-    beside["hangs"] = totals.seconds.get("hung", 0.0)
+    beside["hung"] = totals.seconds.get("hung", 0.0)
     opening = {"startup": totals.seconds["startup"], "warm-up": totals.pace.warmup.step / 1e3}
     known_seconds = sum((beside | opening).values()) + totals.pace.steady.step / 1e3
     known_seconds += totals.seconds.get("profiler", 0.0) + totals.pace.excluded.step / 1e3
