@@ -148,7 +148,7 @@ def test_a_signal_that_arrives_during_a_collection_still_raises():
         gc.collect()
         collections, alarm = Collections(), signal.SIGUSR1
         signal.signal(alarm, signal.default_int_handler)
-        garbage = Toy()
+        garbage = threading.Event()
         garbage.cycle = [garbage]
         # This marks the signal as pending, and runs no Python code that would handle it.
         pending = weakref.ref(garbage, partial(next, map(_thread.interrupt_main, [alarm])))
