@@ -7,6 +7,7 @@ too, and it fires as soon as a suspended job is continued.
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import os
 import signal
 import struct
@@ -67,11 +68,19 @@ class GilWatch:
             os.write(self._beats, line.encode())
 
 
+@functools.cache
+def _first_listener() -> int:
+    return os.getpid()
+
+
 def _exit_queue() -> int:
     """A message queue that ends this process with status 1, without the GIL; -1 if there is none.
 
     A signal could kill the process, but not give it an exit status.
     """
+    # A fork shares glibc's socket for these notices, so the parent could exit in the child's place.
+    if _first_listener() != os.getpid():
+        return -1
     libc, name = ctypes.CDLL("librt.so.1"), f"/stepmeter-{uuid.uuid4().hex}".encode()
     one_byte = (ctypes.c_long * 8)(0, 1, 1)
     queue: int = libc.mq_open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, one_byte)

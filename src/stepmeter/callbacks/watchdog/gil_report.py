@@ -99,7 +99,8 @@ class Silence:
             hangs.write_report(Path(rank.run_dir), rank.rank, text, "\n".join(details))
         if rank.speaks:
             with contextlib.suppress(OSError):
-                message = hang_message(hang, Path(rank.run_dir), rank.rank, exit_status=1)
+                status = 1 if rank.queue >= 0 else 128 + signal.SIGKILL
+                message = hang_message(hang, Path(rank.run_dir), rank.rank, status)
                 os.write(2, f"\nstepmeter: {message}\n".encode(errors="backslashreplace"))
         return hang
 
