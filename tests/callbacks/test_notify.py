@@ -8,12 +8,15 @@ import sys
 import threading
 
 import pytest
+import torch
 
 import stepmeter as sm
+from stepmeter.analysis.stored import read_summary
 from stepmeter.callbacks.notify import callback, one_sender, outbox
 from stepmeter.callbacks.notify.outbox import Message, Outbox
 from stepmeter.store import secrets
 from support.endpoint import SECRET, Endpoint
+from support.hangs import events_in
 from support.processes import on_ranks, wait_until
 from support.resuming import At, job
 from support.toy import Toy, same_weights, sentences
@@ -57,6 +60,28 @@ def test_a_failure_is_sent_with_its_place_but_not_its_text(adapter, endpoint, tm
     assert "private sample" not in message["message"]
 
 
+@pytest.mark.parametrize("fails", ["_restore_best", "on_checkpoint"])
+def test_a_run_whose_last_save_or_restore_fails_has_not_finished(
+    fails, endpoint, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(sm.Checkpoint, fails, lambda self, _: crash(self.run))
+    saving = sm.Checkpoint(monitor="val_loss", restore_best=True)
+    callbacks = sm.Notify(endpoint.url, name="gpt"), saving
+    with pytest.raises(ValueError, match="private sample"):
+        train("loop", tmp_path, *callbacks, val_data=sentences(4))
+    assert endpoint.titles == ["gpt failed after 5 steps"]
+    assert events_in(tmp_path / "run", "end")[0]["cause"] == "failed"
+    assert read_summary(tmp_path / "run")["ended"]["cause"] == "failed"
+
+
+def test_a_pause_is_sent_with_its_reason(adapter, endpoint, tmp_path):
+    pause = At(2, lambda run: run.request_pause("time is up"))
+    with pytest.raises(SystemExit, match="75"):
+        train(adapter, tmp_path, sm.Notify(endpoint.url, name="gpt"), sm.Checkpoint(), pause)
+    assert endpoint.titles == ["gpt paused after 2 steps"]
+    assert "time is up" in endpoint.messages[0]["message"]
+
+
 def test_a_nan_is_sent_while_the_run_goes_on(adapter, endpoint, tmp_path):
     notify = sm.Notify(endpoint.url, on="nan", name="gpt")
     arrived = At(4, lambda run: run.flush() or wait_until(lambda: endpoint.messages))
@@ -91,6 +116,18 @@ def test_a_server_that_never_answers_holds_up_no_step(endpoint, tmp_path, monkey
     run = train("loop", tmp_path, notify, asked, model=loss_at(1, math.nan))
     assert (len(run.rows), endpoint.messages) == (5, [])
     assert "could not deliver a message" in run.events("warning")[-1]["text"]
+
+
+def test_ctrl_c_during_the_last_message_still_ends_the_run(endpoint, tmp_path, monkeypatch):
+    def wait(self, seconds):
+        joined(self, seconds)
+        raise KeyboardInterrupt
+
+    joined = Outbox.wait
+    monkeypatch.setattr(Outbox, "wait", wait)
+    with pytest.raises(KeyboardInterrupt):
+        train("loop", tmp_path, sm.Notify(endpoint.url), watchdog := sm.Watchdog())
+    assert (len(events_in(tmp_path / "run", "end")), watchdog._watcher) == (1, None)
 
 
 def test_a_failing_server_does_not_keep_another_from_its_message(endpoint, tmp_path):
@@ -162,6 +199,15 @@ def test_bad_input_is_refused_without_showing_the_url(options, words, caplog):
     assert SECRET not in str(raised.value) + caplog.text
 
 
+def test_a_webhook_puts_no_error_in_the_scripts_log(endpoint, caplog):
+    sm.Notify(endpoint.url)
+    assert caplog.messages == []
+
+
+def test_the_heartbeats_interval_may_be_a_duration(endpoint):
+    assert sm.Notify(heartbeat=endpoint.url, heartbeat_seconds="5m").heartbeat_seconds == 300
+
+
 def test_a_missing_apprise_is_named_with_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "apprise", None)
     with pytest.raises(ImportError, match=r"stepmeter\[notify\]"):
@@ -191,6 +237,16 @@ def test_a_failure_of_other_ranks_is_sent_by_one_of_them(endpoint, tmp_path, mon
     on_ranks(on_rank, count=3)
     senders = [message["message"].rpartition(" · ")[2] for message in endpoint.messages]
     assert senders in (["rank 1 of 3", "rank 0 of 3"], ["rank 2 of 3", "rank 0 of 3"])
+
+
+def test_a_rank_does_not_wait_out_the_head_start_once_rank_0_has_sent(monkeypatch):
+    store, sent = torch.distributed.HashStore(), []
+    monkeypatch.setattr(one_sender, "connect_to_store", lambda: store)
+    monkeypatch.setattr(one_sender, "HEAD_START_SECONDS", 3600)
+    message = Message("failure", "failure", "failed", "")
+    for rank in (0, 1):
+        one_sender.OneSender(sent.append, rank, "launch")(message)
+    assert sent == [message]
 
 
 def test_repeats_wait_their_turn_and_are_counted():

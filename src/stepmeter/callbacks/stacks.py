@@ -1,11 +1,15 @@
 """A thread's stack as plain values, and which of its lines are the user's own."""
 
 import functools
+import os
 import sysconfig
+import threading
 import traceback
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
+
+from stepmeter.engine.frames import current_frames, frames_of
 
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 # These may be installed from a checkout, outside those folders.
@@ -19,6 +23,7 @@ class Line(NamedTuple):
     module: str
     file: str
     number: int
+    function: str = ""
 
     @property
     def package(self) -> str:
@@ -43,10 +48,27 @@ Stack = tuple[Line, ...]
 
 
 def stack_of(frame: FrameType) -> Stack:
-    return tuple(
-        Line(str(each.f_globals.get("__name__")), each.f_code.co_filename, number or 0)
-        for each, number in traceback.walk_stack(frame)
-    )
+    return tuple(_line_of(each) for each, _ in traceback.walk_stack(frame))
+
+
+def thread_stack(thread: int) -> Stack:
+    return tuple(map(_line_of, frames_of(thread)))
+
+
+def all_stacks() -> dict[int, Stack]:
+    own = threading.get_ident()
+    others = {thread: stack_of(frame) for thread, frame in current_frames().items()}
+    return others | {own: thread_stack(own)}
+
+
+def passes_through(stack: Stack, *paths: str) -> bool:
+    """Whether a line's file has one of `paths` in its name."""
+    return any(path in line.file.replace(os.sep, "/") for line in stack for path in paths)
+
+
+def _line_of(frame: FrameType) -> Line:
+    module, code = str(frame.f_globals.get("__name__")), frame.f_code
+    return Line(module, code.co_filename, frame.f_lineno or 0, code.co_name)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -20,6 +20,7 @@ from stepmeter.checkpoint.progress import Progress
 from stepmeter.checkpoint.wakeup import Wakeup
 from stepmeter.checkpoint.workers import Workers
 from stepmeter.engine.console import warn_unbuffered
+from stepmeter.engine.frames import current_frames
 from stepmeter.engine.helper_thread import call_within
 from stepmeter.engine.patches import Patches
 from stepmeter.engine.reentry import is_writing_rows
@@ -206,7 +207,7 @@ class Signals:
 
 
 def _training_frame() -> FrameType | None:
-    return sys._current_frames().get(threading.main_thread().ident or 0)
+    return current_frames().get(threading.main_thread().ident or 0)
 
 
 def _take_default_action(number: int) -> None:

@@ -6,6 +6,7 @@ save, and to the adapter to stop.
 
 import contextlib
 import dataclasses
+import os
 import sys
 import threading
 import time
@@ -95,6 +96,7 @@ class Engine:
         self._validated = self._validated_inside_step = False
         self._validation_began = 0.0
         self._trainers_save: tuple[int, bool] = (-1, False)
+        self._pid = os.getpid()
         self._ending_thread: dict[str, int] = {}
         for callback in callbacks:
             callback.run = self.run
@@ -302,7 +304,8 @@ class Engine:
     def finish(self, error: BaseException | None = None) -> None:
         """End the run. After `error` nothing is raised here, so that the user's own is."""
         status = self.status
-        if status.has_ended:
+        # A forked child's `sys.exit` unwinds through here, and the run is its parent's.
+        if status.has_ended or os.getpid() != self._pid:
             return
         failures: list[BaseException] = []
 
@@ -336,8 +339,14 @@ class Engine:
         attempt(self.recorder.flush, True)
         for hook in self.hooks.train_end:
             attempt(hook, ending)
-        fields = {"cause": ending.cause, "detail": ending.detail}
-        attempt(lambda: self.run.event("end", **fields, wall_seconds=status.wall_seconds))
+        # A run whose last write or `restore_best` fails has not finished.
+        if cause is None and failures and isinstance(failures[0], Exception):
+            ending = self._ending(failures[0])
+        end = {"kind": "end", "time": time.time(), "step": status.step, "cause": ending.cause}
+        end |= {"detail": ending.detail, "wall_seconds": status.wall_seconds}
+        # Callbacks release what they hold on this event, so each hears it, even after a Ctrl-C.
+        for hook in self.hooks.event:
+            attempt(hook, end)
         if status.directory is not None:
             if cause is None and not status.directory.history.moves_steps:
                 status.directory.take_over()

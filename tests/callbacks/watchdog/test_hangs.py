@@ -116,13 +116,18 @@ def test_a_run_that_recovers_says_so_and_books_the_time_once(adapter, gate, tmp_
 
 
 def test_a_validation_that_recovers_is_not_charged_the_hang(gate, tmp_path):
+    class Faulty(sm.Callback):
+        def on_event(self, event):
+            assert not event["kind"].startswith("hang")
+
     wait = stuck(gate, until=lambda: events_in(tmp_path / "run", "hang"))
     model = Toy(lambda model, loss: loss if model.training else wait() or loss)
-    run = train("loop", tmp_path, sm.Watchdog(LIMIT), model=model, val_data=sentences(4))
+    run = train("loop", tmp_path, sm.Watchdog(LIMIT), Faulty(), model=model, val_data=sentences(4))
     seconds, (validation,) = run.summary["seconds"], run.events("validation")
     assert run.summary["last_hang"]["part"] == "validation"
     assert 0 <= seconds["validation"] < validation["seconds"] <= sum(seconds.values())
     assert len(run.events("hang_recovered")) == 1
+    assert not (run.run_dir / ".stepmeter.hang.json").exists()
 
 
 def test_an_error_that_ends_a_hang_is_no_recovery(gate, tmp_path):
@@ -200,12 +205,14 @@ def test_a_hang_in_the_last_save_or_a_hook_ends_too(hook, gate, children, tmp_pa
     monkeypatch.setattr(leaving, "ENDING_SECONDS", 1.0 if hook == "on_train_end" else 60.0)
     callback = type("Stuck", (sm.Callback,), {hook: stuck(gate)})()
     callbacks = sm.Watchdog(LIMIT, "exit"), sm.Checkpoint(every_steps=100), callback
-    run = Job("lightning", tmp_path, callbacks)
-    children.append(Child(run.run))
-    assert children[0].wait() == 75
+    with Endpoint() as endpoint:
+        run = Job("lightning", tmp_path, (sm.Notify(endpoint.url, name="gpt"), *callbacks))
+        children.append(Child(run.run))
+        assert children[0].wait() == 75
+    assert [title.split()[1] for title in endpoint.titles] == ["hangs", "interrupted"]
     (hang,), (end,) = run.events("hang"), run.events("end")
     assert line_of(block) in hang["text"]
-    assert end["cause"] == "interrupted"
+    assert end["cause"] == read_summary(run.run_dir)["ended"]["cause"] == "interrupted"
     assert read_summary(run.run_dir)["hangs"] == 1
 
 
@@ -232,13 +239,26 @@ def test_a_held_gil_ends_with_status_1_and_the_next_launch_logs_it(gate, childre
     run_dir, saving = tmp_path / "run", sm.Checkpoint(2, asynchronous=False)
     watchdog = sm.Watchdog(1, "exit")
     children.append(Child(again, "loop", tmp_path, watchdog, saving, At(3, lambda _: hold_gil())))
-    assert children[0].wait() == 1
+    # An earlier test may have run with `action="exit"` in this process.
+    has_listened = gil._first_listener.cache_info().currsize
+    assert children[0].wait() == (-signal.SIGKILL if has_listened else 1)
     text = f"rank 0 holds the GIL; it is at {line_of(hold_gil)}"
     assert report_of(run_dir).startswith(text)
     again("loop", tmp_path, saving)
     resumed = again("loop", tmp_path, saving)
     assert [hang["text"] for hang in resumed.events("hang")] == [text]
     assert resumed.summary["seconds"]["hung"] >= 1
+
+
+@on_linux
+def test_a_forked_child_gets_no_exit_queue_that_could_end_its_parent():
+    def parent():
+        gil._exit_queue()
+        if not (pid := os.fork()):
+            os._exit(gil._exit_queue() >= 0)
+        return os.waitpid(pid, 0)[1]
+
+    assert Child(parent).result() == 0
 
 
 @on_linux
@@ -303,6 +323,40 @@ def test_ranks_wait_for_one_that_is_at_work(gate, children, tmp_path, monkeypatc
     children += start_ranks(main, tmp_path / "store")
     assert [child.wait() for child in children] == [0, 0]
     assert list((tmp_path / "run").glob("*hang*")) == []
+
+
+@on_linux
+def test_a_script_that_kills_its_children_gets_no_sigpipe(tmp_path):
+    def kill_children(run):
+        (child,) = psutil.Process().children()
+        child.kill()
+        child.wait()
+        watchdog._watcher.beat()
+
+    def main():
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        return len(train("loop", tmp_path, watchdog, At(2, kill_children)).rows)
+
+    watchdog = sm.Watchdog()
+    assert Child(main).result() == 5
+
+
+def test_a_forked_child_that_exits_does_not_end_its_parents_run(tmp_path):
+    def fork(run):
+        if not (pid := os.fork()):
+            sys.exit()
+        os.waitpid(pid, 0)
+        assert read_summary(run.dir)["ended"]["cause"] == "unfinished"
+
+    def main():
+        parent = os.getpid()
+        try:
+            return len(train("loop", tmp_path, At(2, fork)).rows)
+        finally:
+            if os.getpid() != parent:
+                os._exit(0)
+
+    assert Child(main).result() == 5
 
 
 def test_it_leaves_the_process_and_the_scripts_faulthandler_timer_as_they_were(tmp_path):

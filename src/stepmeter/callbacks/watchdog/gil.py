@@ -7,6 +7,7 @@ too, and it fires as soon as a suspended job is continued.
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import os
 import signal
 import struct
@@ -20,8 +21,8 @@ from stepmeter.records.types import Activity
 
 _SIGEV_THREAD = 2
 IS_SUPPORTED = sys.platform == "linux" and not hasattr(sys, "frozen")
-_signals_in_use: set[int] = set()
-"""A run can be started inside another, and each needs a real-time signal of its own."""
+_free_signals = list(range(signal.SIGRTMIN, signal.SIGRTMAX - 2)) if IS_SUPPORTED else []
+"""Runs can overlap, such as in threads, and each needs a real-time signal of its own."""
 
 
 class GilWatch:
@@ -36,26 +37,27 @@ class GilWatch:
             stack.callback(os.close, dump)
             if (queue := _exit_queue() if options["action"] == "exit" else -1) >= 0:
                 stack.callback(os.close, queue)
-            number = max(set(range(signal.SIGRTMIN, signal.SIGRTMAX - 2)) - _signals_in_use)
-            _signals_in_use.add(number)
-            stack.callback(_signals_in_use.remove, number)
+            number = _free_signals.pop()
+            stack.callback(_free_signals.append, number)
             faulthandler.register(number, dump)
             stack.callback(faulthandler.unregister, number)
             heard, self._beats = os.pipe()
+            # It stays open here too, or a beat after the process's death would raise SIGPIPE.
+            stack.callback(os.close, heard)
             stack.callback(os.close, self._beats)
             os.set_blocking(self._beats, False)
             options = {**options, "dump": dump, "dump_signal": number, "queue": queue}
             search_path = [str(Path(__file__).parents[3]), *map(str, sys.path)]
             arguments = [str(os.getpid()), ascii(options), ascii(search_path)]
-            with os.fdopen(heard, "rb") as stdin:
-                process = subprocess.Popen(
-                    [sys.executable, "-I", "-S", gil_process.__file__, *arguments],
-                    stdin=stdin,
-                    stdout=subprocess.DEVNULL,
-                    pass_fds=[each for each in (dump, queue) if each >= 0],
-                    # Ctrl-C is for the script.
-                    start_new_session=True,
-                )
+            process = subprocess.Popen(
+                # Not `-I`, since some installations need PYTHONHOME.
+                [sys.executable, "-P", "-S", gil_process.__file__, *arguments],
+                stdin=heard,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[each for each in (dump, queue) if each >= 0],
+                # Ctrl-C is for the script.
+                start_new_session=True,
+            )
             stack.callback(process.wait)
             stack.callback(process.kill)
             self.close = stack.pop_all().close
@@ -66,11 +68,19 @@ class GilWatch:
             os.write(self._beats, line.encode())
 
 
+@functools.cache
+def _first_listener() -> int:
+    return os.getpid()
+
+
 def _exit_queue() -> int:
     """A message queue that ends this process with status 1, without the GIL; -1 if there is none.
 
     A signal could kill the process, but not give it an exit status.
     """
+    # A fork shares glibc's socket for these notices, so the parent could exit in the child's place.
+    if _first_listener() != os.getpid():
+        return -1
     libc, name = ctypes.CDLL("librt.so.1"), f"/stepmeter-{uuid.uuid4().hex}".encode()
     one_byte = (ctypes.c_long * 8)(0, 1, 1)
     queue: int = libc.mq_open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, one_byte)

@@ -6,6 +6,7 @@ import threading
 from dataclasses import dataclass, field
 from types import CodeType
 
+from stepmeter.callbacks.stacks import all_stacks
 from stepmeter.callbacks.watchdog.limits import (
     EPOCH_TURN,
     FIRST_STEP,
@@ -14,7 +15,7 @@ from stepmeter.callbacks.watchdog.limits import (
     Limits,
 )
 from stepmeter.callbacks.watchdog.slow_work import SlowWork
-from stepmeter.callbacks.watchdog.stacks import all_stacks, live_frames
+from stepmeter.engine.frames import frames_of
 from stepmeter.engine.run import Run
 from stepmeter.records.types import Activity
 
@@ -63,6 +64,11 @@ class Timer:
     def is_overdue(self) -> bool:
         return self.standstill.seconds >= self.limit
 
+    @property
+    def is_idle(self) -> bool:
+        """A `Loop` is open between a notebook's cells, and after a `break`."""
+        return self._run.activity.part == "idle" or self._running_cell() is not self._cell
+
     def limit_of(self, kind: str) -> float:
         run = self._run
         limit = self.limits.of(kind, self._step_seconds)
@@ -104,7 +110,7 @@ class Timer:
             return
         standstill.kind = self.kind_of(activity.part)
         standstill.all_seconds += seconds
-        standstill.is_explained = self._is_idle(activity) or standstill.slow_work.explains(
+        standstill.is_explained = self.is_idle or standstill.slow_work.explains(
             all_stacks(), standstill.all_seconds
         )
         standstill.seconds = 0.0 if standstill.is_explained else standstill.seconds + seconds
@@ -124,13 +130,9 @@ class Timer:
         if kind == "generation":
             self.limits.known.add(kind)
 
-    def _is_idle(self, activity: Activity) -> bool:
-        """A `Loop` is open between a notebook's cells, and after a `break`."""
-        return activity.part == "idle" or self._running_cell() is not self._cell
-
     def _running_cell(self) -> CodeType | None:
         if not hasattr(sys, "ps1"):
             return None
         names = vars(sys.modules["__main__"])
-        frames = reversed(live_frames(self.training_thread))
-        return next((frame.f_code for frame in frames if frame.f_globals is names), None)
+        codes = [each.f_code for each in frames_of(self.training_thread) if each.f_globals is names]
+        return codes[-1] if codes else None
