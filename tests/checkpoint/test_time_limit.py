@@ -135,6 +135,29 @@ def test_a_slow_first_step_is_not_expected_again(tmp_path, clock):
     assert len(slurm_job("loop", tmp_path, 2000, *callbacks, **settings)[0].truth) == 7
 
 
+@pytest.mark.parametrize("part", ["forward", "validation"])
+def test_a_hang_is_not_expected_again_in_this_launch_or_the_next(part, tmp_path, clock):
+    def tamper(model, loss):
+        if not hangs and len(model.truth) >= 2 and model.training == (part == "forward"):
+            hangs.append(saving.run.event("hang", part=part, text="stuck"))
+            clock.advance(900)
+        clock.advance(100 * model.training)
+        return loss
+
+    hangs = []
+    for steps in (10, 19):
+        settings = {"data": sentences(200), "val_data": sentences(4), "val_every_steps": 3}
+        saving = blocking()
+        run, _, _ = slurm_job("loop", tmp_path, 2000, saving, model=Toy(tamper), **settings)
+        assert len(run.truth) == steps
+
+
+def test_a_scripts_own_event_may_have_the_name_of_ours(tmp_path, clock):
+    own = At(1, lambda run: [run.event(kind) for kind in ("checkpoint", "validation")])
+    for _ in range(2):
+        assert slurm_job("loop", tmp_path, 30, blocking(), own)[1]
+
+
 def test_each_job_takes_a_step_however_little_time_it_has(adapter, tmp_path, clock):
     for step in (1, 2):
         run, has_paused, _ = slurm_job(adapter, tmp_path, 30, sm.Checkpoint(100))

@@ -71,7 +71,7 @@ class TimeLimit(Callback):
             run.warn(f"TimeLimit has no deadline, since it has no seconds and {END_TIME} is unset")
         if deadline == math.inf:
             return
-        earlier = events_of_kinds(run.dir, ("checkpoint", "end"))
+        earlier = events_of_kinds(run.dir, ("checkpoint", "validation", "hang", "end"))
         _refuse_starting_over(run, earlier)
         left = max(deadline - time.time(), 0)
         run.message(f"will pause before the time limit, which is in {duration(left)}")
@@ -93,21 +93,26 @@ class _Countdown(Callback):
         self._steps = 0
         self._total_seconds = 0.0
         self._mean_seconds = self._longest_seconds = (totals.step_ms.quantile(0.5) or 0.0) / 1e3
-        self._validation_seconds = totals.validations.longest_seconds
-        self._validating_seconds = 0.0
-        """Since the last step, as several validations can follow each other."""
+        self._validation_seconds = 0.0
+        self._validated = (0, 0.0)
+        """A step and its validations' seconds so far, as several can follow each other."""
         self._saves: deque[float] = deque(maxlen=_RECENT_SAVES)
         self._save_seconds = 0.0
         self._step_ended: float | None = None
+        self._hung: set[str] = set()
+        """The work that is hanging, whose time is not to be expected again."""
         for event in earlier:
+            if event["kind"] == "validation" and "source" in event:
+                self._add_validation(event["step"], event["seconds"])
             self.on_event(event)
+        self._hung.clear()
 
     def on_step_close(self, run: Run) -> None:
         now = time.time()
         began, ended = self._step_ended, now - run.totals.paused_seconds
-        self._step_ended, self._validating_seconds = ended, 0.0
+        self._step_ended, has_hung = ended, self._has_hung("step")
         # The first step holds warm-up and compilation, which do not come again.
-        if began is not None:
+        if began is not None and not has_hung:
             self._steps += 1
             self._total_seconds += ended - began
             self._mean_seconds = self._total_seconds / self._steps
@@ -115,15 +120,30 @@ class _Countdown(Callback):
         self._check(now)
 
     def on_validation(self, evaluation: Evaluation) -> None:
-        self._validating_seconds += evaluation.seconds
-        self._validation_seconds = max(self._validation_seconds, self._validating_seconds)
+        self._add_validation(evaluation.step, evaluation.seconds)
         self._check(time.time())
 
     def on_event(self, event: Mapping[str, Any]) -> None:
-        if event["kind"] == "checkpoint":
+        # A script's own events may have these names too.
+        kind, part = event["kind"], event.get("part")
+        if kind == "hang":
+            self._hung.add(part if part in ("validation", "checkpoint") else "step")
+        elif kind == "checkpoint" and "write_seconds" in event and not self._has_hung(kind):
             in_background = event["write_seconds"] if event["asynchronous"] else 0.0
             self._saves.append(event["seconds"] + in_background)
             self._save_seconds = max(self._saves)
+
+    def _add_validation(self, step: int, seconds: float) -> None:
+        if not self._has_hung("validation"):
+            seconds += self._validated[1] if step == self._validated[0] else 0.0
+            self._validated = step, seconds
+            self._validation_seconds = max(self._validation_seconds, seconds)
+
+    def _has_hung(self, work: str) -> bool:
+        """Call it once, as the work ends."""
+        has_hung = work in self._hung
+        self._hung.discard(work)
+        return has_hung
 
     def _check(self, now: float) -> None:
         run = self.run
