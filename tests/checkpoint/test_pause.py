@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 from lightning.fabric.strategies.launchers.subprocess_script import _ChildProcessObserver
+from torch.multiprocessing import ProcessRaisedException
 
 import stepmeter as sm
 from support.processes import Child, on_ranks
@@ -171,6 +172,14 @@ def test_the_process_that_spawned_the_ranks_exits_with_their_status(tmp_path, mo
     settings = {"data": sentences(48), "trainer_options": {"strategy": "ddp_fork", "devices": 2}}
     run = job("lightning", tmp_path, sm.Checkpoint(), At(2, pause), **settings)
     assert (Child(run.run).wait(), causes(run)) == (75, ["paused"])
+
+
+def test_an_error_in_spawned_ranks_is_recorded_as_the_end(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    settings = {"data": sentences(48), "trainer_options": {"strategy": "ddp_fork", "devices": 2}}
+    run = job("lightning", tmp_path, At(2, lambda run: run.rank or 1 / 0), **settings)
+    assert Child(lambda: pytest.raises(ProcessRaisedException, run.run) and None).wait() == 0
+    assert (causes(run), run.column("step")) == (["failed"], [1])
 
 
 def test_lightning_does_not_kill_the_script_for_a_rank_that_has_paused(tmp_path):

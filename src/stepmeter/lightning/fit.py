@@ -62,6 +62,9 @@ class Fit:
                 trainer, saving.signals, monitor.verbosity, self._patches
             )
             Loop.run.wrap(trainer, self._patches, self._run)
+        # Only the launchers that spawn or fork have this method.
+        if hasattr(trainer.strategy.launcher, "get_extra_results"):
+            Loop.run.wrap(trainer, self._patches, self._run_in_spawned_rank)
 
     @property
     def has_started(self) -> bool:
@@ -167,12 +170,7 @@ class Fit:
     def _run(self, original: Callable[[], None]) -> None:
         trainer, module = self.trainer, self.trainer.lightning_module
         monitor: Any = self._monitor
-        try:
-            original()
-        except SystemExit as leaving:
-            # Lightning does not call it in the ranks that it spawns.
-            monitor.on_exception(trainer, module, leaving)
-            raise
+        original()
         if self.has_started or not (trainer.ckpt_path and trainer.global_step):
             return
         # Lightning calls no hook for a finished run, whose end a kill may have cut short.
@@ -186,6 +184,15 @@ class Fit:
                 is_swa and not callback.pl_module_contains_batch_norm(module)
             ):
                 callback.on_train_end(trainer, module)
+
+    def _run_in_spawned_rank(self, original: Callable[[], None]) -> None:
+        """Lightning calls `on_exception` only in the process that has spawned the ranks."""
+        monitor: Any = self._monitor
+        try:
+            original()
+        except BaseException as error:
+            monitor.on_exception(self.trainer, self.trainer.lightning_module, error)
+            raise
 
     def _run_trial(self, original: Callable[[], None]) -> None:
         """The Tuner runs the loop from inside itself, and then undoes those steps."""
