@@ -1,15 +1,18 @@
-"""A loader fails, and the steps before it are saved if a resume from there is exact."""
+"""An error comes between two steps, and those before it are saved if the state is whole."""
 
 import math
 import random
 
+import lightning
 import numpy as np
 import pytest
 import torch
+import transformers
 from checkpoint.test_data_order import use_loader
 from torch.utils.data import Dataset, default_collate
 
 import stepmeter as sm
+from stepmeter.checkpoint import last_boundary
 from support.processes import start_ranks
 from support.resuming import again, job, record_of, steps_in, warnings_of
 from support.simulated_device import SimulatedQueue
@@ -67,6 +70,7 @@ CASES = {
 @pytest.mark.parametrize("case", [*CASES, pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_resume_gives_the_result_of_an_unbroken_run(adapter, case, tmp_path, monkeypatch):
     read, settings = CASES.get(case, (18, lambda at: {"data": Flaky(at), "device": "cuda"}))
+    monkeypatch.setattr(last_boundary, "_LEAST_STEP_SECONDS", 0)
     if case == "nothing draws":
         # The two newest steps are then still on the device when the loader fails.
         SimulatedQueue(eagerness=0).install(monkeypatch)
@@ -84,12 +88,60 @@ def test_nothing_is_saved_during_gradient_accumulation(kind, tmp_path):
     assert (len(run.rows), steps_in(run.run_dir)) == (2, [])
 
 
-def test_nothing_is_saved_once_the_next_epochs_hooks_have_run(adapter, tmp_path):
-    run = failed(job(adapter, tmp_path, sm.Checkpoint(100), data=Flaky(26)))
-    assert (len(run.rows), steps_in(run.run_dir)) == (6, [])
+def test_an_epoch_whose_first_fetch_fails_is_begun_again(adapter, tmp_path):
+    whole = job(adapter, tmp_path / "whole", data=Flaky()).run()
+    first = failed(job(adapter, tmp_path, sm.Checkpoint(100), data=Flaky(26)))
+    assert steps_in(first.run_dir) == [6]
+    last = again(adapter, tmp_path, sm.Checkpoint(100), data=Flaky())
+    assert same_weights(last.model, whole.model)
+    assert record_of(last.run_dir) == record_of(whole.run_dir)
+    assert "hooks now run a second time" in warnings_of(last)[0]
 
 
-def test_nothing_is_saved_if_the_failed_fetch_was_the_first_to_draw(tmp_path):
+def test_a_checkpoint_of_that_step_is_kept_since_it_resumes_exactly(tmp_path):
+    failed(job("loop", tmp_path, sm.Checkpoint(), data=Flaky(26)))
+    assert warnings_of(again("loop", tmp_path, sm.Checkpoint(), data=Flaky())) == []
+
+
+def failing_hook(kind, step):
+    def hook(self, *args, **kwargs):
+        if kind == "loop" and args[0].step == step:
+            raise ERROR
+        if kind != "loop" and args[kind == "transformers"].global_step == step:
+            raise ERROR
+
+    base, name = {
+        "lightning": (lightning.Callback, "on_train_batch_end"),
+        "transformers": (transformers.TrainerCallback, "on_step_end"),
+        "loop": (sm.Callback, "on_step_end"),
+    }[kind]
+    return type("Failing", (base,), {name: hook})()
+
+
+@pytest.mark.parametrize(("source", "step"), [("hook", 2), ("hook", 3), ("val", 2), ("val", 3)])
+def test_the_resume_goes_on_after_what_was_cut_short_and_says_so(adapter, source, step, tmp_path):
+    def launch(folder, fails):
+        # Nothing that is left out draws random numbers for training here.
+        settings = {"model": Toy(dropout=0.1 * (source == "hook")), "shuffle": False}
+        hooks = [failing_hook(adapter, step)] * (fails and source == "hook")
+        if source == "val":
+            settings["val_data"] = Flaky(2 if fails else None, draws=False)
+            settings["val_every_steps"] = None if step == 3 else step
+        if adapter != "loop":
+            settings["trainer_callbacks"], hooks = hooks, []
+        resume = sm.latest_checkpoint(folder / "run")
+        return job(adapter, folder, sm.Checkpoint(100), *hooks, resume=resume, **settings)
+
+    whole = launch(tmp_path / "whole", False).run()
+    assert steps_in(failed(launch(tmp_path, True)).run_dir) == [step]
+    last = launch(tmp_path, False).run()
+    assert same_weights(last.model, whole.model)
+    assert record_of(last.run_dir)[0] == record_of(whole.run_dir)[0]
+    (warning,) = warnings_of(last)
+    assert "may differ" in warning and "cut short" in warning
+
+
+def test_the_resume_says_so_if_the_failed_fetch_was_the_first_to_draw(tmp_path):
     def collate(samples):
         if len(run.truth) == 4:
             random.random()
@@ -98,7 +150,9 @@ def test_nothing_is_saved_if_the_failed_fetch_was_the_first_to_draw(tmp_path):
 
     settings = {"model": Toy(), "data": sentences(24), "collate": collate}
     run = job("loop", tmp_path, sm.Checkpoint(100), **settings)
-    assert steps_in(failed(run).run_dir) == []
+    assert steps_in(failed(run).run_dir) == [4]
+    last = again("loop", tmp_path, sm.Checkpoint(100), model=Toy(), data=sentences(24))
+    assert "may have drawn random numbers" in warnings_of(last)[0]
 
 
 def test_nothing_is_saved_of_a_loader_whose_state_has_moved_on(tmp_path, monkeypatch):
@@ -107,9 +161,13 @@ def test_nothing_is_saved_of_a_loader_whose_state_has_moved_on(tmp_path, monkeyp
     assert steps_in(failed(job("loop", tmp_path, sm.Checkpoint(100), data=Flaky(18))).run_dir) == []
 
 
-def test_nothing_is_saved_after_an_error_in_a_validation(adapter, tmp_path):
-    settings = {"val_data": Flaky(2), "val_every_steps": 2}
-    assert steps_in(failed(job(adapter, tmp_path, sm.Checkpoint(100), **settings)).run_dir) == []
+def test_nothing_is_saved_if_a_failed_validation_has_left_other_weights(tmp_path):
+    def validate(model):
+        next(model.parameters()).add_(1)
+        raise ERROR
+
+    run = job("loop", tmp_path, sm.Checkpoint(100), sm.Validation(validate))
+    assert steps_in(failed(run).run_dir) == []
 
 
 def test_nothing_is_saved_after_a_nan(tmp_path):

@@ -204,6 +204,9 @@ class Checkpoint(Callback):
         if boundary.inside_step:
             self._save_scored_weights(manager, began, not self.asynchronous, inside_step=True)
             return
+        if decision.after_error and self._has_saved_step(manager):
+            # That checkpoint resumes exactly, and this one might not.
+            return
         caught = self._exit_signal = next(
             filter(None, run.ranks.gather(self._signals.received)), None
         )
@@ -232,7 +235,7 @@ class Checkpoint(Callback):
         self._score = None
         self._has_requested, self._saved_at = False, time.monotonic()
         if decision.after_error and self._has_saved_step(manager):
-            run.message(f"the loader failed, and step {run.step} is saved for a resume")
+            run.message(f"saved step {run.step} after the error, for a resume")
         elif exits and not (boundary.final or decision.after_error):
             self._exit(manager, caught, decision.pause_reason)
 

@@ -1,22 +1,34 @@
-"""Lets a run be saved after its loader has failed, as it was before it asked for the batch.
+"""Lets a run be saved after an error between two steps.
 
-Between a boundary and the next fetch nothing else changes, so only the fetch has to be undone:
-the place in the data, and the random numbers that it drew.
+Between a boundary and the next fetch nothing else changes, so a loader's error is undone exactly:
+the place in the data, and the random numbers that it drew. Any other error may have cut hooks
+short, which the checkpoint notes for the resume to say.
 """
 
+import threading
+from time import perf_counter
 from typing import Any
 
 from torch import Tensor
 
-from stepmeter.checkpoint.data_order import DataOrder
+from stepmeter.checkpoint.finding import CheckpointError
 from stepmeter.checkpoint.loaders import CPU, DataState
 from stepmeter.checkpoint.place import Mark, Place
+from stepmeter.checkpoint.trainer_state import TrainerState
+from stepmeter.checkpoint.weights import Digest, digest, local_weights, trained_names
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.rng import set_rng_state, torch_rng_state
 from stepmeter.engine.run import Run
+from stepmeter.engine.status import Status
+from stepmeter.records.totals import Mean
 from stepmeter.records.types import Boundary
 
 _STEPS_BETWEEN_LOOKS = 100
+_LEAST_STEP_SECONDS = 0.02
+"""In a shorter step, a copy of the slow generators would cost more than half a percent."""
+_CUT_SHORT = "it was saved after an error, and leaves out any validation or hook that was cut short"
+_EPOCH_BEGUN = "it was saved after an error at an epoch's start, whose hooks now run a second time"
+_DRAWN = "it was saved after its loader failed, which may have drawn random numbers"
 
 
 class LastBoundary(Callback):
@@ -26,58 +38,101 @@ class LastBoundary(Callback):
     far longer to copy, so that is done in each step only once they have been seen to move.
     """
 
-    def __init__(self, run: Run, order: DataOrder) -> None:
-        self._order = order
-        self._device = run.plan.device if run.plan.device.type == "cuda" else CPU
+    def __init__(self, status: Status, state: TrainerState) -> None:
+        self._status, self._state, self._order = status, state, state.order
+        self._device = status.plan.device if status.plan.device.type == "cuda" else CPU
+        self._training_thread = threading.get_ident()
         self._marks: list[tuple[Place, Mark]] = []
         self._torch_state: dict[str, Any] = {}
         self._states: list[DataState] = []
-        self._stretch: tuple[int, int] | None = None
+        self._stretch: tuple[int, bool, int] = (0, False, 0)
         self._first_step = self._copied_step = 0
         self._has_moved = False
+        self._passed_at = 0.0
+        self._before_validation: Digest | None = None
 
     def checkpoint_due(self, boundary: Boundary) -> bool:
-        run, places = self.run, self._order.places
-        # A loader's `state_dict` can be slow, so there is none from before the failure.
-        if run.step_open or not run.epoch_open or any(each.parts.stateful for each in places):
+        status, places = self._status, self._order.places
+        self._before_validation = None
+        if status.step_open:
             return False
         self._marks = [(place, place.mark()) for place in places]
+        # A loader's `state_dict` can be slow, so there is none from before the failure.
+        if any(each.parts.stateful for each in places):
+            return False
         self._torch_state = torch_rng_state(self._device)
         # What an epoch's start or a validation draws says nothing of the steps.
-        if (stretch := (run.epoch, run.totals.validations.count)) != self._stretch:
-            self._stretch, self._first_step, self._has_moved = stretch, run.step, False
+        stretch = status.epoch, status.epoch_open, status.totals.validations.count
+        if stretch != self._stretch:
+            self._stretch, self._first_step, self._has_moved = stretch, status.step, False
             self._copy_generators()
         elif self._has_moved:
+            earlier, self._passed_at = self._passed_at, perf_counter()
+            if self._passed_at - earlier >= _LEAST_STEP_SECONDS:
+                self._copy_generators()
+        elif (status.step - self._first_step) % _STEPS_BETWEEN_LOOKS == 1:
+            states = self._states
             self._copy_generators()
-        elif (run.step - self._first_step) % _STEPS_BETWEEN_LOOKS == 1:
-            earlier = self._states
-            self._copy_generators()
-            self._has_moved = _differ(earlier, self._states)
+            self._has_moved = _differ(states, self._states)
         return False
 
     def on_step_close(self, run: Run) -> None:
         self._marks = []
 
-    def on_epoch_begin(self, run: Run) -> None:
-        self._marks = []
+    def on_validation_begin(self, run: Run) -> None:
+        self._before_validation = self._digest()
 
     def rewind(self, error: BaseException) -> bool:
-        """Returns whether `error` came from the fetch after this boundary, which is now undone."""
-        run, marks = self.run, self._marks
-        if run.step_open or not any(place.error is error for place, _ in marks):
+        """Returns whether the state is whole, and if so leaves it as a boundary has it."""
+        status = self._status
+        if isinstance(error, CheckpointError) or not self._is_whole():
             return False
-        now = [place.parts.state() for place, _ in marks]
-        if self._copied_step != run.step and _differ(self._states, now):
-            return False
-        for (place, mark), state in zip(marks, self._states, strict=True):
-            place.return_to(mark)
-            place.parts.load(state)
-        set_rng_state(self._torch_state, self._device)
+        if self._marks and status.epoch_open and not status.step_open:
+            return self._undo_fetch(error)
+        if status.epoch_open and self._state.has_run_out():
+            status.epoch_open, status.completed_epochs = False, status.epoch
+            status.totals.epoch_loss = Mean()
+        self._order.doubt = _CUT_SHORT
         return True
+
+    def _is_whole(self) -> bool:
+        status = self._status
+        return (
+            threading.get_ident() == self._training_thread
+            and status.step + status.step_open > status.first_step
+            and self._state.is_between_steps(self.run)
+            # A moving average may be standing in for the weights.
+            and (self._before_validation is None or self._before_validation == self._digest())
+        )
+
+    def _undo_fetch(self, error: BaseException) -> bool:
+        status, places = self._status, [place for place, _ in self._marks]
+        if any(place.parts.stateful for place in places):
+            return False
+        now = [place.parts.state() for place in places]
+        is_known = self._copied_step == status.step or not _differ(self._states, now)
+        for (place, mark), state in zip(self._marks, self._states, strict=True):
+            place.return_to(mark)
+            if is_known:
+                place.parts.load(state)
+        set_rng_state(self._torch_state, self._device)
+        _, was_epoch_open, _ = self._stretch
+        if not was_epoch_open:
+            status.epoch, status.epoch_open = status.completed_epochs, False
+            self._order.doubt = _EPOCH_BEGUN
+        elif not any(place.error is error for place in places):
+            self._order.doubt = _CUT_SHORT
+        elif not is_known:
+            self._order.doubt = _DRAWN
+        return True
+
+    def _digest(self) -> Digest:
+        weights = local_weights(plan := self._status.plan)
+        return digest({name: weights[name] for name in trained_names(plan)})
 
     def _copy_generators(self) -> None:
         self._states = [place.parts.state() for place in self._order.places]
-        self._copied_step = self.run.step
+        self._copied_step = self._status.step
 
 
 def _differ(first: list[DataState], second: list[DataState]) -> bool:

@@ -67,7 +67,7 @@ def resume(engine: Engine, given: GivenSettings | None = None) -> None:
     if isinstance(trainer_state := run.trainer.state, TrainerState):
         run.add_callback(_RestoreAtFirstEpoch(trainer_state))
         if run.can_pause and run.plan.world_size == 1:
-            run.add_callback(last_boundary := LastBoundary(run, trainer_state.order), last=True)
+            run.add_callback(last_boundary := LastBoundary(status, trainer_state), last=True)
             engine.rewind = last_boundary.rewind
 
 

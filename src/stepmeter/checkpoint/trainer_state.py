@@ -93,6 +93,14 @@ class TrainerState(ABC):
     def load_weights(self, run: Run, path: Path) -> WeightCheck:
         """Load a checkpoint's weights into the model, and compare the two."""
 
+    def is_between_steps(self, run: Run) -> bool:
+        """After an error: whether the last batch's update and schedulers are done."""
+        return not run.step_open
+
+    def has_run_out(self) -> bool:
+        """After an error: whether that batch was its epoch's last."""
+        return self.order.has_run_out
+
     def point_to(self, run: Run, kept: Kept) -> None:  # noqa: B027
         """Called before a save, as if it will succeed, and again when that is known."""
 

@@ -89,7 +89,9 @@ class Engine:
         self.is_interrupted = False
         """Whether the trainer is saving at a moment when no step can be closed."""
         self.rewind: Callable[[BaseException], bool] = lambda error: False
-        """Goes back to the boundary before an error, and says whether that was possible."""
+        """Makes the state one that can be saved after an error, and says whether it could."""
+        self._is_in_save = False
+        """It stays set after a save's error, which a second save would only repeat."""
         self._pause: Paused | None = None
         self._has_begun_epoch = self._epoch_cut = False
         self._validated = self._validated_inside_step = False
@@ -319,6 +321,8 @@ class Engine:
             error = self._pause
         elif error is None:
             attempt(self.wrap_up)
+            if failures and isinstance(failures[0], Exception):
+                attempt(self._save_good_steps, failures[0])
         # Training may wake up while another thread ends a stuck run. Only the first goes on.
         if self._ending_thread.setdefault("id", threading.get_ident()) != threading.get_ident():
             return
@@ -398,13 +402,16 @@ class Engine:
         try:
             metrics = dict(evaluate())
         except Exception:
-            # Training may go on, so the callbacks must take their hooks off the model.
-            for hook in self.hooks.validation_batches_end:
-                hook(self.run)
-            self.leave_validation()
+            self._abandon_validation()
             raise
         batches, samples = metrics.pop("batches", None), metrics.pop("samples", None)
         return self.end_validation(metrics, "request", batches, samples, requested=True)
+
+    def _abandon_validation(self) -> None:
+        """After its error, the callbacks must still take their hooks off the model."""
+        for hook in self.hooks.validation_batches_end:
+            hook(self.run)
+        self.leave_validation()
 
     def _report_logged(self, boundary: Boundary | None) -> None:
         logged = self._logged.take(self._requests.metrics, boundary)
@@ -443,6 +450,7 @@ class Engine:
         if not any(answers) and (boundary.inside_step or not requests.agreed_save):
             return
         with self.recorder.paused("checkpoint"):
+            self._is_in_save = True
             decision = SaveDecision(boundary) if boundary.inside_step else self._agree_on(boundary)
             exits: list[SystemExit] = []
             for hook in hooks.checkpoint:
@@ -451,16 +459,21 @@ class Engine:
                 except SystemExit as leaving:
                     # A resume does not come back to this boundary, so the others save first.
                     exits.append(leaving)
+            self._is_in_save = False
             if exits:
                 self._pause = exits[0] if isinstance(exits[0], Paused) else None
                 raise exits[0]
 
     def _save_good_steps(self, error: Exception) -> None:
-        if self.rewind(error):
-            with self.recorder.paused("checkpoint"):
-                reasons = self._gather_stop_reasons()
-                for hook in self.hooks.checkpoint:
-                    hook(SaveDecision(Boundary(), True, reasons, after_error=True))
+        is_accumulating = self.status.step_open and not self.recorder.updated
+        if self._is_in_save or is_accumulating or not self.rewind(error):
+            return
+        if self.status.validating:
+            self._abandon_validation()
+        with self.recorder.paused("checkpoint"):
+            reasons = self._gather_stop_reasons()
+            for hook in self.hooks.checkpoint:
+                hook(SaveDecision(Boundary(), True, reasons, after_error=True))
 
     def _agree_on(self, boundary: Boundary) -> SaveDecision:
         """Requests that were on their way belong in this checkpoint."""

@@ -60,21 +60,29 @@ class Position:
     def add_to(self, checkpoint: dict[str, Any], run: Run) -> None:
         epoch, loop = run.epoch, checkpoint["loops"]["fit_loop"]
         checkpoint["epoch"] = epoch - 1
+        batches, sums = loop["epoch_loop.batch_progress"], self.sums.state_dict()
+        for counts in (batches["total"], batches["current"]):
+            # An error in `on_train_batch_end` comes between the two.
+            counts["completed"] = counts["processed"]
         if run.epoch_open:
             # Lightning counts an epoch as done when the run ends inside it.
             for counts in loop["epoch_progress"].values():
                 counts["processed"] = counts["completed"] = counts["started"] - 1
         else:
             # Under `max_steps` it would otherwise resume in the epoch that has ended.
-            batches = loop["epoch_loop.batch_progress"]
             batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
+            for counts in loop["epoch_progress"].values():
+                if counts["completed"] != counts["ready"]:
+                    # An error has cut an epoch's start or end short.
+                    counts.update(dict.fromkeys(counts, run.completed_epochs))
+                    sums = {"logged": {}, "metrics": {}}
         checkpoint[KEY] = {
             "ranks": self.order.gather(
                 run,
                 fetcher=_internals.fetcher_counts(Saving.fetcher.get(self._trainer)),
                 reloads=[reloads.state_dict() for reloads in self._reloads],
             ),
-            "sums": run.ranks.gather(self.sums.state_dict()),
+            "sums": run.ranks.gather(sums),
             "reload_epoch": Saving.reload_epoch.get(self._trainer),
             # Plateau schedulers and early stopping may read these before the next validation.
             "metrics": {

@@ -16,7 +16,7 @@ from stepmeter.checkpoint.workers import Workers
 from stepmeter.engine.patches import Patches
 from stepmeter.engine.run import Run
 from stepmeter.lightning import _internals
-from stepmeter.lightning._internals import Saving
+from stepmeter.lightning._internals import Loop, Saving
 from stepmeter.lightning.averaging import resume_averaging
 from stepmeter.lightning.position import Position
 from stepmeter.monitor import BaseMonitor
@@ -117,6 +117,13 @@ class LightningState(TrainerState):
         # A sharding strategy gives whole tensors on rank 0 alone.
         loaded = strategy.lightning_module_state_dict()
         return WeightCheck(True, first_difference(saved, loaded) if loaded else None)
+
+    def is_between_steps(self, run: Run) -> bool:
+        batches = self._trainer.fit_loop.epoch_loop.batch_progress.current
+        return bool(batches.processed == batches.ready)
+
+    def has_run_out(self) -> bool:
+        return Loop.ran_out.get(self._trainer)()
 
     def point_to(self, run: Run, kept: Kept) -> None:
         trainer, paths = self._trainer, self._paths

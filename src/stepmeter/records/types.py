@@ -145,7 +145,7 @@ class SaveDecision(Struct, frozen=True):
     pause_reason: str | None = None
     """Why the script exits after this checkpoint, to go on at its next launch."""
     after_error: bool = False
-    """The loader has failed, and the run is about to end with its error."""
+    """An exception came between two steps, and the run is about to end with it."""
 
 
 class ProfileRequest(Struct, frozen=True):

@@ -116,6 +116,9 @@ class TransformersState(TrainerState):
                 break
         return check
 
+    def is_between_steps(self, run: Run) -> bool:
+        return bool(self._trainer.state.global_step == run.step + run.step_open)
+
     def point_to(self, run: Run, kept: Kept) -> None:
         state = self._trainer.state
         state.best_model_checkpoint = kept.best and str(kept.best)
