@@ -75,7 +75,9 @@ class TimeLimit(Callback):
         _refuse_starting_over(run, earlier)
         left = max(deadline - time.time(), 0)
         run.message(f"will pause before the time limit, which is in {duration(left)}")
-        run.add_callback(_Countdown(run, deadline, self.margin_seconds, earlier))
+        # In a fresh start, they are another run's.
+        measured = earlier if run.step else []
+        run.add_callback(_Countdown(run, deadline, self.margin_seconds, measured))
 
 
 class _Countdown(Callback):
