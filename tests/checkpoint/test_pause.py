@@ -178,7 +178,12 @@ def test_an_error_in_spawned_ranks_is_recorded_as_the_end(tmp_path, monkeypatch)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     settings = {"data": sentences(48), "trainer_options": {"strategy": "ddp_fork", "devices": 2}}
     run = job("lightning", tmp_path, At(2, lambda run: run.rank or 1 / 0), **settings)
-    assert Child(lambda: pytest.raises(ProcessRaisedException, run.run) and None).wait() == 0
+
+    def main():
+        with pytest.raises(ProcessRaisedException, match="ZeroDivisionError"):
+            run.run()
+
+    Child(main).result()
     assert (causes(run), run.column("step")) == (["failed"], [1])
 
 

@@ -111,6 +111,7 @@ class Checkpoint(Callback):
         self._stop: list[Any] | None = None
         self._pause: list[Any] | None = None
         """The reason for the pause that made the checkpoint, and the torchrun that ran it."""
+        self._doubt: str | None = None
 
     @property
     def is_saving(self) -> bool:
@@ -134,6 +135,9 @@ class Checkpoint(Callback):
         resumed = run.plan.checkpoint and layout.ANY_CHECKPOINT.fullmatch(run.plan.checkpoint.name)
         if resumed and resumed[2]:
             say_inexact(run, "it holds the weights that were scored, not all of a step's state")
+        elif self._doubt and run.plan.checkpoint:
+            say_inexact(run, self._doubt)
+        self._doubt = None
         self._scored = ScoredWeights(run.plan, settings.writes)
         self._final = FinalWeights(run)
         self._score: float | None = None
@@ -212,7 +216,7 @@ class Checkpoint(Callback):
         )
         self._stop = self._stored_stop.to_store(decision.stop_reasons)
         exits = bool(caught or decision.pause_reason)
-        self._pause = None
+        self._pause, self._doubt = None, self._state.doubt
         if decision.pause_reason and not caught:
             self._pause = [decision.pause_reason, run.ranks.on_first(torchrun_id)]
         wait = boundary.final or exits or decision.after_error or not self.asynchronous
@@ -272,13 +276,14 @@ class Checkpoint(Callback):
             "place": self._saved_place,
             "stop": self._stop,
             "pause": self._pause,
+            "doubt": self._doubt,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = [Saved(*record) for record in state["saved"]]
         self._scored_by, self._saved_place = state["scored_by"], state["place"]
         self._stop, self._retention = state["stop"], Retention(*state["retention"])
-        self._pause = state.get("pause")
+        self._pause, self._doubt = state.get("pause"), state.get("doubt")
 
     def _has_saved_step(self, manager: CheckpointManager) -> bool:
         return any(record.step == self.run.step for record in resumable(manager.saved))

@@ -21,8 +21,6 @@ class DataOrder:
         self.places: list[Place] = []
         self.resumed: dict[str, Any] | None = None
         """This rank's saved state, until it has been put back."""
-        self.doubt: str | None = None
-        """Why a resume from a save after an error may not be exact."""
         self._length: int | None = None
         self._has_warned = False
 
@@ -58,7 +56,6 @@ class DataOrder:
             "length": self._length,
             "places": places if run.epoch_open else None,
             "workers_unchanged": [place["workers_unchanged"] for place in places],
-            "doubt": self.doubt,
         }
         return run.ranks.gather(state | adapters)
 
@@ -79,7 +76,7 @@ class DataOrder:
             change = f"an epoch had {state['length']} batches and now has {self._length}"
         elif state["fetched"] and (count := len(state["places"])) != len(self.places):
             change = f"it holds the place in {count} loader(s), and the run has {len(self.places)}"
-        self._warn(run, change or state.get("doubt") or self._obstacle(state))
+        self._warn(run, change or self._obstacle(state))
         return change is None
 
     def resume_between_epochs(self, run: Run) -> None:

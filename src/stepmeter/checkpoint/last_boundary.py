@@ -6,6 +6,7 @@ short, which the checkpoint notes for the resume to say.
 """
 
 import threading
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -19,8 +20,6 @@ from stepmeter.checkpoint.weights import Digest, digest, local_weights, trained_
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.rng import set_rng_state, torch_rng_state
 from stepmeter.engine.run import Run
-from stepmeter.engine.status import Status
-from stepmeter.records.totals import Mean
 from stepmeter.records.types import Boundary
 
 _STEPS_BETWEEN_LOOKS = 100
@@ -38,9 +37,10 @@ class LastBoundary(Callback):
     far longer to copy, so that is done in each step only once they have been seen to move.
     """
 
-    def __init__(self, status: Status, state: TrainerState) -> None:
-        self._status, self._state, self._order = status, state, state.order
-        self._device = status.plan.device if status.plan.device.type == "cuda" else CPU
+    def __init__(self, run: Run, state: TrainerState, leave_epoch: Callable[[int], None]) -> None:
+        """`leave_epoch` puts the run between two epochs, with so many of them complete."""
+        self._state, self._order, self._leave_epoch = state, state.order, leave_epoch
+        self._device = run.plan.device if run.plan.device.type == "cuda" else CPU
         self._training_thread = threading.get_ident()
         self._marks: list[tuple[Place, Mark]] = []
         self._torch_state: dict[str, Any] = {}
@@ -52,9 +52,9 @@ class LastBoundary(Callback):
         self._before_validation: Digest | None = None
 
     def checkpoint_due(self, boundary: Boundary) -> bool:
-        status, places = self._status, self._order.places
+        run, places = self.run, self._order.places
         self._before_validation = None
-        if status.step_open:
+        if run.step_open:
             return False
         self._marks = [(place, place.mark()) for place in places]
         # A loader's `state_dict` can be slow, so there is none from before the failure.
@@ -62,15 +62,15 @@ class LastBoundary(Callback):
             return False
         self._torch_state = torch_rng_state(self._device)
         # What an epoch's start or a validation draws says nothing of the steps.
-        stretch = status.epoch, status.epoch_open, status.totals.validations.count
+        stretch = run.epoch, run.epoch_open, run.totals.validations.count
         if stretch != self._stretch:
-            self._stretch, self._first_step, self._has_moved = stretch, status.step, False
+            self._stretch, self._first_step, self._has_moved = stretch, run.step, False
             self._copy_generators()
         elif self._has_moved:
             earlier, self._passed_at = self._passed_at, perf_counter()
             if self._passed_at - earlier >= _LEAST_STEP_SECONDS:
                 self._copy_generators()
-        elif (status.step - self._first_step) % _STEPS_BETWEEN_LOOKS == 1:
+        elif (run.step - self._first_step) % _STEPS_BETWEEN_LOOKS == 1:
             states = self._states
             self._copy_generators()
             self._has_moved = _differ(states, self._states)
@@ -84,33 +84,32 @@ class LastBoundary(Callback):
 
     def rewind(self, error: BaseException) -> bool:
         """Returns whether the state is whole, and if so leaves it as a boundary has it."""
-        status = self._status
+        run = self.run
         if isinstance(error, CheckpointError) or not self._is_whole():
             return False
-        if self._marks and status.epoch_open and not status.step_open:
+        if self._marks and run.epoch_open and not run.step_open:
             return self._undo_fetch(error)
-        if status.epoch_open and self._state.has_run_out():
-            status.epoch_open, status.completed_epochs = False, status.epoch
-            status.totals.epoch_loss = Mean()
-        self._order.doubt = _CUT_SHORT
+        if run.epoch_open and self._state.has_run_out():
+            self._leave_epoch(run.epoch)
+        self._state.doubt = _CUT_SHORT
         return True
 
     def _is_whole(self) -> bool:
-        status = self._status
+        run = self.run
         return (
             threading.get_ident() == self._training_thread
-            and status.step + status.step_open > status.first_step
-            and self._state.is_between_steps(self.run)
+            and run.step + run.step_open > run.first_step
+            and self._state.is_between_steps(run)
             # A moving average may be standing in for the weights.
             and (self._before_validation is None or self._before_validation == self._digest())
         )
 
     def _undo_fetch(self, error: BaseException) -> bool:
-        status, places = self._status, [place for place, _ in self._marks]
+        run, places = self.run, [place for place, _ in self._marks]
         if any(place.parts.stateful for place in places):
             return False
         now = [place.parts.state() for place in places]
-        is_known = self._copied_step == status.step or not _differ(self._states, now)
+        is_known = self._copied_step == run.step or not _differ(self._states, now)
         for (place, mark), state in zip(self._marks, self._states, strict=True):
             place.return_to(mark)
             if is_known:
@@ -118,21 +117,21 @@ class LastBoundary(Callback):
         set_rng_state(self._torch_state, self._device)
         _, was_epoch_open, _ = self._stretch
         if not was_epoch_open:
-            status.epoch, status.epoch_open = status.completed_epochs, False
-            self._order.doubt = _EPOCH_BEGUN
+            self._leave_epoch(run.completed_epochs)
+            self._state.doubt = _EPOCH_BEGUN
         elif not any(place.error is error for place in places):
-            self._order.doubt = _CUT_SHORT
+            self._state.doubt = _CUT_SHORT
         elif not is_known:
-            self._order.doubt = _DRAWN
+            self._state.doubt = _DRAWN
         return True
 
     def _digest(self) -> Digest:
-        weights = local_weights(plan := self._status.plan)
+        weights = local_weights(plan := self.run.plan)
         return digest({name: weights[name] for name in trained_names(plan)})
 
     def _copy_generators(self) -> None:
         self._states = [place.parts.state() for place in self._order.places]
-        self._copied_step = self._status.step
+        self._copied_step = self.run.step
 
 
 def _differ(first: list[DataState], second: list[DataState]) -> bool:

@@ -67,7 +67,8 @@ def resume(engine: Engine, given: GivenSettings | None = None) -> None:
     if isinstance(trainer_state := run.trainer.state, TrainerState):
         run.add_callback(_RestoreAtFirstEpoch(trainer_state))
         if run.can_pause and run.plan.world_size == 1:
-            run.add_callback(last_boundary := LastBoundary(status, trainer_state), last=True)
+            last_boundary = LastBoundary(run, trainer_state, engine.leave_epoch)
+            run.add_callback(last_boundary, last=True)
             engine.rewind = last_boundary.rewind
 
 

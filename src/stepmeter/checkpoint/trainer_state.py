@@ -66,6 +66,8 @@ class TrainerState(ABC):
 
     settings: SaveSettings
     order: DataOrder
+    doubt: str | None = None
+    """After an error: why a resume from this state may not be exact."""
 
     @abstractmethod
     def capture(self, run: Run) -> Mapping[str, Any]:

@@ -194,6 +194,12 @@ class Engine:
             self._pass_boundary(drained=True)
             self.close_epoch(data_ended)
 
+    def leave_epoch(self, completed_epochs: int) -> None:
+        """For a save after an error, so it runs no hook."""
+        status = self.status
+        status.epoch = status.completed_epochs = completed_epochs
+        status.epoch_open, status.totals.epoch_loss = False, Mean()
+
     def begin_validation(self) -> None:
         self.recorder.begin_pause("validation")
         self.status.validating, self.status.validation_batches = True, (0, None)
