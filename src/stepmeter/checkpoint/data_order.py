@@ -24,6 +24,11 @@ class DataOrder:
         self._length: int | None = None
         self._has_warned = False
 
+    @property
+    def has_run_out(self) -> bool:
+        """Whether the epoch has had as many batches as its loaders' length."""
+        return any(place.fetched == self._length for place in self.places)
+
     def follows(self, loaders: Sequence[Any]) -> bool:
         return [id(place.loader) for place in self.places] == list(map(id, loaders))
 
