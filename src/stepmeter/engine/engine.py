@@ -22,6 +22,7 @@ from stepmeter.engine.helper_thread import HelperThread
 from stepmeter.engine.hooks import Hooks
 from stepmeter.engine.learning_rates import LearningRates
 from stepmeter.engine.logged import LoggedMetrics
+from stepmeter.engine.pause import Paused
 from stepmeter.engine.plan import Plan
 from stepmeter.engine.ranks import Ranks
 from stepmeter.engine.read_back import ReadBack
@@ -84,6 +85,9 @@ class Engine:
         """What the ranks have agreed to stop for."""
         self.is_interrupted = False
         """Whether the trainer is saving at a moment when no step can be closed."""
+        self.rewind: Callable[[BaseException], bool] = lambda error: False
+        """Goes back to the boundary before an error, and says whether that was possible."""
+        self._pause: Paused | None = None
         self._has_begun_epoch = self._epoch_cut = False
         self._validated = self._validated_inside_step = False
         self._validation_began = 0.0
@@ -297,7 +301,12 @@ class Engine:
             except BaseException as failure:
                 failures.append(failure)
 
-        if error is None:
+        if isinstance(error, Exception):
+            attempt(self._save_good_steps, error)
+        elif self._pause is not None:
+            # Also if the script has caught the exit, or the adapter was not shown it.
+            error = self._pause
+        elif error is None:
             attempt(self.wrap_up)
         cause = error or next(iter(failures), None)
         if cause is None:
@@ -320,6 +329,9 @@ class Engine:
                 status.directory.take_over()
             attempt(status.directory.close)
         self._helper_thread.stop()
+        if ending.cause == "paused":
+            # A launcher ends all ranks when the first exits, and rank 0 has the logs to finish.
+            attempt(self._ranks.sum, [0.0])
         raised = failures.pop(0) if failures and error is None else None
         for failure in failures:
             self.run.console.warn(f"while ending the run: {failure!r}")
@@ -403,8 +415,23 @@ class Engine:
             return
         with self.recorder.paused("checkpoint"):
             decision = SaveDecision(boundary) if boundary.inside_step else self._agree_on(boundary)
+            exits: list[SystemExit] = []
             for hook in hooks.checkpoint:
-                hook(decision)
+                try:
+                    hook(decision)
+                except SystemExit as leaving:
+                    # A resume does not come back to this boundary, so the others save first.
+                    exits.append(leaving)
+            if exits:
+                self._pause = exits[0] if isinstance(exits[0], Paused) else None
+                raise exits[0]
+
+    def _save_good_steps(self, error: Exception) -> None:
+        if self.rewind(error):
+            with self.recorder.paused("checkpoint"):
+                reasons = self._gather_stop_reasons()
+                for hook in self.hooks.checkpoint:
+                    hook(SaveDecision(Boundary(), True, reasons, after_error=True))
 
     def _agree_on(self, boundary: Boundary) -> SaveDecision:
         """Requests that were on their way belong in this checkpoint."""
@@ -413,7 +440,11 @@ class Engine:
         requested, requests.agreed_save = requests.agreed_save, False
         reasons = self._gather_stop_reasons() if requests.agreed_stop or self.stop_reason else ()
         for_trainer = step == self.status.step
-        return SaveDecision(boundary, requested, reasons, for_trainer, for_trainer and is_best)
+        pauses = () if boundary.final else self._ranks.gather(requests.pause_reason)
+        pause = next(filter(None, pauses), None)
+        return SaveDecision(
+            boundary, requested, reasons, for_trainer, for_trainer and is_best, pause
+        )
 
     def _gather_stop_reasons(self) -> tuple[str, ...]:
         reasons = [] if self.stop_reason is None else [self.stop_reason]
@@ -438,6 +469,8 @@ class Engine:
             hook(epoch)
 
     def _ending(self, error: BaseException | None) -> Ending:
+        if isinstance(error, Paused):
+            return Ending("paused", error.reason)
         if isinstance(error, Exception):
             return Ending("failed", describe_error(error), error)
         if error is not None:
