@@ -22,15 +22,18 @@ if TYPE_CHECKING:
     from stepmeter.callbacks.notify.callback import Notify as Notify
     from stepmeter.callbacks.phases import Phase as Phase
     from stepmeter.callbacks.phases import Phases as Phases
+    from stepmeter.callbacks.profiler.callback import Profiler as Profiler
     from stepmeter.callbacks.progress_bar.callback import ProgressBar as ProgressBar
     from stepmeter.callbacks.run_log.callback import RunLog as RunLog
     from stepmeter.callbacks.slow_rank_detector import SlowRankDetector as SlowRankDetector
     from stepmeter.callbacks.summary import Summary as Summary
     from stepmeter.callbacks.validation import Validation as Validation
+    from stepmeter.callbacks.watchdog.callback import Watchdog as Watchdog
     from stepmeter.checkpoint.callback import Checkpoint as Checkpoint
     from stepmeter.checkpoint.finding import CheckpointError as CheckpointError
     from stepmeter.checkpoint.finding import latest_checkpoint as latest_checkpoint
     from stepmeter.checkpoint.time_limit import TimeLimit as TimeLimit
+    from stepmeter.control.callback import Control as Control
     from stepmeter.engine.callback import Callback as Callback
     from stepmeter.engine.run import Run as Run
     from stepmeter.logging import enable_logging as enable_logging
@@ -49,6 +52,7 @@ _HOMES = {
     "Callback": "engine.callback",
     "Checkpoint": "checkpoint.callback",
     "CheckpointError": "checkpoint.finding",
+    "Control": "control.callback",
     "CsvLogger": "callbacks.csv_logger",
     "Dashboard": "callbacks.dashboard",
     "EarlyStopping": "callbacks.early_stopping",
@@ -65,6 +69,7 @@ _HOMES = {
     "Notify": "callbacks.notify.callback",
     "Phase": "callbacks.phases",
     "Phases": "callbacks.phases",
+    "Profiler": "callbacks.profiler.callback",
     "ProgressBar": "callbacks.progress_bar.callback",
     "Run": "engine.run",
     "RunLog": "callbacks.run_log.callback",
@@ -75,6 +80,7 @@ _HOMES = {
     "TensorStats": "tensors.stats",
     "TimeLimit": "checkpoint.time_limit",
     "Validation": "callbacks.validation",
+    "Watchdog": "callbacks.watchdog.callback",
     "enable_logging": "logging",
     "get_logger": "logging",
     "latest_checkpoint": "checkpoint.finding",

@@ -18,12 +18,14 @@ from stepmeter.callbacks.progress_bar.callback import ProgressBar
 from stepmeter.callbacks.run_log.callback import RunLog
 from stepmeter.callbacks.slow_rank_detector import SlowRankDetector
 from stepmeter.callbacks.summary import Summary
+from stepmeter.callbacks.watchdog.callback import Watchdog
 from stepmeter.checkpoint.finding import latest_checkpoint, newer
 from stepmeter.checkpoint.resume import resume
 from stepmeter.checkpoint.resume_check.given import GivenSettings
 from stepmeter.checkpoint.time_limit import default_time_limit
 from stepmeter.checks import check_switch
 from stepmeter.config import read_arguments
+from stepmeter.control.callback import Control
 from stepmeter.engine import device
 from stepmeter.engine.adapter import Adapter
 from stepmeter.engine.callback import Callback
@@ -44,8 +46,10 @@ DEFAULTS: tuple[type[Callback], ...] = (
     Mfu,
     GpuMonitor,
     SlowRankDetector,
+    Watchdog,
     Summary,
     Dashboard,
+    Control,
 )
 _MOST_EARLY_EVENTS = 1000
 

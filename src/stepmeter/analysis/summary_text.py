@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from stepmeter.analysis.summary import UNFINISHED
+from stepmeter.analysis.status import DEAD, HUNG, LIVE
 from stepmeter.records.reward import reward_first
 from stepmeter.text import (
     amount,
@@ -32,7 +32,7 @@ _SPARE_MEMORY_PARTS = ("reserve", "other", "free", "pinned", "host")
 def render_summary(summary: _Record) -> str:
     rows = [*_results(summary), *_speed(summary), *_hardware(summary), *_time(summary)]
     rows += _verdict(summary["verdict"])
-    if summary["ended"]["cause"] == "paused":
+    if summary["status"] == "paused":
         rows.append(("to go on", how_to_go_on(summary["steps"])))
     return "\n".join([_title(summary), *(row(label, text) for label, text in rows if text)])
 
@@ -70,8 +70,8 @@ def speed_of_light_text(ideal: _Record) -> str:
 
 
 def _title(summary: _Record) -> str:
-    cause, detail = summary["ended"]["cause"], summary["ended"]["detail"]
-    state = "still going or killed" if cause == UNFINISHED else cause
+    state, detail = summary["status"], summary["status_detail"]
+    state = f"is {state}" if state in (LIVE, HUNG, DEAD) else state
     title = f"Run {state} after {counted(summary['steps'], 'step')}"
     title += f" in {duration(summary['wall_seconds'])}"
     if summary["attempts"] > 1:
@@ -95,6 +95,10 @@ def _results(summary: _Record) -> _Rows:
         yield "non-finite", f"first at step {first} · {count:,} in all, left out of the mean"
     if first := summary["first_spike_step"]:
         yield "spikes", f"first at step {first} · {summary['spikes']:,} in all"
+    if hang := summary["last_hang"]:
+        stuck = f"{duration(hang['seconds'])} at step {hang['step']} ({hang['part']})"
+        count = summary["hangs"] > 1 and f"the last of {summary['hangs']:,}"
+        yield "hang", join([stuck, hang["text"], count or None])
     if earlier := summary["earlier_resume"]:
         yield "resume", f"earlier, at step {earlier['from_step']}: {earlier['text']}"
     if resume := summary["resume"]:

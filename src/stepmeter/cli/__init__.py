@@ -32,6 +32,19 @@ class Format(StrEnum):
 
     TENSORBOARD = "tensorboard"
     PARQUET = "parquet"
+    TRACE = "trace"
+
+
+class Command(StrEnum):
+    """What `stepmeter control` can ask for."""
+
+    SAVE = "save"
+    PAUSE = "pause"
+    STOP = "stop"
+    VALIDATE = "validate"
+    STACKS = "stacks"
+    PROFILE = "profile"
+    SCALE_LR = "scale-lr"
 
 
 @app.callback()
@@ -71,13 +84,20 @@ def run(
 
 @app.command()
 def summary(run_dir: _RunDir, as_json: _Json = False) -> None:
-    """Print the figures and verdict of a finished, live or killed run."""
+    """Print the figures and verdict of a run, and whether it is live, hung, dead or has ended."""
+    from stepmeter.analysis.profile import latest_profile
+    from stepmeter.analysis.profile_text import render_profile
     from stepmeter.analysis.stored import read_summary
     from stepmeter.analysis.summary_text import render_summary
+    from stepmeter.store.finding import find_run
 
     with _one_line_errors():
         result = read_summary(run_dir)
+        if profile := latest_profile(find_run(run_dir)):
+            result["profile"] = profile
     _print(_json(result) if as_json else render_summary(result))
+    if profile and not as_json:
+        _print(render_profile(profile))
 
 
 @app.command()
@@ -85,20 +105,67 @@ def watch(
     run_dir: _RunDir,
     once: Annotated[bool, typer.Option("--once", help="Show the run once, and exit.")] = False,
     silent_after: Annotated[
-        float | None,
+        str | None,
         typer.Option(
             metavar="DURATION",
-            parser=_seconds,
-            help="When to call the run silent. By default 30 s, or more if its steps or pauses "
-            "are long.",
+            help="When to point out that a live run writes nothing, such as 90 or 10m. By default "
+            "30 s, or more if its steps or validations are long.",
         ),
     ] = None,
 ) -> None:
-    """Follow a run until it ends."""
+    """Follow a run until it ends, and wait for one that has not begun.
+
+    It exits with 0 if the run finished or stopped, 1 if it failed, 75 if it paused, and 3 if dead.
+    """
+    from stepmeter.checks import check_seconds
+    from stepmeter.cli.exit_status import exit_status
     from stepmeter.cli.watch.view import follow
 
     with _one_line_errors():
-        follow(run_dir, once=once, silent_after_seconds=silent_after)
+        seconds = None
+        if silent_after is not None:
+            seconds = check_seconds("--silent-after", silent_after, zero_allowed=True)
+        status = follow(run_dir, once, seconds, _note)
+    raise typer.Exit(exit_status(status.state))
+
+
+# A factor below 0 is to be refused as a factor, and not as an unknown option.
+@app.command("control", context_settings={"ignore_unknown_options": True})
+def steer(
+    run_dir: _RunDir,
+    command: Annotated[
+        Command,
+        typer.Argument(
+            metavar="COMMAND", help="save, pause, stop, validate, stacks, profile or scale-lr."
+        ),
+    ],
+    value: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[NUMBER]", help="The factor for scale-lr, or the steps for profile."
+        ),
+    ] = None,
+    timeout: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DURATION",
+            help="Give up after this long, such as 90 or 10m. By default it waits for as long as "
+            "the run is live.",
+        ),
+    ] = None,
+) -> None:
+    """Steer a live run, wait for its answer, and print it."""
+    from stepmeter.cli.control import NoAnswerError, send
+
+    with _one_line_errors():
+        try:
+            answer = send(run_dir, command.value, value, timeout, _note)
+        except NoAnswerError as error:
+            _fail(error, error.exit_status)
+    if answer.outcome != "done" and command is not Command.STACKS:
+        _fail(answer.text, 1)
+    _print(answer.text)
+    raise typer.Exit(int(answer.outcome != "done"))
 
 
 @app.command()
@@ -160,23 +227,31 @@ def compare(
 @app.command()
 def export(
     run_dir: _RunDir,
-    formats: Annotated[list[Format] | None, typer.Option("--to", help="By default both.")] = None,
+    formats: Annotated[
+        list[Format] | None, typer.Option("--to", help="By default tensorboard and parquet.")
+    ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A folder. By default RUN/export.")
     ] = None,
 ) -> None:
-    """Write a run as TensorBoard events and as Parquet tables."""
+    """Write a run as TensorBoard events, Parquet tables or a timeline for Perfetto."""
     from stepmeter.analysis.reading import read_run
     from stepmeter.store.files import own_folder
 
     with _one_line_errors():
-        from stepmeter.cli.export import to_parquet, to_tensorboard
-
         stored = read_run(run_dir)
         folder = output or own_folder(stored.path / "export")
-        for each in formats or Format:
-            write = to_parquet if each is Format.PARQUET else to_tensorboard
-            _print(f"Wrote {each} to {write(stored, folder)}")
+        for each in formats or (Format.TENSORBOARD, Format.PARQUET):
+            if each is Format.TRACE:
+                # It needs none of the extra that the others import.
+                from stepmeter.cli.timeline import to_trace
+
+                written = to_trace(stored, folder)
+            else:
+                from stepmeter.cli.export import to_parquet, to_tensorboard
+
+                written = (to_parquet if each is Format.PARQUET else to_tensorboard)(stored, folder)
+            _print(f"Wrote {each} to {written}")
 
 
 def _json(result: Any) -> str:
@@ -209,6 +284,10 @@ def _one_line_errors() -> Iterator[None]:
         _fail(f"this needs {package}. Install it with: pip install 'stepmeter[{_EXTRAS[package]}]'")
 
 
-def _fail(error: Exception | str) -> NoReturn:
-    typer.echo(f"stepmeter: {error}", err=True)
-    raise typer.Exit(2)
+def _note(text: Exception | str) -> None:
+    typer.echo(f"stepmeter: {text}", err=True)
+
+
+def _fail(error: Exception | str, status: int = 2) -> NoReturn:
+    _note(error)
+    raise typer.Exit(status)

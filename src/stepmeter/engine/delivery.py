@@ -1,6 +1,7 @@
 """Turns the steps that have reached the host into records, and hands them to the callbacks."""
 
 import math
+import threading
 from collections import deque
 
 from stepmeter.engine.hooks import Hooks
@@ -28,6 +29,7 @@ class Delivery:
         self._clock = read_back.clock
         self._on_gpu = read_back.on_device
         self.arrived: deque[StepSums] = deque()
+        self._lock, self._training_thread = threading.RLock(), threading.get_ident()
         self._repeats = count_repeats(
             run.plan.ranks_per_batch,
             run.plan.ranks_per_token,
@@ -37,12 +39,22 @@ class Delivery:
         self._reports_bad_norm = run.plan.scaler is None or not run.plan.scaler.is_enabled()
 
     def deliver(self) -> None:
+        """Another thread does not wait for the training thread, which may be stuck in a hook."""
+        if self._lock.acquire(threading.get_ident() == self._training_thread):
+            try:
+                self._deliver()
+            finally:
+                self._lock.release()
+
+    def _deliver(self) -> None:
         status, hooks, arrived = self._status, self._hooks, self.arrived
         totals, repeats = status.totals, self._repeats
         while arrived:
             sums = arrived[0]
             spans = self._clock.spans(sums.marks)
             step = sums.to_step(spans, repeats, status.peak_flops, self._on_gpu)
+            if status.excluded_steps:
+                step.excluded = step.step in status.excluded_steps
             if sums.scalars:
                 step.scalars = self.deliver_scalars(sums.scalars).get(step.step, {})
             # Ctrl-C can land anywhere here, after which the step comes round a second time.

@@ -7,6 +7,7 @@ save, and to the adapter to stop.
 import contextlib
 import dataclasses
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -29,7 +30,7 @@ from stepmeter.engine.read_back import ReadBack
 from stepmeter.engine.recorder import Recorder
 from stepmeter.engine.reentry import is_inside_engine, is_inside_step
 from stepmeter.engine.requests import Requests
-from stepmeter.engine.run import Run, RunParts
+from stepmeter.engine.run import Evaluate, Run, RunParts
 from stepmeter.engine.scalars import Scalars, as_number, is_number
 from stepmeter.engine.status import TRAINER, Status
 from stepmeter.engine.step_sums import Means
@@ -76,6 +77,8 @@ class Engine:
             helper_thread=self._helper_thread,
             flush=self._flush_arrived,
             abort=self.finish,
+            validate=self._validate_on_request,
+            paused=lambda account: self.recorder.paused(account),
         )
         self.run: Run = Run(parts)
         self.learning_rates = LearningRates(plan, adapter, self._requests.rate)
@@ -92,6 +95,7 @@ class Engine:
         self._validated = self._validated_inside_step = False
         self._validation_began = 0.0
         self._trainers_save: tuple[int, bool] = (-1, False)
+        self._ending_thread: dict[str, int] = {}
         for callback in callbacks:
             callback.run = self.run
 
@@ -155,6 +159,7 @@ class Engine:
             self._validated
             or hooks.validation_due
             or hooks.checkpoint
+            or hooks.boundary
             or requests.stop_reasons
             or requests.agreed_stop
             or requests.metrics
@@ -189,11 +194,11 @@ class Engine:
 
     def begin_validation(self) -> None:
         self.recorder.begin_pause("validation")
-        self._validation_began = time.perf_counter()
         self.status.validating, self.status.validation_batches = True, (0, None)
         self.recorder.scalars.validation = Means()
         for hook in self.hooks.validation_begin:
             hook(self.run)
+        self._validation_began = time.perf_counter()
 
     def end_validation(
         self,
@@ -201,7 +206,8 @@ class Engine:
         source: str = TRAINER,
         batches: int | None = None,
         samples: int | None = None,
-    ) -> None:
+        requested: bool = False,
+    ) -> Evaluation:
         """`samples` is this rank's, and weighs its metrics against those of the others."""
         status, recorded = self.status, self.recorder.scalars.validation
         for hook in self.hooks.validation_batches_end:
@@ -222,14 +228,17 @@ class Engine:
             status.totals.loss_since_validation.value,
             batches or status.validation_batches[0] or None,
             samples,
+            requested,
         )
         self.leave_validation()
-        status.metrics.update(values)
-        status.totals.add_evaluation(evaluation)
-        status.unheard_validators.discard(source)
-        self._validated, self._validated_inside_step = True, status.step_open
+        if not requested:
+            status.metrics.update(values)
+            status.totals.add_evaluation(evaluation)
+            status.unheard_validators.discard(source)
+            self._validated, self._validated_inside_step = True, status.step_open
         for hook in self.hooks.validation:
             hook(evaluation)
+        return evaluation
 
     def leave_validation(self) -> None:
         """Go back to training. On its own, this is for a validation that did not happen."""
@@ -252,12 +261,14 @@ class Engine:
         is_busy = is_inside_engine(caller)
         if not is_busy and not is_inside_step(caller):
             before()
+            saved_seconds = self.status.totals.seconds["checkpoint"]
             with recorder.paused("checkpoint"):
                 if self._requests.metrics and not self.status.step_open:
                     # A resume from this checkpoint would miss the step's value.
                     self._report_logged(None)
                 yield
-            self.run.event("trainer_checkpoint")
+            seconds = self.status.totals.seconds["checkpoint"] - saved_seconds
+            self.run.event("trainer_checkpoint", seconds=seconds)
             return
         if not is_busy:
             # Another rank may be in its own handler, and not have sent its part of a step.
@@ -308,6 +319,9 @@ class Engine:
             error = self._pause
         elif error is None:
             attempt(self.wrap_up)
+        # A stuck run is ended from another thread, and may wake up meanwhile. The first one goes on.
+        if self._ending_thread.setdefault("id", threading.get_ident()) != threading.get_ident():
+            return
         cause = error or next(iter(failures), None)
         if cause is None:
             attempt(self._cut_epoch)
@@ -379,6 +393,19 @@ class Engine:
         if self._requests.metrics and not self.status.step_open:
             self._report_logged(boundary)
 
+    def _validate_on_request(self, evaluate: Evaluate) -> Evaluation:
+        self.begin_validation()
+        try:
+            metrics = dict(evaluate())
+        except Exception:
+            # Training may go on, so the callbacks must take their hooks off the model.
+            for hook in self.hooks.validation_batches_end:
+                hook(self.run)
+            self.leave_validation()
+            raise
+        batches, samples = metrics.pop("batches", None), metrics.pop("samples", None)
+        return self.end_validation(metrics, "request", batches, samples, requested=True)
+
     def _report_logged(self, boundary: Boundary | None) -> None:
         logged = self._logged.take(self._requests.metrics, boundary)
         # As after a validation, a stop that this leads to is to come at this very step.
@@ -387,7 +414,9 @@ class Engine:
             hook(logged)
 
     def _decide(self, boundary: Boundary, drained: bool) -> None:
-        self._save_if_due(self._stop_if_agreed(boundary, drained))
+        self._save_if_due(boundary := self._stop_if_agreed(boundary, drained))
+        for hook in self.hooks.boundary:
+            hook(boundary)
 
     def _stop_if_agreed(self, boundary: Boundary, drained: bool) -> Boundary:
         requests = self._requests

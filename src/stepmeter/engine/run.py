@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -19,14 +20,17 @@ from stepmeter.engine.scalars import Scalars
 from stepmeter.engine.status import Status
 from stepmeter.engine.step_sums import Value
 from stepmeter.logging import get_logger
+from stepmeter.records.hang import Hang
 from stepmeter.records.totals import Totals
-from stepmeter.records.types import Activity, Part
+from stepmeter.records.types import Activity, Evaluation, Part
 from stepmeter.schedules import Schedule
 from stepmeter.store.directory import RunDirectory
 from stepmeter.store.secrets import hide_secrets
 
 Replay = Callable[[], Tensor | None]
 """Returns the loss."""
+Evaluate = Callable[[], Mapping[str, Any]]
+"""Returns a validation's metrics."""
 TakeMetrics = Callable[[], dict[str, float]]
 """Gives the metrics of the steps delivered since the last call."""
 
@@ -47,6 +51,9 @@ class TrainerView(Protocol):
 
     def replayer(self, batch: Any) -> Replay:
         """A function that runs the micro-batch now beginning forward again, updating nothing."""
+
+    def validator(self) -> Evaluate | None:
+        """For `Run.validate`: the trainer's own validation, if it has one, but deciding nothing."""
 
     def connect_loggers(self, take_metrics: TakeMetrics) -> bool:
         """Log these metrics whenever the trainer logs. False if this rank never will.
@@ -71,6 +78,8 @@ class RunParts(NamedTuple):
     helper_thread: HelperThread
     flush: Callable[[], None]
     abort: Callable[[BaseException], None]
+    validate: Callable[[Evaluate], Evaluation]
+    paused: Callable[[str], AbstractContextManager[None]]
 
 
 class Run:
@@ -140,7 +149,13 @@ class Run:
         name = next(iter(status.pauses[-1:]), None) or (
             "other" if part is Part.PAUSE else part.name.lower()
         )
+        name = "idle" if status.is_idle else name
         return Activity(name, status.step + status.step_open, max(began, status.checked_in))
+
+    @property
+    def step_parts(self) -> list[tuple[str, float]]:
+        """The parts since the last step, each with the `time.perf_counter` at which it began."""
+        return [(part.name.lower(), began) for part, began, *_ in self._parts.clock.marks]
 
     @property
     def plan(self) -> Plan:
@@ -226,6 +241,18 @@ class Run:
     def can_pause(self) -> bool:
         """Whether there is a `Checkpoint`, without which `request_pause` only warns."""
         return self._status.can_pause
+
+    @property
+    def lr_scale(self) -> float:
+        """What `request_lr_scale` last set."""
+        return self._parts.requests.rate.scale
+
+    @property
+    def can_set_lr(self) -> bool:
+        """Whether the weights move by learning rates that a request can change."""
+        groups = [group for each in self.plan.optimizers for group in each.param_groups]
+        has_rates = bool(groups) and all(group.get("lr") is not None for group in groups)
+        return has_rates and not self._status.hides_lr
 
     @property
     def callbacks(self) -> Sequence[Any]:
@@ -315,6 +342,15 @@ class Run:
         rate = self._parts.requests.rate
         rate.active, rate.factor, rate.min_lr = True, factor, min_lr
 
+    def request_lr_scale(self, scale: float) -> None:
+        """Multiply the learning rate again, after `request_lr_factor`. Call it on all ranks."""
+        rate = self._parts.requests.rate
+        rate.active, rate.scale = True, scale
+
+    def validate(self, evaluate: Evaluate) -> Evaluation:
+        """Run a validation that is logged, and decides nothing. Call it in `on_request`."""
+        return self._parts.validate(evaluate)
+
     def record(self, name: str, value: Any) -> None:
         """Write a number or a one-element tensor to `metrics.csv`, without waiting for it."""
         self._parts.scalars.record(name, value)
@@ -334,6 +370,10 @@ class Run:
         for name, value in figures.items():
             setattr(self._status.totals, name, value)
 
+    def record_hang(self, hang: Hang, part: str | None = None) -> None:
+        """Put a hang in the summary, and move its time from `part` of the ledger to `hung`."""
+        self._status.totals.add_hang(hang, part)
+
     def record_validation_batch(self, total: int | None, *batch_and_outputs: Any) -> None:
         """Count a batch of the running validation, and show it to the callbacks if it is given."""
         status, hooks = self._status, self._parts.hooks
@@ -343,6 +383,22 @@ class Run:
         status.checked_in = time.perf_counter()
         for hook in hooks.refresh:
             hook()
+
+    def exclude_time(self, part: str) -> AbstractContextManager[None]:
+        """Charge a block between steps to this part of the ledger. Enter it on all ranks alike.
+
+        Every step so far is delivered first.
+        """
+        self._status.totals.seconds.setdefault(part, 0.0)
+        return self._parts.paused(part)
+
+    def exclude_steps(self, count: int) -> None:
+        """Leave the next steps out of the steady figures and the verdict, since you slow them.
+
+        Call it inside `exclude_time`. It replaces the call before, so 0 takes back what is left.
+        """
+        self._status.excluded_steps = range(self.step + 1, self.step + 1 + count)
+        self.event("excluded_steps", count=count)
 
     def event(self, kind: str, /, **fields: Any) -> None:
         """Write a record to the event log."""

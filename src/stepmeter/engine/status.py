@@ -43,9 +43,14 @@ class Status:
 
         self.pauses: list[str] = []
         """The ledger's accounts of the pauses that are under way, the innermost last."""
+        self.excluded_steps = range(0)
+        self.is_idle = False
+        """Whether a script has left a `Loop`'s batches, and not yet its `with`."""
         self.checked_in = 0.0
         """When a pause last began, ended or made progress."""
         self.validating = self.updates_in_backward = False
+        self.hides_lr = False
+        """Whether gradient hooks update the weights without an optimizer."""
         self.validation_batches: tuple[int, int | None] = (0, None)
         self.unheard_validators: set[str] = set()
 

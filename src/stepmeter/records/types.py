@@ -62,6 +62,8 @@ class Step(Struct, gc=False):
     """Each stretch of the step in order, with its milliseconds."""
     generation_ms: float | None = None
     """The part of `step_ms` in which an RL trainer generated and scored completions."""
+    excluded: bool = False
+    """A measurement such as a profile slowed this step, so it is not to be judged by its times."""
 
 
 class Evaluation(Struct):
@@ -77,6 +79,8 @@ class Evaluation(Struct):
     """The mean training loss since the validation before."""
     batches: int | None = None
     samples: int | None = None
+    requested: bool = False
+    """It was asked for outside the cadence, so it must not count towards any decision."""
 
 
 class Epoch(Struct):
@@ -147,7 +151,7 @@ class Activity(Struct, frozen=True):
     """Where the training thread last checked in."""
 
     part: str
-    """A part of the step in lower case, or else `validation`, `checkpoint` or `startup`."""
+    """A part of the step in lower case, or else `validation`, `checkpoint`, `startup`, `idle`."""
     step: int
     """The step under way, or else the last one."""
     time: float

@@ -12,13 +12,17 @@ METRICS_FILES = (".stepmeter.metrics.csv", METRICS)
 """These hold the same rows, unless a script has a `metrics.csv` of its own."""
 EVENTS = "events.jsonl"
 SUMMARY = "summary.json"
+PROFILES = "stepmeter-profiles"
 ABANDONED = "abandoned"
 SUBDIRECTORY = "stepmeter"
 """Holds the run where the trainer's own directory has a file with one of our names."""
 LOCK = ".stepmeter.lock"
 LEASE = ".stepmeter.lease"
+CONTROL = ".stepmeter.control"
 INDEX = ".stepmeter.checkpoints.json"
 CUTS = ".stepmeter.cuts.json"
+ONGOING_HANG = ".stepmeter.hang.json"
+HANG_FILES = re.compile(r"hang-rank-\d+\.txt|\.stepmeter\.hang\.json")
 
 CHECKPOINT = re.compile(r"checkpoint-(\d+)(-stepmeter)?(\.ckpt)?")
 ANY_CHECKPOINT = re.compile(r"checkpoint-(\d+)(-best)?(-stepmeter)?(\.ckpt)?")

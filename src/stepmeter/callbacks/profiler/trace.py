@@ -1,0 +1,94 @@
+"""One rank's use of torch.profiler: start it, mark the steps, and write the trace."""
+
+import gc
+import json
+import os
+import tempfile
+import time
+import weakref
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch.profiler import ProfilerActivity, profile, record_function
+
+_TAIL_BYTES = 8192
+_Session = torch.autograd.profiler.profile
+_Instance = TypeVar("_Instance")
+
+
+def another_profiler_runs() -> bool:
+    """One with a schedule counts while it waits, too, since a process has only one recording."""
+    return _is_recording() or any(each.step_rec_fn for each in _instances(profile))
+
+
+class Trace:
+    """It records from the moment it is made."""
+
+    def __init__(self, device: torch.device) -> None:
+        activities = [ProfilerActivity.CPU]
+        if device.type in ("cuda", "xpu"):
+            activities.append(getattr(ProfilerActivity, device.type.upper()))
+        self._profile = profile(activities=activities)
+        self._profile.start()
+        self._known_sessions = weakref.WeakSet(_instances(_Session))
+        self._span: record_function | None = None
+        self._began = 0.0
+        self._parts: dict[int, list[tuple[str, float]]] = {}
+
+    def begin_step(self, step: int) -> None:
+        """Safe to call again."""
+        if self._span is None:
+            # This is torch's own name for a step, which other tools look for.
+            self._span = record_function(f"ProfilerStep#{step}")
+            self._span.__enter__()
+            self._began = time.perf_counter()
+
+    def end_step(self, step: int, parts: list[tuple[str, float]]) -> None:
+        """`parts` has the `perf_counter` at which each began."""
+        parts = [*parts, ("end", time.perf_counter())]
+        self._end_span()
+        self._parts[step] = [(part, round((at - self._began) * 1e6, 1)) for part, at in parts]
+
+    def stop(self) -> None:
+        self._end_span()
+        newer = (each for each in _instances(_Session) if each not in self._known_sessions)
+        # The recording is then no longer this one's to stop.
+        if not _is_recording() or any(each.entered for each in newer):
+            raise RuntimeError("another torch.profiler was started during the capture")
+        self._profile.add_metadata_json("stepmeter_parts", json.dumps(self._parts))
+        self._profile.stop()
+
+    def write(self, path: Path) -> None:
+        """Whole or not at all."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".stepmeter-", dir=path.parent) as folder:
+            written = Path(folder, path.name)
+            self._profile.export_chrome_trace(os.fspath(written))
+            if not _is_whole(written):
+                raise OSError(f"torch.profiler could not write {path}; the disk may be full")
+            written.replace(path)
+
+    def _end_span(self) -> None:
+        if self._span is not None:
+            self._span.__exit__(None, None, None)
+            self._span = None
+
+
+def _is_recording() -> bool:
+    return torch._C._autograd._profiler_enabled()
+
+
+def _instances(kind: type[_Instance]) -> list[_Instance]:
+    """torch keeps no list of its profilers."""
+    return [each for each in gc.get_referrers(kind) if type(each) is kind]
+
+
+def _is_whole(path: Path) -> bool:
+    """torch.profiler raises no error when a write fails."""
+    if not path.exists():
+        return False
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
+        tail = file.read()
+    return b'"traceName"' in tail and tail.rstrip().endswith(b"}")
