@@ -8,8 +8,6 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from stepmeter.checks import check_seconds
-
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 _RunDir = Annotated[str, typer.Argument(metavar="RUN", help="A run directory.")]
@@ -18,13 +16,6 @@ _EXTRAS = {
     **dict.fromkeys(("jinja2", "plotly"), "report"),
     **dict.fromkeys(("google_crc32c", "pyarrow", "tensorboard"), "export"),
 }
-
-
-def _seconds(text: str) -> float:
-    try:
-        return check_seconds("it", text, zero_allowed=True)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
 
 
 class Format(StrEnum):
