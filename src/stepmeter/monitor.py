@@ -19,7 +19,8 @@ from stepmeter.callbacks.run_log.callback import RunLog
 from stepmeter.callbacks.slow_rank_detector import SlowRankDetector
 from stepmeter.callbacks.summary import Summary
 from stepmeter.callbacks.watchdog.callback import Watchdog
-from stepmeter.checkpoint.finding import latest_checkpoint, newer
+from stepmeter.checkpoint.callback import mirror_of
+from stepmeter.checkpoint.finding import find_with_mirror, latest_checkpoint, newer
 from stepmeter.checkpoint.resume import resume
 from stepmeter.checkpoint.resume_check.given import GivenSettings
 from stepmeter.checkpoint.time_limit import default_time_limit
@@ -171,8 +172,12 @@ class BaseMonitor:
     def last_checkpoint(self, trainers_directory: str | None) -> str | None:
         """What a trainer's own "resume from the last" means: ours, or else the trainer's."""
         folders = dict.fromkeys(Path(each) for each in (self.run_dir, trainers_directory) if each)
-        ours, trainers, *_ = (*map(latest_checkpoint, folders), None, None)
-        return newer(ours, trainers)
+        ours, trainers, *_ = (*folders, None, None)
+        if ours and (mirror := mirror_of(self.callbacks)) is not None:
+            latest = find_with_mirror(ours, mirror)
+        else:
+            latest = latest_checkpoint(ours) if ours else None
+        return newer(latest, latest_checkpoint(trainers) if trainers else None)
 
     def make_engine(self, plan: Plan, adapter: Adapter) -> Engine:
         queue = device.queue_of(plan.device)

@@ -13,6 +13,7 @@ from stepmeter.analysis.reading import StoredRun
 from stepmeter.analysis.rows import TIME_COLUMNS, part_times, so_far, steady, work, work_column
 from stepmeter.records.reward import reward_name
 from stepmeter.store.finding import find_runs
+from stepmeter.store.mirror.copies import name_of
 from stepmeter.store.tables import floats
 
 SEPARATOR = "vs"
@@ -52,7 +53,7 @@ def compare(a_dirs: Sequence[Path], b_dirs: Sequence[Path]) -> dict[str, Any]:
         "unit": measure[1] if measure else "step",
         "change_percent": _percent(per_second[1] / per_second[0]),
         "interval_percent": interval and [_percent(ratio) for ratio in interval],
-        "runs": [[str(run.path) for run in side] for side in stored],
+        "runs": [[name_of(run.path) for run in side] for side in stored],
         "per_second": per_second,
         "steady_steps": [sum(run.steady_steps for run in side) for side in sides],
         "step_ms": [fmean(run.step_ms for run in side) for side in sides],
@@ -81,7 +82,9 @@ class _Run:
         used = steady(rows, run.events) & ~np.isnan(all_work)
         done, step_ms = all_work[used], floats(rows["step_ms"])[used]
         if not (done.sum() and step_ms.sum()):
-            raise ValueError(f"{run.path} has no step after warm-up, so it has no rate to compare")
+            raise ValueError(
+                f"{name_of(run.path)} has no step after warm-up, so it has no rate to compare"
+            )
         self.rate = measure_rate(done, step_ms)
         self.steady_steps = len(done)
         self.step_ms, self.work_per_step = float(step_ms.mean()), float(done.mean())

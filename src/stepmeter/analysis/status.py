@@ -12,6 +12,8 @@ from stepmeter.store import control_files
 from stepmeter.store.control_files import HEARTBEAT_SECONDS, ControlFolder, Heartbeat
 from stepmeter.store.hangs import read_ongoing
 from stepmeter.store.lock import has_fresh_lease, is_locked
+from stepmeter.store.mirror import manifest
+from stepmeter.store.mirror.copies import Copy, copy_at
 from stepmeter.text import duration
 
 LIVE, HUNG, DEAD = "live", "hung", "dead"
@@ -51,6 +53,8 @@ def process_status(run_dir: Path, wait_seconds: float = 0.0) -> Status:
     The run may be on a machine whose clock differs. So where the answer would rest on the age of
     the heartbeat, this waits up to `wait_seconds` for the next one.
     """
+    if (copy := copy_at(run_dir)) is not None:
+        return _by_manifests(copy)
     folder, deadline = ControlFolder(run_dir), time.monotonic() + wait_seconds
     first = beat = control_files.read(folder.heartbeat, Heartbeat)
     while True:
@@ -62,6 +66,15 @@ def process_status(run_dir: Path, wait_seconds: float = 0.0) -> Status:
             return status
         time.sleep(_POLL_SECONDS)
         beat = control_files.read(folder.heartbeat, Heartbeat)
+
+
+def _by_manifests(copy: Copy) -> Status:
+    if copy.manifest.has_ended:
+        return _GONE
+    if copy.silent_seconds > manifest.SILENT_SECONDS:
+        silence = duration(copy.silent_seconds)
+        return Status(DEAD, f"it has uploaded nothing for {silence}, or cannot reach its mirror")
+    return Status(LIVE, copy.fault or "")
 
 
 def _judge(

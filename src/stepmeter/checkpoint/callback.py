@@ -14,6 +14,9 @@ from stepmeter.checkpoint.data_order import say_inexact
 from stepmeter.checkpoint.final_weights import BestWeights, FinalWeights
 from stepmeter.checkpoint.finding import CheckpointError, was_looked_up
 from stepmeter.checkpoint.manager import CheckpointManager
+from stepmeter.checkpoint.mirror.callback import Mirroring
+from stepmeter.checkpoint.mirror.publisher import Launch
+from stepmeter.checkpoint.mirror.settings import Mirror
 from stepmeter.checkpoint.policy import SavePolicy
 from stepmeter.checkpoint.retention import Retention, Saved, including, resumable
 from stepmeter.checkpoint.scored import ScoredWeights
@@ -50,6 +53,10 @@ class Checkpoint(Callback):
         keep_every_steps: Save at the multiples of this step, and keep those for good.
         asynchronous: Whether training goes on while a copy of its state is written.
         signal: A signal, such as `"SIGUSR1"`, that saves and exits as SIGTERM does.
+        mirror: An fsspec URL, such as `"s3://bucket/runs/gpt"`, that gets a copy of the
+            checkpoints and logs in the background.
+        mirror_wait_seconds: The longest wait for the last upload. The default depends on whether
+            the run ends, pauses or has received a signal.
 
     Example:
         ```python
@@ -66,10 +73,12 @@ class Checkpoint(Callback):
         "_signals",
         "_stored_stop",
         "_settle",
+        "_mirroring",
     )
 
     _manager: CheckpointManager | None = None
     _settle: Callable[[], None] | None = None
+    _mirroring: Mirroring | None = None
 
     def __init__(
         self,
@@ -83,6 +92,8 @@ class Checkpoint(Callback):
         keep_every_steps: int | None = None,
         asynchronous: bool = True,
         signal: int | str | None = None,
+        mirror: str | None = None,
+        mirror_wait_seconds: Seconds | None = None,
     ) -> None:
         self.policy = SavePolicy(
             _count_or_none("every_steps", every_steps),
@@ -102,6 +113,7 @@ class Checkpoint(Callback):
             )
         self.monitored = None if monitor is None else (monitor, choose_mode(monitor, mode))
         self.signals = {SIGTERM, *([] if signal is None else [_signal_named(signal)])}
+        self.mirror = Mirror.given(mirror, mirror_wait_seconds)
         self.kept = Kept()
         """The paths of the `last` and the `best` checkpoint, once training has ended."""
         self._saved: list[Saved] = []
@@ -143,6 +155,11 @@ class Checkpoint(Callback):
         self._manager = manager = CheckpointManager(
             run, state, self._retention, self._saved, ranked
         )
+        if self.mirror is not None:
+            launch = Launch.of(run, self._retention, self._scored_by, settings.suffix)
+            self._mirroring = Mirroring(
+                run, self.mirror, lambda: manager.expected, launch, lambda: self._signals.first
+            )
         self._signals = Signals(
             self.signals, run, settings.shield_workers, lambda: manager.is_writing
         )
@@ -231,6 +248,8 @@ class Checkpoint(Callback):
         # The weights may change before this step's next boundary.
         self._score = None
         self._has_requested, self._saved_at = False, time.monotonic()
+        if self._mirroring is not None:
+            self._mirroring.after_save(exits, boundary.final, caught)
         if decision.after_error and self._has_saved_step(manager):
             run.message(f"the loader failed, and step {run.step} is saved for a resume")
         elif exits and not (boundary.final or decision.after_error):
@@ -259,6 +278,8 @@ class Checkpoint(Callback):
                 self._settle()
             if run.plan.sharded:
                 run.ranks.part()
+        if self._mirroring is not None:
+            self._mirroring.after_trainer()
 
     def state_dict(self) -> dict[str, Any]:
         saved = self._saved if self._manager is None else self._manager.expected
@@ -421,6 +442,10 @@ def find_checkpoint_callback(callbacks: Iterable[object]) -> Checkpoint | None:
 
 def has_checkpoint(callbacks: Iterable[object]) -> bool:
     return find_checkpoint_callback(callbacks) is not None
+
+
+def mirror_of(callbacks: Iterable[object]) -> Mirror | None:
+    return None if (saving := find_checkpoint_callback(callbacks)) is None else saving.mirror
 
 
 def _keeping_named(run: Run, rule: Retention) -> Retention:

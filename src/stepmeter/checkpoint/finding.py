@@ -6,9 +6,12 @@ import warnings
 from operator import itemgetter
 from pathlib import Path
 
+from stepmeter.checkpoint.mirror.fetch import fetch_latest
+from stepmeter.checkpoint.mirror.settings import Mirror
 from stepmeter.store import commit, layout
 from stepmeter.store.damage import find_damage, is_checkpoint
 from stepmeter.store.directory import local_path
+from stepmeter.store.errors import CheckpointError as CheckpointError
 from stepmeter.store.fits import newest_fit
 from stepmeter.store.index import Index, checkpoints_in, step_of
 from stepmeter.store.lock import DirectoryLock
@@ -17,11 +20,7 @@ _found: set[Path] = set()
 """What `latest_checkpoint` has returned, until a run starts from it."""
 
 
-class CheckpointError(OSError):
-    """A checkpoint could not be written, or none of a run's checkpoints can be read."""
-
-
-def latest_checkpoint(run_dir: str | os.PathLike[str]) -> str | None:
+def latest_checkpoint(run_dir: str | os.PathLike[str], mirror: str | None = None) -> str | None:
     """The newest whole checkpoint in `run_dir`, or `None` if it has none or does not exist.
 
     A damaged checkpoint is passed over with a warning. If all are damaged, it raises
@@ -29,20 +28,32 @@ def latest_checkpoint(run_dir: str | os.PathLike[str]) -> str | None:
 
     Args:
         run_dir: The run directory.
+        mirror: The URL that `Checkpoint(mirror=...)` was given. Where it is ahead, its checkpoint
+            and logs are downloaded and verified. If it cannot be reached, that is an error.
 
     Example:
         ```python
         resume = sm.latest_checkpoint("runs/gpt")  # None at the first launch
         ```
     """
+    if mirror is not None:
+        return find_with_mirror(run_dir, Mirror(mirror))
     return find_latest(run_dir, or_earlier_run=True)
+
+
+def find_with_mirror(run_dir: str | os.PathLike[str], mirror: Mirror) -> str | None:
+    """Every rank may call it, and needs no process group."""
+    path = _run_path(run_dir)
+    latest = fetch_latest(mirror.connect(), path, lambda: find_latest(path))
+    if latest is None:
+        return None
+    _found.add(latest.resolve())
+    return str(latest)
 
 
 def find_latest(run_dir: str | os.PathLike[str], or_earlier_run: bool = False) -> str | None:
     """`or_earlier_run` falls back on what an earlier run left there, as the trainers do."""
-    path = local_path(run_dir)
-    if layout.CHECKPOINT.fullmatch(path.name) or path.is_file():
-        raise ValueError(f"latest_checkpoint takes the run's directory; got {os.fspath(path)!r}")
+    path = _run_path(run_dir)
     own: list[tuple[int, Path]] = []
     earlier: list[tuple[int, Path]] = []
     for home in map(newest_fit, (path / layout.SUBDIRECTORY, path)):
@@ -79,6 +90,13 @@ def was_looked_up(checkpoint: Path) -> bool:
     found = checkpoint.resolve() in _found
     _found.clear()
     return found
+
+
+def _run_path(run_dir: str | os.PathLike[str]) -> Path:
+    path = local_path(run_dir)
+    if layout.CHECKPOINT.fullmatch(path.name) or path.is_file():
+        raise ValueError(f"latest_checkpoint takes the run's directory; got {os.fspath(path)!r}")
+    return path
 
 
 def _newest_whole(checkpoints: list[tuple[int, Path]]) -> Path | None:

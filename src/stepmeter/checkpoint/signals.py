@@ -68,6 +68,11 @@ class Signals:
                 self._replace(number, self._handle)
             self._shield_workers(True)
 
+    @property
+    def first(self) -> tuple[int, float] | None:
+        """The first signal that this rank has received, and when by `time.monotonic`."""
+        return next(iter(self._first_at.copy().items()), None)
+
     def release(self) -> None:
         self._shield_workers(False)
         self._patches.undo()

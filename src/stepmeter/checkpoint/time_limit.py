@@ -71,7 +71,7 @@ class TimeLimit(Callback):
             run.warn(f"TimeLimit has no deadline, since it has no seconds and {END_TIME} is unset")
         if deadline == math.inf:
             return
-        earlier = events_of_kinds(run.dir, ("checkpoint", "end"))
+        earlier = events_of_kinds(run.dir, ("checkpoint", "mirror", "end"))
         _refuse_starting_over(run, earlier)
         left = max(deadline - time.time(), 0)
         run.message(f"will pause before the time limit, which is in {duration(left)}")
@@ -97,7 +97,7 @@ class _Countdown(Callback):
         self._validating_seconds = 0.0
         """Since the last step, as several validations can follow each other."""
         self._saves: deque[float] = deque(maxlen=_RECENT_SAVES)
-        self._save_seconds = 0.0
+        self._save_seconds = self._upload_seconds = 0.0
         self._step_ended: float | None = None
         for event in earlier:
             self.on_event(event)
@@ -124,12 +124,15 @@ class _Countdown(Callback):
             in_background = event["write_seconds"] if event["asynchronous"] else 0.0
             self._saves.append(event["seconds"] + in_background)
             self._save_seconds = max(self._saves)
+        elif event["kind"] == "mirror":
+            self._upload_seconds = event["seconds"]
 
     def _check(self, now: float) -> None:
         run = self.run
         steps = self._longest_seconds + self._late_steps * self._mean_seconds
         # The last save may have to wait for the one before it.
         needed = steps + self._validation_seconds + 2 * self._save_seconds + self._margin_seconds
+        needed += 2 * self._upload_seconds
         if now + needed >= self._deadline:
             run.remove_callback(self)
             left = duration(max(self._deadline - now, 0))

@@ -10,7 +10,7 @@ import typer
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
-_RunDir = Annotated[str, typer.Argument(metavar="RUN", help="A run directory.")]
+_RunDir = Annotated[str, typer.Argument(metavar="RUN", help="A run directory, or a mirror's URL.")]
 _Json = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]
 _EXTRAS = {
     **dict.fromkeys(("jinja2", "plotly"), "report"),
@@ -228,10 +228,11 @@ def export(
     """Write a run as TensorBoard events, Parquet tables or a timeline for Perfetto."""
     from stepmeter.analysis.reading import read_run
     from stepmeter.store.files import own_folder
+    from stepmeter.store.mirror.url import is_url
 
     with _one_line_errors():
         stored = read_run(run_dir)
-        folder = output or own_folder(stored.path / "export")
+        folder = output or own_folder((Path() if is_url(run_dir) else stored.path) / "export")
         for each in formats or (Format.TENSORBOARD, Format.PARQUET):
             if each is Format.TRACE:
                 # It needs none of the extra that the others import.

@@ -20,6 +20,7 @@ from stepmeter.store.control_files import Answer, ControlFolder, Heartbeat, Requ
 from stepmeter.store.finding import find_run
 from stepmeter.store.hangs import report_path
 from stepmeter.store.limits import open_regular
+from stepmeter.store.mirror.url import is_url
 from stepmeter.text import duration, printable
 
 STACKS_WAIT_SECONDS = 5.0
@@ -46,6 +47,8 @@ def send(
     """The answer's text is fit for a terminal. `say` is told why the wait is long."""
     request = _request(command, value)
     seconds = None if timeout is None else check_seconds("--timeout", timeout)
+    if is_url(run_dir):
+        raise ValueError("control needs the run's own directory, and cannot use a mirror")
     path = Path(run_dir).expanduser()
     path = path if ControlFolder(path).heartbeat.exists() else find_run(path)
     beat = _listening_run(path)

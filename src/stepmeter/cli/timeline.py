@@ -18,6 +18,7 @@ from stepmeter.analysis.reading import StoredRun
 from stepmeter.analysis.rows import TIME_COLUMNS, part_times
 from stepmeter.store.events import Event, by_attempt
 from stepmeter.store.files import replace_file
+from stepmeter.store.mirror.copies import name_of
 from stepmeter.store.tables import floats
 from stepmeter.text import printable
 
@@ -172,7 +173,12 @@ class _Attempt:
 
 
 def _sparse(run: StoredRun, slices: list[_Slice], origin: float) -> Iterator[dict[str, Any]]:
-    yield {"name": "process_name", "ph": "M", "pid": 1, "args": {"name": printable(str(run.path))}}
+    yield {
+        "name": "process_name",
+        "ph": "M",
+        "pid": 1,
+        "args": {"name": printable(name_of(run.path))},
+    }
     # A thread with the process's own id would be shown as its main thread.
     tracks = {track: {"pid": 1, "tid": tid} for tid, track in enumerate(_TRACKS, 2)}
     for track, ids in tracks.items():

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from stepmeter.callbacks.run_log.callback import RunLog
-from stepmeter.checkpoint.callback import has_checkpoint
-from stepmeter.checkpoint.finding import find_latest
+from stepmeter.checkpoint.callback import has_checkpoint, mirror_of
+from stepmeter.checkpoint.finding import find_latest, find_with_mirror
 from stepmeter.engine.ranks import Ranks
 from stepmeter.launch import environment
 from stepmeter.launch.fingerprint import experiment, fingerprint, portable, same_script_pattern
@@ -24,13 +24,16 @@ _run_dirs: list[Path] = []
 """Of this process's trainers so far."""
 
 
-def claim(run_dir: Path | None) -> str:
+def claim(run_dir: Path | None, monitor: BaseMonitor) -> str:
     """The subdirectory of `run_dir` for one more trainer, which is none for the first.
 
     One fold or stage of a script must neither resume from another's checkpoint nor set it aside.
     """
     _trainers[run_dir] += 1
-    return f"trainer-{_trainers[run_dir]}" if _trainers[run_dir] > 1 else ""
+    subdirectory = f"trainer-{_trainers[run_dir]}" if _trainers[run_dir] > 1 else ""
+    if (mirror := mirror_of(monitor.callbacks)) is not None:
+        mirror.subdirectory = subdirectory
+    return subdirectory
 
 
 def has_own_monitor(callbacks: Iterable[object], ours: BaseMonitor) -> bool:
@@ -62,7 +65,14 @@ def resume_point(
     if run_dir is not None:
         # The workers of `ddp_spawn` know only the first trainer's directory.
         _run_dirs.extend([run_dir.parent, run_dir] if subdirectory else [run_dir])
+        mirror = mirror_of(monitor.callbacks)
+        # On every rank, since the nodes may share no disk.
+        fetched = find_with_mirror(run_dir, mirror) if mirror and choice is not False else None
         checkpoint = ranks.on_first(lambda: _choose(monitor, run_dir, subdirectory, command_dir))
+        if mirror is not None:
+            if checkpoint is not None and run_dir in Path(checkpoint).parents:
+                checkpoint = fetched
+            mirror.starts_over = checkpoint is None
     if checkpoint is not None:
         monitor.message(f"Going on from {checkpoint}. To start over, use {_START_OVER}.")
     elif choice and is_first and not saves:

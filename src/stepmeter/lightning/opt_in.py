@@ -24,7 +24,7 @@ class LightningOptIn:
         self._command_dir: Path | None = None
         if monitor.run_dir is not None or has_checkpoint(monitor.callbacks):
             # Here, because the workers of `ddp_spawn` know nothing of earlier trainers.
-            self._subdirectory = auto_resume.claim(monitor.run_dir)
+            self._subdirectory = auto_resume.claim(monitor.run_dir, monitor)
         if monitor.run_dir is not None:
             monitor.run_dir /= self._subdirectory
 

@@ -56,17 +56,17 @@ def list_files(checkpoint: Path) -> int:
     return sum(sizes.values())
 
 
+def link_or_copy(source: str | Path, copy: str | Path) -> None:
+    """A hard link where the disk allows, which takes no room."""
+    try:
+        os.link(source, copy)
+    except OSError:
+        shutil.copy2(source, copy)
+
+
 def duplicate(folder: Path, target: Path) -> None:
-    """By hard links where the disk allows, which take no room."""
-
-    def link(source: str, copy: str) -> None:
-        try:
-            os.link(source, copy)
-        except OSError:
-            shutil.copy2(source, copy)
-
     with staging(target) as staged:
-        shutil.copytree(folder, staged, copy_function=link)
+        shutil.copytree(folder, staged, copy_function=link_or_copy)
         seal(staged)
         publish(staged, target)
 

@@ -1,7 +1,6 @@
 """The run directory: one live writer, and nothing of anyone else's overwritten."""
 
 import os
-import re
 import threading
 import time
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from stepmeter.store.history import History, Origin
 from stepmeter.store.lock import DirectoryLock
 from stepmeter.store.log import AppendLog, LogWriter
 from stepmeter.store.marks import Mark
+from stepmeter.store.mirror.url import is_url, shown
 
 
 class RunDirectoryError(OSError):
@@ -23,10 +23,10 @@ class RunDirectoryError(OSError):
 
 
 def local_path(run_dir: str | os.PathLike[str]) -> Path:
-    if re.match(r"[A-Za-z][\w+.-]+://", text := os.fspath(run_dir)):
+    if is_url(text := os.fspath(run_dir)):
         raise ValueError(
-            f"The run directory must be on a local or mounted disk, not {text!r}. "
-            'Pass Monitor(run_dir="runs/name").'
+            f"The run directory must be on a local or mounted disk, not {shown(text)!r}. "
+            'Pass Monitor(run_dir="runs/name"), and the URL as Checkpoint(mirror=...).'
         )
     return Path(run_dir).expanduser()
 

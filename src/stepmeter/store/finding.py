@@ -7,13 +7,19 @@ from stepmeter.store import layout
 from stepmeter.store.events import check_format
 from stepmeter.store.fits import newest_fit
 from stepmeter.store.lock import is_locked
+from stepmeter.store.mirror.copies import copy_runs
+from stepmeter.store.mirror.remote import Remote
+from stepmeter.store.mirror.url import is_url
 
 _MOST_SUGGESTIONS = 3
 
 
 def find_run(run_dir: str | os.PathLike[str]) -> Path:
-    """`run_dir`, or the run inside it where it is a trainer's log directory."""
-    path = Path(run_dir).expanduser()
+    """`run_dir`, or the run inside it where it is a trainer's log directory.
+
+    For a mirror's URL it is a temporary copy of the logs, whose URL `copies.name_of` gives.
+    """
+    path = copy_runs(str(run_dir))[0] if is_url(run_dir) else Path(run_dir).expanduser()
     if (found := _run_at(path)) is None:
         raise not_a_run(path)
     check_format(layout.locate(found, layout.EVENTS))
@@ -21,14 +27,19 @@ def find_run(run_dir: str | os.PathLike[str]) -> Path:
 
 
 def find_runs(folder: str | os.PathLike[str]) -> list[Path]:
-    """The run in `folder`, or else the runs in its subdirectories."""
+    """The run in `folder`, or else the runs in its subdirectories. It may be a URL."""
+    if is_url(folder):
+        return list(map(find_run, copy_runs(str(folder), or_inside=True)))
     path = Path(folder).expanduser()
     inside = [] if _run_at(path) else _runs_inside(path)
     return [find_run(each) for each in inside or [path]]
 
 
-def is_yet_to_begin(path: Path) -> bool:
-    """Whether there is no run at `path`, and no sign that the user meant another path."""
+def is_yet_to_begin(run_dir: str | os.PathLike[str]) -> bool:
+    """Whether there is no run there, and no sign that the user meant another path."""
+    if is_url(run_dir):
+        return not Remote(str(run_dir)).newest().logs
+    path = Path(run_dir).expanduser()
     if not path.is_dir():
         return not path.exists()
     if _run_at(path) or _runs_inside(path) or _runs_inside(path / layout.SUBDIRECTORY):

@@ -162,6 +162,8 @@ class History:
             is_of_one_run = layout.FINAL_WEIGHTS.fullmatch(name) or name == layout.PROFILES
             if is_of_one_run and not self.continued:
                 self._strays.append(name)
+            elif entry.name == layout.MIRROR and not self.continued:
+                self._strays.append(layout.MIRROR)
             elif layout.HANG_FILES.fullmatch(entry.name) and not self.continued:
                 self._strays.append(entry.name)
             elif _is_log(name) or name == layout.SUMMARY:

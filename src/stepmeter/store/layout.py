@@ -20,6 +20,7 @@ LOCK = ".stepmeter.lock"
 LEASE = ".stepmeter.lease"
 CONTROL = ".stepmeter.control"
 INDEX = ".stepmeter.checkpoints.json"
+MIRROR = ".stepmeter.mirror.json"
 CUTS = ".stepmeter.cuts.json"
 ONGOING_HANG = ".stepmeter.hang.json"
 HANG_FILES = re.compile(r"hang-rank-\d+\.txt|\.stepmeter\.hang\.json")

@@ -40,7 +40,7 @@ class OptIn(TrainerCallback):
         ):
             return train(*args, **kwargs)
         run_dir = monitor.run_directory(lambda: str(trainer.args.output_dir))
-        run_dir /= (subdirectory := auto_resume.claim(run_dir))
+        run_dir /= (subdirectory := auto_resume.claim(run_dir, monitor))
         given = dict(zip(list(_TRAIN.parameters)[1:], args, strict=False)) | kwargs
         if not given.get("resume_from_checkpoint") and given.get("trial") is None:
             ranks = Ranks(trainer.args.process_index, trainer.args.world_size, trainer.args.device)

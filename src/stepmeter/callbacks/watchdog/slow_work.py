@@ -21,7 +21,11 @@ _COMPILERS = (
     "triton/testing.py",
 )
 _TRANSFERS = ("/huggingface_hub/", "/transformers/utils/hub.py")
-_OWN_BOUNDED_WAITS = ("stepmeter/callbacks/notify", "stepmeter/store/log.py")
+_OWN_BOUNDED_WAITS = (
+    "stepmeter/callbacks/notify",
+    "stepmeter/checkpoint/mirror",
+    "stepmeter/store/log.py",
+)
 _KNOWN_WORK_SECONDS = 3600.0
 _LEAST_BYTES = 1 << 20
 # A loop that polls or spins shows fewer lines than this.

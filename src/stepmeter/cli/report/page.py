@@ -22,6 +22,7 @@ from stepmeter.store import layout
 from stepmeter.store.encoding import json_safe
 from stepmeter.store.files import open_output, replace_file
 from stepmeter.store.finding import find_runs
+from stepmeter.store.mirror.copies import copy_at
 from stepmeter.text import duration, milliseconds, number, printable, rate
 
 _MOST_NOTES = 200
@@ -33,7 +34,8 @@ def write_report(run_dirs: Sequence[str | os.PathLike[str]], output: Path | None
     paths = list(dict.fromkeys(run.resolve() for each in run_dirs for run in find_runs(each)))
     opened = replace_file if output is None else open_output
     if output is None:
-        output = (paths[0] if len(paths) == 1 else Path()) / "stepmeter-report.html"
+        is_one_on_disk = len(paths) == 1 and copy_at(paths[0]) is None
+        output = (paths[0] if is_one_on_disk else Path()) / "stepmeter-report.html"
     page = _render({name: _read(path) for name, path in _named(paths).items()})
     output.parent.mkdir(parents=True, exist_ok=True)
     with opened(output) as file:

@@ -14,6 +14,8 @@ from stepmeter.analysis.stored import current_summary, read_state, read_status, 
 from stepmeter.analysis.summary import UNFINISHED
 from stepmeter.store import layout
 from stepmeter.store.events import Event, EventReader
+from stepmeter.store.mirror.copies import copy_at
+from stepmeter.store.mirror.manifest import HEARTBEAT_SECONDS
 from stepmeter.store.tables import StepReader
 
 _RECENT_ROWS = 500
@@ -49,10 +51,13 @@ class Follower:
         """The longest that this run could write nothing and still be healthy."""
         pauses = (self._state.totals[name]["longest_seconds"] for name in ("validations", "saves"))
         step_seconds = float(self.recent["step_ms"].to_numpy().max(initial=0)) / 1e3
-        return max(_LEAST_SILENCE_SECONDS, 3 * step_seconds, 2 * float(max(pauses)))
+        least = _LEAST_SILENCE_SECONDS + HEARTBEAT_SECONDS * (copy_at(self.path) is not None)
+        return max(least, 3 * step_seconds, 2 * float(max(pauses)))
 
     def poll(self, wait_seconds: float = CONFIRM_SECONDS) -> None:
         """`wait_seconds` is for a heartbeat that looks old."""
+        if (copy := copy_at(self.path)) is not None:
+            copy.poll()
         self.status = read_status(self.path, wait_seconds)
         try:
             self._read_on()

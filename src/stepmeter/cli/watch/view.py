@@ -18,6 +18,8 @@ from stepmeter.analysis.summary_text import render_summary, row
 from stepmeter.cli.watch.follower import Follower
 from stepmeter.engine.console import Console, encodable
 from stepmeter.store.finding import find_run, is_yet_to_begin
+from stepmeter.store.mirror.copies import name_of
+from stepmeter.store.mirror.url import is_url, shown
 from stepmeter.store.tables import floats
 from stepmeter.text import duration, join, milliseconds, number, printable, rate
 
@@ -32,7 +34,7 @@ def follow(
     run_dir: str, once: bool, silent_after_seconds: float | None, say: Callable[[str], None]
 ) -> Status:
     """Ctrl-C is raised again, once the run has been shown as it stands."""
-    path = find_run(run_dir) if once else _await_run(Path(run_dir).expanduser(), say)
+    path = find_run(run_dir) if once else _await_run(run_dir, say)
     view = View(Follower(path), silent_after_seconds)
     plain, terminal = Console("default"), rich.console.Console()
     try:
@@ -97,7 +99,7 @@ class View:
 
     def screen(self) -> str:
         run = self.run
-        lines = [self.status(), row("run", printable(str(run.path)))]
+        lines = [self.status(), row("run", printable(name_of(run.path)))]
         if run.status.state == HUNG:
             lines.insert(1, row("because", printable(run.status.detail)))
         for name in ("loss", "grad_norm", "lr", "step_ms"):
@@ -114,13 +116,14 @@ class View:
         return "\n".join(map(printable, "\n".join(lines).split("\n")))
 
 
-def _await_run(path: Path, say: Callable[[str], None]) -> Path:
+def _await_run(run_dir: str, say: Callable[[str], None]) -> Path:
     """A job may still be in the queue, or its trainer may have made the directory already."""
-    if is_yet_to_begin(path):
-        say(printable(f"waiting for a run to begin in {path}"))
-    while is_yet_to_begin(path):
+    if is_yet_to_begin(run_dir):
+        place = shown(run_dir) if is_url(run_dir) else Path(run_dir).expanduser()
+        say(printable(f"waiting for a run to begin in {place}"))
+    while is_yet_to_begin(run_dir):
         time.sleep(_POLL_SECONDS)
-    return find_run(path)
+    return find_run(run_dir)
 
 
 def _polls(run: Follower) -> Iterator[None]:

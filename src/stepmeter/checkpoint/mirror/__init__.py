@@ -1,0 +1,1 @@
+"""Keeps a copy of the run off the machine, and brings it back."""

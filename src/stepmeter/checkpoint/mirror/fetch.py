@@ -1,0 +1,189 @@
+"""Brings a mirror's newest whole checkpoint, the best ones and the logs into a run directory.
+
+Every rank may call it, before there is a process group. Of those that share a disk one downloads,
+and the others wait for it and then find nothing left to do.
+"""
+
+import contextlib
+import functools
+import shutil
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from filelock import Timeout
+
+from stepmeter.checkpoint.mirror.note import Note
+from stepmeter.checkpoint.mirror.records import best_among, record_of, retention_of
+from stepmeter.store import aside, commit, layout
+from stepmeter.store.errors import CheckpointError, MirrorError
+from stepmeter.store.files import own_folder
+from stepmeter.store.index import Index, checkpoints_in, signature, step_of
+from stepmeter.store.lock import DirectoryLock
+from stepmeter.store.marks import Mark, Piece
+from stepmeter.store.mirror.logs import download_log, starts_with
+from stepmeter.store.mirror.manifest import Manifest, MirroredCheckpoint
+from stepmeter.store.mirror.remote import DamagedError, Remote
+
+_FETCHING = ".stepmeter.fetching"
+
+
+def fetch_latest(remote: Remote, run_dir: Path, find: Callable[[], str | None]) -> Path | None:
+    """The checkpoint to resume from. `find` gives the newest whole one on the disk."""
+    manifest = remote.newest()
+    if not manifest.number:
+        remote.probe()
+        return _as_path(find())
+    with _one_at_a_time(run_dir) as staging:
+        try:
+            local = _as_path(find())
+        except CheckpointError as error:
+            if not manifest.resumable:
+                raise
+            warnings.warn(f"{error} Trying the mirror.", stacklevel=2)
+            local = None
+        return remote.reading(manifest, _Fetch(remote, run_dir, local, staging).latest)
+
+
+def _as_path(path: str | None) -> Path | None:
+    return None if path is None else Path(path)
+
+
+@contextlib.contextmanager
+def _one_at_a_time(run_dir: Path) -> Iterator[Path]:
+    """Gives an empty folder. A killed process leaves no lock, and its download is cleared here."""
+    run_dir.mkdir(parents=True, exist_ok=True)
+    folder, lock = own_folder(run_dir / _FETCHING), None
+    while lock is None:
+        with contextlib.suppress(Timeout):
+            lock = DirectoryLock(folder)
+    try:
+        shutil.rmtree(staging := folder / "download", ignore_errors=True)
+        yield own_folder(staging)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+        lock.release()
+
+
+class _Fetch:
+    def __init__(self, remote: Remote, run_dir: Path, local: Path | None, staging: Path) -> None:
+        self._remote = remote
+        self._local = local
+        self._staging = staging
+        is_inside = local is not None and run_dir / layout.SUBDIRECTORY in local.parents
+        self._home = local.parent if local and is_inside else run_dir
+        self._note = Note.read(self._home)
+
+    def latest(self, manifest: Manifest) -> Path | None:
+        local, note = self._local, self._note
+        is_fetched = local is not None and note.fetched.get(local.name) == signature(local)
+        if local and manifest.resumable and manifest.run != note.run and not is_fetched:
+            raise MirrorError(
+                f"{self._home} and the mirror {self._remote.name} hold different runs. To resume "
+                "the mirror's, pass an empty run directory. To resume the directory's, give it "
+                "another mirror."
+            )
+        # Nodes without a shared disk can agree only on what the mirror has.
+        follows = is_fetched or (not note.is_disk_shared and manifest.run == note.run)
+        if not manifest.resumable:
+            return None if follows else local
+        least_step = 0 if follows or local is None else step_of(local) + 1
+        damages: list[DamagedError] = []
+        for checkpoint in sorted(manifest.resumable, key=lambda each: -each.step):
+            if checkpoint.step < least_step:
+                break
+            try:
+                self._download(checkpoint)
+            except DamagedError as damage:
+                if self._remote.newest().number != manifest.number:
+                    raise
+                damages.append(damage)
+                continue
+            self._bring(manifest, checkpoint)
+            local = self._home / checkpoint.name
+            break
+        if local is None:
+            raise MirrorError(
+                f"Every checkpoint in the mirror is damaged, so the run cannot resume. "
+                f"{' '.join(map(str, damages))} To start over, use another mirror."
+            )
+        for each in damages:
+            warnings.warn(f"Passing over a damaged checkpoint: {each}", stacklevel=2)
+        return local
+
+    def _download(self, checkpoint: MirroredCheckpoint) -> None:
+        path = self._home / checkpoint.name
+        if path != self._local or signature(path) != checkpoint.signature:
+            for name, part in checkpoint.files.items():
+                self._remote.get_file(part, self._staging / name)
+
+    def _bring(self, manifest: Manifest, newest: MirroredCheckpoint) -> None:
+        if not (self._staging / newest.name).exists():
+            return
+        earlier = {
+            record_of(each): each for each in manifest.checkpoints if each.step <= newest.step
+        }
+        best = [earlier[each] for each in best_among(list(earlier), retention_of(manifest))]
+        checkpoints = [*(each for each in best if each != newest), newest]
+        for checkpoint in checkpoints[:-1]:
+            self._download(checkpoint)
+        for name, parts in manifest.logs.items():
+            download_log(self._remote, parts, self._staging / name, [])
+        try:
+            lock = DirectoryLock(self._home)
+        except Timeout:
+            raise MirrorError(f"Another live run is writing to {self._home}.") from None
+        try:
+            self._place(manifest, checkpoints)
+        finally:
+            lock.release()
+
+    def _place(self, manifest: Manifest, checkpoints: list[MirroredCheckpoint]) -> None:
+        """The newest checkpoint comes last, so that after a kill the mirror is still ahead."""
+        home, index = self._home, Index.read(self._home)
+        new_folder = functools.cache(lambda: aside.new_folder(home))
+        is_same_run = manifest.run == self._note.run
+        staged = [each for each in checkpoints if (self._staging / each.name).exists()]
+        for path in checkpoints_in(home):
+            made = index.maker_of(path)
+            is_replaced = any(path.name == each.name for each in staged)
+            if is_same_run and made and self._note.fetched.get(path.name) == signature(path):
+                # No run prunes on the other nodes.
+                if is_replaced or all(path.name != each.name for each in checkpoints):
+                    commit.discard(path, made.files)
+            elif made and (is_replaced or not is_same_run):
+                commit.move(path, new_folder() / path.name, made.files)
+            elif is_replaced:
+                self._make_way(path, index, new_folder)
+        for name, parts in manifest.logs.items():
+            is_foreign = layout.is_foreign(home / name) and not layout.FINAL_WEIGHTS.fullmatch(name)
+            path = home / layout.hidden(name) if is_foreign else layout.locate(home, name)
+            if path.exists() and name != layout.SUMMARY and starts_with(path, parts):
+                continue
+            if path.exists() and not _is_start_of(path, self._staging / name):
+                path.rename(new_folder() / path.name)
+            (self._staging / name).replace(path)
+        fetched = {each.name: each.signature for each in checkpoints}
+        Note(manifest.run, fetched).write(home)
+        index.resumed = None
+        for checkpoint in staged:
+            commit.seal(path := self._staging / checkpoint.name)
+            index.add(checkpoint.name, path, checkpoint.for_trainer)
+            index.write(home)
+            commit.publish(path, home / checkpoint.name)
+
+    def _make_way(self, path: Path, index: Index, new_folder: Callable[[], Path]) -> None:
+        if path.name in index.made:
+            # It is ours, but damaged.
+            commit.move(path, new_folder() / path.name, index.made[path.name].files)
+        elif not path.is_dir() or any(path.iterdir()):
+            raise MirrorError(
+                f"The mirror's checkpoint belongs at {path}, where there is one that stepmeter "
+                "did not make. Move that, or pass another run directory."
+            )
+
+
+def _is_start_of(path: Path, longer: Path) -> bool:
+    """A summary is computed from the logs, so an older one is worth nothing either."""
+    start = Mark().after_piece(Piece(path, 0, path.stat().st_size))
+    return longer.name == layout.SUMMARY or start.starts(longer)
