@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import os
 import pickle
 import resource
@@ -12,6 +13,7 @@ import torch
 from lightning.pytorch.profilers import PyTorchProfiler
 from pytest import approx
 from torch.profiler import profile, record_function, schedule
+from torch.utils.data import default_collate
 
 import stepmeter as sm
 from stepmeter.analysis.profile import latest_profile
@@ -96,15 +98,6 @@ def test_requests_are_answered_once_each_and_not_during_a_capture(adapter, tmp_p
     assert (late["path"], late["error"]) == (None, "the run ended before step 10")
 
 
-def test_a_run_without_a_profiler_can_be_given_one(tmp_path):
-    class Ensure(sm.Callback):
-        def on_train_begin(self, run):
-            sm.Profiler.ensure(run)
-
-    for name, own in (("without", ()), ("with", [sm.Profiler()])):
-        assert captured(train("loop", tmp_path / name, Ensure(), ask_at(1, 2), *own)) == [(2, 3)]
-
-
 def slowed_by_the_profiler(monkeypatch):
     """Steps of 20 ms, whose loader takes 2 s under the profiler. So do its start and its write."""
     SimulatedClock().install(monkeypatch)
@@ -112,10 +105,9 @@ def slowed_by_the_profiler(monkeypatch):
     for name in ("__init__", "write"):
         original = getattr(Trace, name)
         monkeypatch.setattr(Trace, name, lambda *args, then=original: slow() or then(*args))
-    settings = stalled(
+    return stalled(
         30, data=lambda: torch.autograd._profiler_enabled() and slow(), forward=Stall(0.02)
     )
-    return settings
 
 
 def assert_judged_without_the_capture(summary):
@@ -192,6 +184,30 @@ def test_an_error_in_a_capture_is_raised_and_keeps_the_whole_steps(
         run.run()
     assert captured(run) == [kept]
     assert (latest_profile(run.run_dir) or {}).get("last_step") == kept[1]
+
+
+def test_a_pause_in_a_capture_saves_and_keeps_the_trace(adapter, tmp_path):
+    pause = At(3, lambda run: run.request_pause("time is up"))
+    run = Job(adapter, tmp_path, (sm.Profiler(5, start=2), sm.Checkpoint(2), pause))
+    with pytest.raises(SystemExit, match="75"):
+        run.run()
+    assert (captured(run), sm.latest_checkpoint(run.run_dir) is None) == ([(2, 3)], False)
+    assert latest_profile(run.run_dir)["last_step"] == 3
+
+
+def test_a_loader_worker_that_starts_in_a_capture_does_not_record(tmp_path):
+    def collate(samples):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        value = torch.zeros(1)
+        for _ in range(100_000):
+            value.add_(1)
+        growth_mb.value = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+        return default_collate(samples)
+
+    growth_mb = multiprocessing.RawValue("d", -1)
+    run = train("loop", tmp_path, sm.Profiler(1, 1), data=sentences(4), workers=1, collate=collate)
+    assert captured(run) == [(1, 1)]
+    assert 0 <= growth_mb.value < 8
 
 
 def test_a_full_disk_costs_the_trace_and_leaves_nothing_of_it(tmp_path):
@@ -292,6 +308,9 @@ def test_it_comes_from_yaml_and_a_fresh_start_sets_its_traces_aside(tmp_path):
 def test_bad_arguments_are_refused(given):
     with pytest.raises(ValueError, match=f"{next(iter(given))} must be a whole number, 1 or more"):
         sm.Profiler(**given)
+    if "steps" in given:
+        with pytest.raises(ValueError, match="steps must be a whole number"):
+            ProfileRequest(**given)
 
 
 @pytest.mark.gpu

@@ -30,13 +30,17 @@ def headline(profile: Mapping[str, Any]) -> str:
         [
             step_range(profile["first_step"], profile["last_step"]),
             f"{milliseconds(step_ms)} ms/step under the profiler",
-            f"GPU idle {share}" if profile["on_gpu"] else f"{share} outside operators",
-            f"{profile['calls']:,.0f} kernels/step" if profile["on_gpu"] else "no GPU kernels",
+            f"GPU idle {share}" if profile["on_gpu"] else f"CPU only, {share} outside operators",
+            f"{profile['calls']:,.0f} kernels/step" if profile["on_gpu"] else None,
         ]
     )
 
 
+def kernel_name(name: str) -> str:
+    return printable(name.removeprefix("void ").replace("at::native::", ""))
+
+
 def _short(name: str) -> str:
     """A kernel's C++ signature can fill a screen."""
-    name = printable(name.removeprefix("void ").replace("at::native::", ""))
+    name = kernel_name(name)
     return name if len(name) <= _MOST_NAME_CHARACTERS else f"{name[:_MOST_NAME_CHARACTERS]}..."

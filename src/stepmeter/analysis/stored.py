@@ -96,9 +96,8 @@ def read_status(run_dir: Path, wait_seconds: float = 0.0) -> Status:
 
 def current_summary(state: RunState, run_dir: Path, status: Status) -> dict[str, Any]:
     """With what a run cannot write about itself: its status, and a hang that it is still in."""
-    if state.cause == UNFINISHED:
-        add_ongoing_hang(totals := Totals.from_state(state.totals), run_dir, state.time)
-        state = msgspec.structs.replace(state, totals=totals.state_dict())
+    add_ongoing_hang(totals := Totals.from_state(state.totals), run_dir, state.time)
+    state = msgspec.structs.replace(state, totals=totals.state_dict())
     return summarize(state) | {"status": status.state, "status_detail": status.detail}
 
 
@@ -112,9 +111,9 @@ def starting_state(run_dir: Path) -> RunState:
 
 def add_ongoing_hang(totals: Totals, run_dir: Path, since: float) -> None:
     """One that the run is still in, or was killed in, after the summary of that Unix time."""
-    if (hang := read_ongoing(run_dir, since)) is not None:
-        totals.add_hang(hang)
-        totals.wall_seconds += hang.seconds
+    if (ongoing := read_ongoing(run_dir, since)) is not None:
+        totals.add_hang(ongoing.hang)
+        totals.wall_seconds += ongoing.hang.seconds
 
 
 def _empty_state() -> RunState:

@@ -1,14 +1,16 @@
 """The largest avoidable cost of a run, its evidence, and what to try."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
-from msgspec.structs import replace
-
 from stepmeter.analysis.advice import advice
 from stepmeter.analysis.cost import Cost
-from stepmeter.records.pace import Pace, Times
+from stepmeter.analysis.gpu_idle import IdleTime
+from stepmeter.analysis.no_finding import LEAST_ONE_OFF_SECONDS, no_finding
+from stepmeter.analysis.precision import precision
+from stepmeter.analysis.remedies import FAIR_PAUSE_SHARE, Remedies
+from stepmeter.analysis.sections import with_section
+from stepmeter.analysis.stalls import StallAnalysis
 from stepmeter.records.totals import PauseTimes, Totals
 from stepmeter.text import counted, duration, milliseconds
 
@@ -19,12 +21,10 @@ LEAST_STEPS = 3
 # Less than these is within what a busy machine does to a short run.
 _LEAST_STALL_SECONDS = 0.25
 _LEAST_PAUSE_SECONDS = 0.5
-_LEAST_ONE_OFF_SECONDS = 1.0
 # What a trainer itself may spend on a micro-batch, which is much of a tiny model's step.
 _FREE_DATA_MS = 1.0
 _FREE_OTHER_MS = 5.0
 _LEAST_PADDING = 0.3
-_FAIR_PAUSE_SHARE = 0.05
 # RL cannot do without generation, so this much of it, for the time of training, is not avoidable.
 _FAIR_GENERATION_SHARE = 0.5
 _LEAST_LONE_VALIDATION_SHARE = 1 / 3
@@ -33,7 +33,7 @@ _LEAST_LONE_VALIDATION_SHARE = 1 / 3
 def verdict(totals: Totals, trainer: str) -> dict[str, Any]:
     """`seconds` is the time that could be saved. Lesser causes are listed under `also`."""
     if totals.pace.usual.steps < LEAST_STEPS:
-        cause = "compute" if totals.steps.amount else "startup"
+        cause = "unknown" if totals.steps.amount else "startup"
         findings = [Cost(cause, 0.0, "too few steps after warm-up to judge", None)]
     else:
         findings = _CostAnalysis(totals, trainer).findings()
@@ -47,59 +47,60 @@ class _CostAnalysis:
     def __init__(self, totals: Totals, trainer: str) -> None:
         self._totals = totals
         self._trainer = trainer
-        self._usual = usual = _representative_steps(totals.pace)
+        self._stalls = StallAnalysis(totals)
+        self._usual = usual = self._stalls.usual
         self._steps = totals.pace.steady.steps
         self._step_ms = usual.step / usual.steps
         self._seconds_per_ms = self._steps / usual.steps / 1e3
         """Turns milliseconds of the usual steps into seconds of all the steady ones."""
         self._stepping_seconds = usual.step * self._seconds_per_ms
         self._validating_seconds = _validating_seconds(totals)
-        pauses = self._validating_seconds + _recurring(totals.saves)
+        pauses = self._validating_seconds + totals.saves.recurring_seconds
         self._all_seconds = self._stepping_seconds + pauses + totals.seconds["lost"]
+        self._all_seconds += self._stalls.seconds
+        self._remedies = Remedies(totals, trainer, usual)
 
     def findings(self) -> list[Cost]:
         totals = self._totals
         found = [
+            *self._stalls.costs(),
             *self._stall("data", _FREE_DATA_MS, "waiting for data"),
             *self._generation(),
             *self._padding(),
             *self._pause("validation", totals.validations, self._validating_seconds, "validation"),
-            *self._pause("checkpoint", totals.saves, _recurring(totals.saves), "save"),
+            *self._pause("checkpoint", totals.saves, totals.saves.recurring_seconds, "save"),
             *self._lost(),
             *self._hardware(),
+            *precision(totals, self._trainer, self._usual),
         ]
         # Where the passes could not be timed apart, they are in `other`.
         if self._usual.backward > 0:
             found += self._stall("other", _FREE_OTHER_MS, "outside the loader, model and optimizer")
+        found = self._with_idle_time(found)
         found = [each for each in found if each.seconds >= LEAST_SHARE * self._all_seconds > 0]
-        return sorted(found, key=lambda each: -each.seconds) or [self._no_avoidable_cost()]
+        found = [with_section(self._remedies.apply(each), totals) for each in found]
+        return sorted(found, key=lambda each: -each.seconds) or [no_finding(totals, self._usual)]
 
-    def _no_avoidable_cost(self) -> Cost:
-        totals = self._totals
-        beside = {name: totals.seconds[name] for name in ("validation", "checkpoint", "lost")}
-        opening = {"startup": totals.seconds["startup"], "warm-up": totals.pace.warmup.step / 1e3}
-        known_seconds = sum((beside | opening).values()) + totals.pace.steady.step / 1e3
-        beside["other"] = totals.wall_seconds - known_seconds
-        one_off = max(beside, key=beside.__getitem__)
-        largest = max(opening, key=opening.__getitem__)
-        evidence = "compute-bound; no avoidable cost stands out"
-        if beside[one_off] >= max(_LEAST_ONE_OFF_SECONDS, totals.pace.steady.step / 1e3):
-            evidence = f"no recurring cost stands out, but {one_off} took longer than the steps"
-        elif opening[largest] > totals.wall_seconds / 2:
-            evidence = f"the steps are compute-bound; {largest} took most of this short run"
-        return Cost("compute", 0.0, evidence, None)
+    def _with_idle_time(self, found: list[Cost]) -> list[Cost]:
+        totals, batches = self._totals, self._totals.pace.micro_batches
+        if totals.gpu_idle is None:
+            return found
+        free_ms = {"data": _FREE_DATA_MS * batches, "other": _FREE_OTHER_MS * batches}
+        idle = IdleTime(totals.gpu_idle, totals, self._trainer, free_ms | {"generation": 0.0})
+        outliers = totals.pace.steady.compute / 1e3 - self._usual.compute * self._seconds_per_ms
+        least = max(LEAST_SHARE * self._all_seconds, _LEAST_STALL_SECONDS)
+        return idle.add_to(found, outliers, least)
 
     def _stall(self, part: str, free_ms: float, doing: str) -> Iterator[Cost]:
         stall_ms = getattr(self._usual, part) / self._usual.steps
         avoidable_ms = stall_ms - free_ms * self._totals.pace.micro_batches
-        slow = self._totals.slow_rank
+        slow = self._stalls.slow_rank
         if slow is not None and (slow.rank, slow.phase) == (0, part):
             # These are rank 0's times, and that much is reported as a straggler instead.
             avoidable_ms -= slow.late_ms
         if (seconds := avoidable_ms * self._steps / 1e3) >= _LEAST_STALL_SECONDS:
             evidence = f"{self._of_a_step(stall_ms)} is spent {doing}"
-            workers = max(2 * (self._totals.loader_workers or 0), 4)
-            yield Cost(part, seconds, evidence, advice(part, self._trainer, workers=workers))
+            yield Cost(part, seconds, evidence, None)
 
     def _generation(self) -> Iterator[Cost]:
         totals, usual = self._totals, self._usual
@@ -112,11 +113,7 @@ class _CostAnalysis:
         scoring = min(totals.scoring_seconds / totals.seconds["generation"], 1.0)
         if scoring >= 0.005:
             evidence += f", {scoring:.0%} of that in the reward functions"
-        topic = "scoring" if scoring > 0.5 else "generation"
-        yield Cost("generation", seconds, evidence, self._own_advice(topic))
-
-    def _own_advice(self, topic: str) -> str:
-        return self._totals.advice.get(topic) or advice(topic, self._trainer)
+        yield Cost("generation", seconds, evidence, None)
 
     def _padding(self) -> Iterator[Cost]:
         totals, usual = self._totals, self._usual
@@ -126,35 +123,27 @@ class _CostAnalysis:
             passes_ms = usual.forward + usual.backward if usual.backward > 0 else usual.other
             evidence = f"{share:.0%} of the positions computed are padding"
             seconds = share * passes_ms * self._seconds_per_ms
-            yield Cost("padding", seconds, evidence, self._own_advice("padding"))
+            yield Cost("padding", seconds, evidence, None)
 
     def _pause(self, cause: str, pauses: PauseTimes, recurring: float, noun: str) -> Iterator[Cost]:
-        seconds = recurring - _FAIR_PAUSE_SHARE * self._stepping_seconds
+        seconds = recurring - FAIR_PAUSE_SHARE * self._stepping_seconds
         if seconds < _LEAST_PAUSE_SECONDS or not self._step_ms:
             return
-        fair_steps = _round_up(recurring / pauses.count * 1e3 / _FAIR_PAUSE_SHARE / self._step_ms)
         share = pauses.seconds / self._totals.wall_seconds
         evidence = (
             f"{counted(pauses.count, noun)} took {duration(pauses.seconds)}, {share:.0%} of the run"
         )
-        setting = advice(
-            cause,
-            "stepmeter" if pauses.by_stepmeter else self._trainer,
-            steps=fair_steps,
-            batches=fair_steps * self._totals.pace.micro_batches,
-        )
-        yield Cost(cause, seconds, evidence, setting)
+        yield Cost(cause, seconds, evidence, None)
 
     def _lost(self) -> Iterator[Cost]:
         totals = self._totals
         if (seconds := totals.seconds["lost"]) >= _LEAST_PAUSE_SECONDS:
             restarts = counted(totals.attempts - 1, "restart")
             evidence = f"{restarts} threw away {duration(seconds)} of work"
-            owner = "stepmeter" if totals.saves.by_stepmeter else self._trainer
-            yield Cost("lost", seconds, evidence, advice("lost", owner))
+            yield Cost("lost", seconds, evidence, None)
 
     def _hardware(self) -> Iterator[Cost]:
-        slow, throttling = self._totals.slow_rank, self._totals.throttling
+        slow, throttling = self._stalls.slow_rank, self._totals.throttling
         if throttling is not None:
             seconds = throttling.slowdown * self._usual.compute * self._seconds_per_ms
             evidence = (
@@ -179,40 +168,10 @@ class _CostAnalysis:
         return f"{milliseconds(part_ms)} ms of each {milliseconds(self._step_ms)} ms step"
 
 
-def _representative_steps(pace: Pace) -> Times:
-    """The usual steps, and the outliers that recur in one part or make it outweigh compute."""
-    usual, steady, outliers = pace.usual, pace.steady, pace.left_out
-    kept: set[int] = set()
-    for part in ("data", "other"):
-        usual_ms = getattr(usual, part) / usual.steps
-        delays = [(getattr(times, part) - usual_ms) / 1e3 for times in outliers]
-        stalls = [index for index, delay in enumerate(delays) if delay >= _LEAST_STALL_SECONDS]
-        outweighs = getattr(steady, part) > steady.compute
-        if len(stalls) > 1 or (outweighs and max(delays, default=0) >= _LEAST_ONE_OFF_SECONDS):
-            kept.update(stalls)
-    steps = sum((outliers[index] for index in kept), usual)
-    # A trainer may generate in only some steps, which are then the slowest and still no outliers.
-    generation = steady.generation * steps.steps / steady.steps
-    return replace(steps, step=steps.step - steps.generation + generation, generation=generation)
-
-
 def _validating_seconds(totals: Totals) -> float:
     """A lone validation has no others to be measured by, so it counts only when it is large."""
     validations = totals.validations
     steady_seconds = validations.seconds + totals.pace.steady.step / 1e3
-    least = max(_LEAST_ONE_OFF_SECONDS, _LEAST_LONE_VALIDATION_SHARE * steady_seconds)
+    least = max(LEAST_ONE_OFF_SECONDS, _LEAST_LONE_VALIDATION_SHARE * steady_seconds)
     is_large = validations.count == 1 and validations.seconds >= least
-    return validations.seconds if is_large else _recurring(validations)
-
-
-def _recurring(pauses: PauseTimes) -> float:
-    """Their seconds if the longest, which may hold compilation, had been like the others."""
-    if pauses.count < 2:
-        return 0.0
-    return (pauses.seconds - pauses.longest_seconds) * pauses.count / (pauses.count - 1)
-
-
-def _round_up(count: float) -> int:
-    """To 1, 2 or 5 times a power of ten."""
-    power = 10 ** math.floor(math.log10(max(count, 1)))
-    return int(next(power * digit for digit in (1, 2, 5, 10) if power * digit >= count))
+    return validations.seconds if is_large else validations.recurring_seconds

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 
+from stepmeter.checks import check_count
+
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.optim import Optimizer
@@ -64,6 +66,11 @@ class Step(Struct, gc=False):
     """The part of `step_ms` in which an RL trainer generated and scored completions."""
     excluded: bool = False
     """A measurement such as a profile slowed this step, so it is not to be judged by its times."""
+    leads_ms: Sequence[float] = ()
+    """On a GPU, how far the host was ahead at each span's start and at the last one's end.
+
+    They count from the step's smallest lead, since the two clocks have no common origin.
+    """
 
 
 class Evaluation(Struct):
@@ -145,6 +152,9 @@ class ProfileRequest(Struct, frozen=True):
     """For `run.request`: capture the next steps with torch.profiler."""
 
     steps: int = 3
+
+    def __post_init__(self) -> None:
+        check_count("steps", self.steps)
 
 
 class Activity(Struct, frozen=True):

@@ -69,13 +69,16 @@ class Watchdog(Callback):
             # The last save waits for its write, which the earlier ones may have left to a thread.
             watcher.timer.limits.learn("checkpoint", event.get("write_seconds", 0.0))
             watcher.timer.limits.known.add("checkpoint")
+        elif event["kind"] == "excluded_steps":
+            # Ending a profile can hold the GIL for long.
+            watcher.beat()
         elif event["kind"] == "end" and self.run.has_ended:
             del self._watcher
             watcher.stop()
 
     def on_train_end(self, ending: Ending) -> None:
         if self._watcher is not None:
-            self._watcher.end_training(has_failed=ending.error is not None)
+            self._watcher.end_training(ending)
 
 
 class _EpochOpening(Callback):

@@ -12,7 +12,7 @@ from plotly.offline import get_plotlyjs
 from stepmeter.analysis.notes import is_notable, is_pause, note
 from stepmeter.analysis.options import differences, options_of
 from stepmeter.analysis.profile import SHORT_GAP_MS, latest_profile
-from stepmeter.analysis.profile_text import headline
+from stepmeter.analysis.profile_text import headline, kernel_name
 from stepmeter.analysis.reading import StoredRun
 from stepmeter.analysis.rows import TOTALS_COLUMNS
 from stepmeter.analysis.stored import written_state
@@ -62,7 +62,8 @@ def _render(runs: dict[str, StoredRun]) -> str:
     assets = files("stepmeter.cli.report")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    environment.filters |= {"duration": duration, "ms": milliseconds, "headline": headline}
+    environment.filters |= {"duration": duration, "ms": milliseconds}
+    environment.filters |= {"headline": headline, "kernel_name": kernel_name}
     sides = [[run] for run in runs.values()]
     options = {name: [value] for name, value in options_of(sides[0][0]).items()}
     notes = [
@@ -87,6 +88,7 @@ def _card(name: str, run: StoredRun) -> dict[str, Any]:
     text, rates, loss = render_summary(summary), summary["wall_rates"], summary["loss"]["last"]
     step_ms, mfu = summary["steady"]["step_ms"], summary["mfu"]
     reward = summary["reward"] or {"last": None, "best": None}
+    idle_share = (summary["gpu_idle"] or {}).get("share")
     figures = {
         "last reward": None if reward["last"] is None else number(reward["last"]),
         "best reward": None if reward["best"] is None else number(reward["best"]),
@@ -94,6 +96,7 @@ def _card(name: str, run: StoredRun) -> dict[str, Any]:
         "throughput": rate(rates["units"], summary["unit"]) or rate(rates["samples"], "sample"),
         "steady step": step_ms and f"{milliseconds(step_ms)} ms",
         "MFU": mfu and f"{mfu:.1%}",
+        "GPU idle": None if idle_share is None else f"{idle_share:.0%}",
         "first non-finite step": summary["first_non_finite_step"],
         "resume": (resume := summary["earlier_resume"] or summary["resume"]) and resume["result"],
     }
@@ -109,8 +112,8 @@ def _card(name: str, run: StoredRun) -> dict[str, Any]:
     }
 
 
-def _interruptions(run: StoredRun) -> list[tuple[int, str]]:
+def _interruptions(run: StoredRun) -> list[tuple[int, str, str]]:
     """The hangs and pauses."""
     kinds = ("hang", "hang_recovered")
     found = (event for event in run.events if event["kind"] in kinds or is_pause(event))
-    return [(event["step"], note(event)[:500]) for event in found]
+    return [(event["step"], event["kind"], note(event)[:500]) for event in found]
