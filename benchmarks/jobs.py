@@ -39,6 +39,8 @@ class Job:
     clip: float | None = None
     accumulate: int = 1
     ranks: int = 1
+    sharded: bool = False
+    """FSDP2 in place of DDP. The Hugging Face Trainer has it only on GPUs."""
     resume: str | None = None
     monitor: list[Any] | None = None
     """The callbacks of a `Monitor`, or `None` for no monitor."""
@@ -81,6 +83,12 @@ def rows(width: int, count: int, device: str = "cpu") -> list[dict[str, torch.Te
     return [{"inputs": row} for row in values.to(device)]
 
 
+def _shard(model: torch.nn.Module, mesh: Any) -> None:
+    from torch.distributed.fsdp import fully_shard
+
+    fully_shard(model, mesh=mesh)
+
+
 class _Module(L.LightningModule):
     def __init__(self, job: Job) -> None:
         super().__init__()
@@ -88,6 +96,10 @@ class _Module(L.LightningModule):
 
     def training_step(self, batch: Any, index: int) -> torch.Tensor:
         return self.model(**batch)["loss"]
+
+    def configure_model(self) -> None:
+        if self.job.sharded:
+            _shard(self.model, self.device_mesh["data_parallel"])
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.job.optimizer(self.model.parameters())
@@ -112,10 +124,13 @@ def lightning(job: Job, directory: Path) -> None:
             lambda batch: len(batch["input_ids"]), lambda batch: batch["input_ids"].numel()
         )
         callbacks += [L.pytorch.callbacks.LearningRateMonitor("step"), throughput]
+    strategy = "ddp" if job.ranks > 1 else "auto"
+    if job.sharded:
+        strategy = L.pytorch.strategies.ModelParallelStrategy(job.ranks, tensor_parallel_size=1)
     L.Trainer(
         accelerator=job.device,
         devices=job.ranks,
-        strategy="ddp" if job.ranks > 1 else "auto",
+        strategy=strategy,
         max_steps=job.steps,
         precision="bf16-mixed" if job.bf16 else None,
         gradient_clip_val=job.clip,
@@ -166,7 +181,9 @@ def hugging_face(job: Job, directory: Path) -> None:
 
 def loop(job: Job, directory: Path) -> None:
     model = job.model.to(job.device)
-    if job.ranks > 1:
+    if job.sharded:
+        _shard(model, torch.distributed.init_device_mesh(job.device, (job.ranks,)))
+    elif job.ranks > 1:
         model = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = job.optimizer(model.parameters())
 

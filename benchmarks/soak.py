@@ -47,13 +47,13 @@ def rank_main(trainer, folder, rank, ranks, store, started):
         torch.save(model.state_dict(), folder / "weights.pt")
 
 
-def attempt(trainer, folder, ranks, kill_after_seconds=None):
+def attempt(trainer, folder, ranks, kill_after_seconds=None, target=rank_main):
     """Returns how long it trained, or `None` if it was killed."""
     started = FORK.Event()
     with tempfile.TemporaryDirectory() as meeting:
         children = [
             FORK.Process(
-                target=rank_main, args=(trainer, folder, r, ranks, f"{meeting}/s", started)
+                target=target, args=(trainer, folder, r, ranks, f"{meeting}/s", started)
             )
             for r in range(ranks)
         ]

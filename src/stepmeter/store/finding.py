@@ -7,8 +7,7 @@ from stepmeter.store import layout
 from stepmeter.store.events import check_format
 from stepmeter.store.fits import newest_fit
 from stepmeter.store.lock import is_locked
-from stepmeter.store.mirror.copies import copy_runs
-from stepmeter.store.mirror.remote import Remote
+from stepmeter.store.mirror.copies import copy_runs, has_run
 from stepmeter.store.mirror.url import is_url
 
 _MOST_SUGGESTIONS = 3
@@ -38,7 +37,7 @@ def find_runs(folder: str | os.PathLike[str]) -> list[Path]:
 def is_yet_to_begin(run_dir: str | os.PathLike[str]) -> bool:
     """Whether there is no run there, and no sign that the user meant another path."""
     if is_url(run_dir):
-        return not Remote(str(run_dir)).newest().logs
+        return not has_run(str(run_dir))
     path = Path(run_dir).expanduser()
     if not path.is_dir():
         return not path.exists()

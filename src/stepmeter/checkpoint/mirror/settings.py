@@ -32,4 +32,4 @@ class Mirror:
         vars(self).update(state)
 
     def connect(self) -> Remote:
-        return Remote(self.url, self.subdirectory)
+        return Remote(self.url).inside(self.subdirectory)

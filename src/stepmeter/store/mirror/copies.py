@@ -74,17 +74,21 @@ def copy_runs(url: str, or_inside: bool = False) -> list[Path]:
     if (known := _copies.get(_folder_for(shown(url)))) is not None:
         known.refresh()
         return [known.path]
-    remote = Remote(url)
+    remote = _remote(url, os.getpid())
     if (manifest := remote.newest()).logs:
         found = [(remote, manifest)]
     else:
-        inside = [Remote(url, name) for name in remote.folders()] if or_inside else []
+        inside = map(remote.inside, remote.folders()) if or_inside else []
         found = [(each, newest) for each in inside if (newest := each.newest()).logs]
     if not found:
         raise FileNotFoundError(f"{remote.name} is not a run's mirror: it has no logs")
     copies = [Copy(*each) for each in found]
     _copies.update((copy.path, copy) for copy in copies)
     return [copy.path for copy in copies]
+
+
+def has_run(url: str) -> bool:
+    return bool(_remote(url, os.getpid()).newest().logs)
 
 
 def copy_at(path: Path) -> Copy | None:
@@ -100,6 +104,12 @@ def _folder_for(url: str) -> Path:
     """It ends as the URL does, since a report names runs by the ends of their paths."""
     names = [name if name.strip(".") else "_" for name in re.findall(r"[^/\\:]+", url)]
     return Path(_home(os.getpid()).name, *names).resolve()
+
+
+@functools.lru_cache(maxsize=1)
+def _remote(url: str, process: int) -> Remote:
+    """A watch asks each second, and a driver is slow to start."""
+    return Remote(url)
 
 
 @functools.cache

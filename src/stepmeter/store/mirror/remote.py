@@ -5,6 +5,7 @@ build on the same one, exactly one succeeds.
 """
 
 import contextlib
+import copy
 import hashlib
 import os
 import re
@@ -38,20 +39,26 @@ class DamagedError(MirrorError):
 class Remote:
     """Each method may wait for the network, and raises nothing but `MirrorError`."""
 
-    def __init__(self, url: str, subdirectory: str = "") -> None:
+    def __init__(self, url: str) -> None:
         self._url = check_url(url)
-        self.name = "/".join(filter(None, (shown(url), subdirectory)))
+        self.name = shown(url)
         with self._explained():
             import fsspec
 
             # A cached listing would hide what other processes write.
             options = {"use_listings_cache": False, "skip_instance_cache": True}
             self._fs, root = self._within(lambda: fsspec.core.url_to_fs(url, **options))
-        self._root = "/".join(filter(None, (root.rstrip("/"), subdirectory)))
+        self._root: str = root.rstrip("/")
         self.set_aside_number = None
         """Of the manifest in `abandoned/`, if the URL names one."""
         if found := _SET_ASIDE.fullmatch(self._root):
             self._root, self.set_aside_number = found[1], int(found[2])
+
+    def inside(self, folder: str) -> "Remote":
+        """Another mirror, over the same connection."""
+        other = copy.copy(self)
+        other.name, other._root = f"{self.name}/{folder}".rstrip("/"), self._path(folder)
+        return other
 
     def newest(self) -> Manifest:
         """Its number is 0 if there is none. It gives up on a server that does not answer."""
@@ -228,7 +235,7 @@ class Remote:
             raise
         except Exception as error:
             cause = without_credentials(f"{type(error).__name__}: {error}", self._url)
-            cause = printable(cause.partition("\n")[0][:300]).rstrip(".")
+            cause = printable(" ".join(cause.split())[:300]).rstrip(".")
             fix = ""
             if isinstance(error, ImportError):
                 fix = " For s3:// install 'stepmeter[s3]', and for others fsspec and its driver."
