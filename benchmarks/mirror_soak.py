@@ -5,30 +5,34 @@ python -m benchmarks.mirror_soak [--kills 100] [--outages] [--weed PATH] [--seed
 
 import argparse
 import contextlib
+import gc
+import io
 import os
 import random
 import shutil
+import signal
 import sys
 import tempfile
 import threading
 import time
 import warnings
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from benchmarks.jobs import TRAINERS, Job, Stack, join_ranks, rows  # isort: skip
 
-import s3fs  # noqa: F401  # Each child would import it again.
+import botocore.loaders
 import torch
-import torch.distributed.checkpoint
+import torch.distributed.checkpoint.state_dict
 import torch.distributed.fsdp
+from accelerate.state import AcceleratorState
 
 import stepmeter as sm
 from benchmarks.seaweedfs import BUCKET, SeaweedFs
 from benchmarks.soak import STEPS, WIDTH, attempt, result_in
 
-MOST_KILLS_A_RUN = 5
+MOST_KILLS_A_RUN = 13
 SHARDING_TRAINERS = ("Lightning", "Loop")
 STEP_SECONDS = 0.03
 KILL_WITHIN_SECONDS = 0.6
@@ -156,22 +160,46 @@ def soak(trainer, ranks, kills, chance, outages, counts):
             )
 
 
+def warm_up(folder):
+    """Do once what each child would repeat: late imports, and reading the S3 API's description."""
+    loader = botocore.loaders.JSONFileLoader
+    loader.load_file = staticmethod(cache(loader().load_file))
+    environment = dict(os.environ)
+    for index, train in enumerate(TRAINERS.values()):
+        job = Job(Stack(WIDTH, 1), rows(WIDTH, 8), 2, torch.optim.AdamW)
+        job.monitor = [sm.Checkpoint(mirror=f"s3://{BUCKET}/warm-up-{index}")]
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            train(job, folder / f"warm-up-{index}")
+    AcceleratorState._reset_state(reset_partial_state=True)
+    os.environ.clear()
+    os.environ.update(environment)
+    gc.collect()
+    gc.freeze()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
-    parser.add_argument("--outages", type=float, nargs="?", const=0.25, default=0.0, metavar="SHARE")
+    parser.add_argument(
+        "--outages", type=float, nargs="?", const=0.25, default=0.0, metavar="SHARE"
+    )
     parser.add_argument("--weed", default="weed")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    # So that the server is stopped.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     chance, counts, sharded = random.Random(options.seed), Counter(), options.kills // 4
     setups = [(TRAINERS, 1, options.kills - sharded), (SHARDING_TRAINERS, 2, sharded)]
     with tempfile.TemporaryDirectory() as folder, SeaweedFs(options.weed, Path(folder)) as server:
+        warm_up(Path(folder))
         outages = Outages(server, chance, options.outages)
         for trainers, ranks, kills in setups:
             for index, trainer in enumerate(trainers):
-                soak(trainer, ranks, len(range(index, kills, len(trainers))), chance, outages, counts)
+                soak(
+                    trainer, ranks, len(range(index, kills, len(trainers))), chance, outages, counts
+                )
                 so_far = ", ".join(f"{count} {name}" for name, count in counts.items())
                 print(f"after {trainer} on {ranks}: {so_far}", flush=True)
     lost = counts["kills"] - counts["resumes from the mirror"]

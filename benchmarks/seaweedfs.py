@@ -5,7 +5,11 @@ import os
 import socket
 import subprocess
 import time
-import urllib.request
+from pathlib import Path
+
+import botocore.session
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
 
 BUCKET = "bucket"
 _SERVICES = ("master", "volume", "filer", "s3")
@@ -23,8 +27,10 @@ class SeaweedFs:
             *("-master.telemetry=false", "-master.peers=none", "-s3.port.iceberg=0"),
             *("-master.volumeSizeLimitMB=1024", "-volume.max=100", "-volume.preStopSeconds=0"),
         ]
+        self._sockets = []
         for service in _SERVICES:
-            self._command.append(f"-{service}.port.grpc={ports.pop()}")
+            self._command.append(f"-{service}.port.grpc={(port := ports.pop())}")
+            self._sockets.append(Path(f"/tmp/seaweedfs-{service}-grpc-{port}.sock"))
             self._command.append(f"-{service}.port={(port := ports.pop())}")
         self._folder = folder
         self.endpoint = f"http://127.0.0.1:{port}"
@@ -33,7 +39,6 @@ class SeaweedFs:
     def __enter__(self):
         for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
             del os.environ[name]
-        self._environment = dict(os.environ)
         os.environ.update(
             AWS_ENDPOINT_URL=self.endpoint,
             AWS_ACCESS_KEY_ID="dummy",
@@ -57,18 +62,19 @@ class SeaweedFs:
     def start(self):
         """Returns once it has stored an object."""
         with (self._folder / "weed.log").open("ab") as log:
+            # It accepts the credentials that it finds in the environment.
             self._process = subprocess.Popen(
-                self._command, stdout=log, stderr=log, cwd=self._folder, env=self._environment
+                self._command, stdout=log, stderr=log, cwd=self._folder
             )
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        deadline = time.monotonic() + 120
+        config = Config(retries={"max_attempts": 0}, read_timeout=5)
+        client = botocore.session.Session().create_client("s3", config=config)
+        deadline = time.monotonic() + 60
         while time.monotonic() < deadline and self._process.poll() is None:
-            for path, body in ((BUCKET, None), (f"{BUCKET}/ready", bytes(4096))):
-                headers = {"Content-Type": "application/octet-stream"}
-                request = urllib.request.Request(f"{self.endpoint}/{path}", body, headers, method="PUT")
-                with contextlib.suppress(OSError), opener.open(request, timeout=10):
-                    if body:
-                        return
+            with contextlib.suppress(BotoCoreError, ClientError):
+                client.create_bucket(Bucket=BUCKET)
+            with contextlib.suppress(BotoCoreError, ClientError):
+                client.put_object(Bucket=BUCKET, Key="ready", Body=bytes(4096))
+                return
             time.sleep(0.1)
         raise RuntimeError((self._folder / "weed.log").read_text()[-2000:])
 
@@ -77,3 +83,5 @@ class SeaweedFs:
         if self._process is not None:
             self._process.kill()
             self._process.wait()
+            for path in self._sockets:
+                path.unlink(missing_ok=True)

@@ -52,9 +52,7 @@ def attempt(trainer, folder, ranks, kill_after_seconds=None, target=rank_main):
     started = FORK.Event()
     with tempfile.TemporaryDirectory() as meeting:
         children = [
-            FORK.Process(
-                target=target, args=(trainer, folder, r, ranks, f"{meeting}/s", started)
-            )
+            FORK.Process(target=target, args=(trainer, folder, r, ranks, f"{meeting}/s", started))
             for r in range(ranks)
         ]
         for child in children:
