@@ -144,7 +144,8 @@ def _require_one_step(run: Run) -> None:
     if len(set(steps := run.ranks.gather(run.step))) > 1:
         raise RuntimeError(
             f"The ranks start from different steps: {steps}. Every node must find the same "
-            "checkpoint, so put the run directory on a shared disk or copy it to each."
+            "checkpoint, so put the run directory on a shared disk, copy it to each, or call "
+            "sm.latest_checkpoint(run_dir, mirror=...) on every rank."
         )
 
 

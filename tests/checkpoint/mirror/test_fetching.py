@@ -1,6 +1,7 @@
 """`latest_checkpoint` with a mirror."""
 
 import json
+import os
 import shutil
 import signal
 import sys
@@ -48,7 +49,13 @@ def test_an_empty_mirror_is_a_fresh_start_and_an_unreachable_one_is_not(bucket, 
 
 
 def test_nothing_is_fetched_where_the_disk_is_ahead(finished, bucket):
-    job("loop", finished.directory, sm.Checkpoint(), epochs=3, resume=finished.run_dir / "checkpoint-6.ckpt").run()
+    job(
+        "loop",
+        finished.directory,
+        sm.Checkpoint(),
+        epochs=3,
+        resume=finished.run_dir / "checkpoint-6.ckpt",
+    ).run()
     bucket.requests.clear()
     assert sm.latest_checkpoint(finished.run_dir, mirror=bucket.url).endswith("-9.ckpt")
     assert not any("objects" in path for _, path in bucket.requests)
@@ -85,6 +92,15 @@ def test_a_damaged_object_is_passed_over_and_never_means_a_restart(finished, buc
     assert steps_in(tmp_path / "b") == []
 
 
+def test_a_damaged_best_checkpoint_does_not_stop_a_resume(bucket, tmp_path):
+    saving = {"monitor": lambda run: run.step, "mode": "min"}
+    mirrored("loop", tmp_path, bucket.url, saving=saving, val_data=sentences(4))
+    damage(bucket, "*checkpoint-3.ckpt")
+    with pytest.warns(UserWarning, match="Passing over"):
+        sm.latest_checkpoint(tmp_path / "new", mirror=bucket.url)
+    assert steps_in(tmp_path / "new") == [6]
+
+
 def test_half_a_manifest_leaves_the_one_before_it(finished, bucket, tmp_path):
     (whole,) = bucket.folder.glob("manifests/*")
     whole.with_stem(f"{int(whole.stem) + 1:012}").write_bytes(whole.read_bytes()[:99])
@@ -113,12 +129,17 @@ def test_a_manifest_is_not_trusted(ours, theirs, finished, bucket, tmp_path):
     manifest.write_text(manifest.read_text().replace(ours, theirs))
     with pytest.raises(sm.CheckpointError, match="mirror"):
         sm.latest_checkpoint(tmp_path / "a/b/run", mirror=bucket.url)
-    assert {path.name for path in (tmp_path / "a").rglob("*") if path.is_file()} <= {".stepmeter.lock"}
+    assert {path.name for path in (tmp_path / "a").rglob("*") if path.is_file()} <= {
+        ".stepmeter.lock"
+    }
 
 
 @given(st.lists(st.sampled_from(["checkpoint-1", "/", "\\", ".", "..", " ", "a", "\0", "~"])))
 def test_a_path_that_a_manifest_may_hold_stays_in_its_checkpoint(pieces):
-    path, part = "".join(["checkpoint-1", *pieces]), {"key": "1-0123abcd-x", "size": 1, "sha256": ""}
+    path, part = (
+        "".join(["checkpoint-1", *pieces]),
+        {"key": "1-0123abcd-x", "size": 1, "sha256": ""},
+    )
     try:
         fields = {"name": "checkpoint-1", "files": {path: part}, "signature": 0}
         msgspec.convert(fields, MirroredCheckpoint)
@@ -148,6 +169,8 @@ def test_ranks_that_share_a_disk_download_once(finished, bucket, tmp_path):
 
 def test_nodes_need_no_shared_disk_even_when_rank_0_is_ahead(adapter, bucket, tmp_path):
     def launch(rank, folder, url, *callbacks, steps=6, **saving):
+        # Lightning removes it at the end of a fit.
+        os.environ["WORLD_SIZE"] = "2"
         directory, data = tmp_path / folder / str(rank), sentences(16)
         run = mirrored(adapter, directory, url, *callbacks, steps=steps, saving=saving, data=data)
         return len(run.truth), run.model.state_dict()
@@ -158,7 +181,15 @@ def test_nodes_need_no_shared_disk_even_when_rank_0_is_ahead(adapter, bucket, tm
 
     def main(rank):
         whole = launch(rank, "whole", f"file://{tmp_path}/other")
-        launch(rank, "nodes", bucket.url, At(3, cut), steps=4, mirror_wait_seconds=0, asynchronous=False)
+        launch(
+            rank,
+            "nodes",
+            bucket.url,
+            At(3, cut),
+            steps=4,
+            mirror_wait_seconds=0,
+            asynchronous=False,
+        )
         bucket.is_down = False
         torch.distributed.barrier()
         assert rank or steps_in(tmp_path / "nodes/0/run") == [2, 4]
@@ -203,7 +234,10 @@ def test_an_opted_in_script_resumes_each_trainer_from_its_config(
             return loss
 
         stepmeter.transformers.opt_in.register()
-        folds = [Job(trainer, tmp_path, model=m, monitored=False, data=sentences(16)) for m in (Toy(), Toy(stop))]
+        folds = [
+            Job(trainer, tmp_path, model=m, monitored=False, data=sentences(16))
+            for m in (Toy(), Toy(stop))
+        ]
         return [len(fold.run().truth) for fold in folds]
 
     assert Child(script, 1).wait() == 143

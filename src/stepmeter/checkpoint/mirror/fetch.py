@@ -16,6 +16,7 @@ from filelock import Timeout
 from stepmeter.checkpoint.mirror.note import Note
 from stepmeter.checkpoint.mirror.records import best_among, record_of, retention_of
 from stepmeter.store import aside, commit, layout
+from stepmeter.store.damage import find_damage
 from stepmeter.store.errors import CheckpointError, MirrorError
 from stepmeter.store.files import own_folder
 from stepmeter.store.index import Index, checkpoints_in, signature, step_of
@@ -73,6 +74,7 @@ class _Fetch:
         is_inside = local is not None and run_dir / layout.SUBDIRECTORY in local.parents
         self._home = local.parent if local and is_inside else run_dir
         self._note = Note.read(self._home)
+        self._damages: list[str] = []
 
     def latest(self, manifest: Manifest) -> Path | None:
         local, note = self._local, self._note
@@ -88,45 +90,45 @@ class _Fetch:
         if not manifest.resumable:
             return None if follows else local
         least_step = 0 if follows or local is None else step_of(local) + 1
-        damages: list[DamagedError] = []
+        self._damages.clear()
         for checkpoint in sorted(manifest.resumable, key=lambda each: -each.step):
-            if checkpoint.step < least_step:
+            if checkpoint.step >= least_step and self._download(manifest, checkpoint):
+                self._bring(manifest, checkpoint)
+                local = self._home / checkpoint.name
                 break
-            try:
-                self._download(checkpoint)
-            except DamagedError as damage:
-                if self._remote.newest().number != manifest.number:
-                    raise
-                damages.append(damage)
-                continue
-            self._bring(manifest, checkpoint)
-            local = self._home / checkpoint.name
-            break
         if local is None:
             raise MirrorError(
-                f"Every checkpoint in the mirror is damaged, so the run cannot resume. "
-                f"{' '.join(map(str, damages))} To start over, use another mirror."
+                "Every checkpoint in the mirror is damaged, so the run cannot resume. "
+                f"{' '.join(self._damages)} To start over, use another mirror."
             )
-        for each in damages:
-            warnings.warn(f"Passing over a damaged checkpoint: {each}", stacklevel=2)
+        for damage in self._damages:
+            warnings.warn(f"Passing over a damaged checkpoint: {damage}", stacklevel=2)
         return local
 
-    def _download(self, checkpoint: MirroredCheckpoint) -> None:
+    def _download(self, manifest: Manifest, checkpoint: MirroredCheckpoint) -> bool:
+        """Returns whether it is whole, in the staging folder or in its place already."""
         path = self._home / checkpoint.name
-        if path != self._local or signature(path) != checkpoint.signature:
+        is_here = manifest.run == self._note.run and signature(path) == checkpoint.signature
+        if is_here and (path == self._local or find_damage(path) is None):
+            return True
+        try:
             for name, part in checkpoint.files.items():
                 self._remote.get_file(part, self._staging / name)
+        except DamagedError as damage:
+            commit.discard(self._staging / checkpoint.name)
+            if self._remote.newest().number != manifest.number:
+                raise
+            self._damages.append(str(damage))
+            return False
+        return True
 
     def _bring(self, manifest: Manifest, newest: MirroredCheckpoint) -> None:
-        if not (self._staging / newest.name).exists():
-            return
-        earlier = {
-            record_of(each): each for each in manifest.checkpoints if each.step <= newest.step
-        }
+        """With the best checkpoints up to its step, and the logs."""
+        earlier = {record_of(c): c for c in manifest.checkpoints if c.step <= newest.step}
         best = [earlier[each] for each in best_among(list(earlier), retention_of(manifest))]
-        checkpoints = [*(each for each in best if each != newest), newest]
-        for checkpoint in checkpoints[:-1]:
-            self._download(checkpoint)
+        checkpoints = [c for c in best if c != newest and self._download(manifest, c)] + [newest]
+        if not any((self._staging / each.name).exists() for each in checkpoints):
+            return
         for name, parts in manifest.logs.items():
             download_log(self._remote, parts, self._staging / name, [])
         try:
@@ -164,7 +166,7 @@ class _Fetch:
                 path.rename(new_folder() / path.name)
             (self._staging / name).replace(path)
         fetched = {each.name: each.signature for each in checkpoints}
-        Note(manifest.run, fetched).write(home)
+        Note(manifest.run, fetched, self._note.is_disk_shared).write(home)
         index.resumed = None
         for checkpoint in staged:
             commit.seal(path := self._staging / checkpoint.name)
