@@ -1,6 +1,8 @@
 """How long a save blocks training, against a plain copy of the state into existing buffers.
 
 python -m benchmarks.saves [--megabytes 50 500 2000] [--trainers ...] [--device cuda]
+
+`--mirror URL` adds a row with a mirror under each row. It leaves its checkpoints under that URL.
 """
 
 import argparse
@@ -98,11 +100,15 @@ class FinishedError(Exception):
     pass
 
 
-def measure(trainer, megabytes, options, run_dir):
+def measure(trainer, megabytes, options, mirror, run_dir):
     device, layers = options.device, options.layers
     # Weights and Adam's two moments, at four bytes each.
     width = round(math.sqrt(megabytes * 1e6 / 12 / layers))
-    probe, saving = Probe(options.saves), sm.Checkpoint(every_seconds=1e9, keep_last=1)
+    mirror = mirror and f"{mirror}/{run_dir.parent.name}"
+    probe, saving = (
+        Probe(options.saves),
+        sm.Checkpoint(every_seconds=1e9, keep_last=1, mirror=mirror),
+    )
     optimizer = partial(torch.optim.AdamW, fused=True)
     job = Job(Stack(width, layers), rows(width, 4096, device), 10**7, optimizer, device)
     job.monitor = [probe, saving]
@@ -115,6 +121,7 @@ def measure(trainer, megabytes, options, run_dir):
         f"{probe.blocked_ms[0]:10.0f}{median(e['write_seconds'] for e in probe.events):9.2f}"
         f"{beside:14.2f}{probe.extra_bytes / probe.state_bytes:14.2f}"
         + (f"{probe.extra_device_bytes:14,}" if device == "cuda" else "")
+        + "  with a mirror" * bool(mirror)
     )
 
 
@@ -125,6 +132,7 @@ def main():
     parser.add_argument("--trainers", choices=TRAINERS, nargs="+", default=list(TRAINERS))
     parser.add_argument("--layers", type=int, default=24, help="each has 8 tensors of state")
     parser.add_argument("--saves", type=int, default=4)
+    parser.add_argument("--mirror", metavar="URL")
     options = parser.parse_args()
     on_gpu = options.device == "cuda"
     print(
@@ -133,7 +141,8 @@ def main():
     )
     for megabytes in options.megabytes or ((50, 500) if on_gpu else (50, 500, 2000)):
         for trainer in options.trainers:
-            print(in_child(partial(measure, trainer, megabytes, options)), flush=True)
+            for mirror in dict.fromkeys((None, options.mirror)):
+                print(in_child(partial(measure, trainer, megabytes, options, mirror)), flush=True)
 
 
 if __name__ == "__main__":
