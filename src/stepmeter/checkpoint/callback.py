@@ -249,7 +249,7 @@ class Checkpoint(Callback):
         self._score = None
         self._has_requested, self._saved_at = False, time.monotonic()
         if self._mirroring is not None:
-            self._mirroring.after_save(exits, boundary.final, caught)
+            self._mirroring.after_save(exits, boundary.final, caught, manager.is_writing)
         if decision.after_error and self._has_saved_step(manager):
             run.message(f"the loader failed, and step {run.step} is saved for a resume")
         elif exits and not (boundary.final or decision.after_error):

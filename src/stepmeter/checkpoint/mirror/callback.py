@@ -26,6 +26,7 @@ PAUSE_SECONDS = 45.0
 SIGTERM_SECONDS = 25.0
 OTHER_SIGNAL_SECONDS = 90.0
 _POLL_SECONDS = 0.25
+_SAVE_POLL_SECONDS, _MOST_SAVE_POLLS = 0.02, 50
 _FIRST_PROGRESS_SECONDS, _PROGRESS_SECONDS = 1.0, 5.0
 
 Received = Callable[[], tuple[int, float] | None]
@@ -48,7 +49,7 @@ class Mirroring(Callback):
         self._mirror = mirror
         self._saved = saved
         self._uploader: Uploader | None = None
-        self._has_begun = self._has_given_up = False
+        self._has_begun = self._has_given_up = self._is_waiting = False
         self._upload_seconds = 0.0
         is_disk_shared = _is_disk_shared(run)
         if run.plan.sharded and not is_disk_shared:
@@ -77,9 +78,10 @@ class Mirroring(Callback):
         if any(map(layout.FINAL_WEIGHTS.fullmatch, names)):
             self._finish(END_SECONDS)
 
-    def after_save(self, exits: bool, is_final: bool, caught: int | None) -> None:
+    def after_save(self, exits: bool, is_final: bool, caught: int | None, is_writing: bool) -> None:
         """Call it on all ranks. They wait together, since a launcher ends all when one exits."""
-        self._offer(is_sure=exits or is_final)
+        if exits or is_final or not is_writing:
+            self._offer(is_sure=exits or is_final)
         if exits or is_final:
             usual = END_SECONDS if is_final else PAUSE_SECONDS
             self._wait(usual, caught, lambda waits: all(self.run.ranks.gather(waits)))
@@ -95,6 +97,7 @@ class Mirroring(Callback):
         ownership = Ownership(remote.name, seen, identity or os.urandom(8).hex())
         ownership.check_start(seen, self._mirror.starts_over)
         remote.probe()
+        remote.before_request = self._let_save_pass
         note, noted = Note(ownership.run, is_disk_shared=is_disk_shared), set()
 
         def prepare() -> Path:
@@ -105,6 +108,13 @@ class Mirroring(Callback):
 
         self._url = remote.name
         self._uploader = Uploader(remote, ownership, launch, prepare)
+
+    def _let_save_pass(self) -> None:
+        """In the upload's threads. A driver holds the GIL, which would prolong the save's copy."""
+        for _ in range(_MOST_SAVE_POLLS):
+            if self._is_waiting or self.run.activity.part != "checkpoint":
+                return
+            time.sleep(_SAVE_POLL_SECONDS)
 
     def _offer(self, is_sure: bool = False) -> None:
         """A launch that takes no step moves nothing, in the mirror as on the disk."""
@@ -147,7 +157,7 @@ class Mirroring(Callback):
             run.directory.flush()
             done = self._uploader.flush(run.has_ended)
         shown_at = began + _FIRST_PROGRESS_SECONDS - _PROGRESS_SECONDS
-        waits = True
+        waits = self._is_waiting = True
         while waits:
             is_done = run.rank == 0 and (done is None or done.wait(_POLL_SECONDS))
             now = time.monotonic()
@@ -158,6 +168,7 @@ class Mirroring(Callback):
             if waits and done is not None and now - shown_at >= _PROGRESS_SECONDS:
                 shown_at = now
                 run.console.print(f"{self._progress()}; waiting {duration(left)} more at most")
+        self._is_waiting = False
         if done is not None and not done.is_set():
             self._give_up(time.monotonic() - began)
 

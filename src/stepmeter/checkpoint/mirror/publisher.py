@@ -1,4 +1,4 @@
-"""Moves a mirror from one manifest to the next: upload, write the manifest, and only then delete."""
+"""Moves a mirror to its next manifest: upload, write the manifest, and only then delete."""
 
 import dataclasses
 import time

@@ -42,6 +42,7 @@ class Remote:
     def __init__(self, url: str) -> None:
         self._url = check_url(url)
         self.name = shown(url)
+        self.before_request: Callable[[], None] = lambda: None
         with self._explained():
             import fsspec
 
@@ -229,6 +230,7 @@ class Remote:
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         """Each driver has errors of its own, and their tracebacks may show a credential."""
+        self.before_request()
         try:
             yield
         except MirrorError:
