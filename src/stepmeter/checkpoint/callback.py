@@ -158,7 +158,7 @@ class Checkpoint(Callback):
         if self.mirror is not None:
             launch = Launch.of(run, self._retention, self._scored_by, settings.suffix)
             self._mirroring = Mirroring(
-                run, self.mirror, lambda: manager.expected, launch, lambda: self._signals.first
+                run, self.mirror, manager, launch, lambda: self._signals.first
             )
         self._signals = Signals(
             self.signals, run, settings.shield_workers, lambda: manager.is_writing
@@ -220,6 +220,8 @@ class Checkpoint(Callback):
         manager.collect()
         if boundary.inside_step:
             self._save_scored_weights(manager, began, not self.asynchronous, inside_step=True)
+            if self._mirroring is not None:
+                self._mirroring.after_save()
             return
         caught = self._exit_signal = next(
             filter(None, run.ranks.gather(self._signals.received)), None
@@ -249,7 +251,7 @@ class Checkpoint(Callback):
         self._score = None
         self._has_requested, self._saved_at = False, time.monotonic()
         if self._mirroring is not None:
-            self._mirroring.after_save(exits, boundary.final, caught, manager.is_writing)
+            self._mirroring.after_save(exits, boundary.final, caught)
         if decision.after_error and self._has_saved_step(manager):
             run.message(f"the loader failed, and step {run.step} is saved for a resume")
         elif exits and not (boundary.final or decision.after_error):

@@ -5,7 +5,7 @@ Decisions rest on `saved`, which changes only where all ranks agree on it.
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -69,6 +69,13 @@ class CheckpointManager:
         for best in self._retention.best_of(saved):
             return Kept(last, path(best), best.step, best.score, self._ranked)
         return Kept(last, ranked=self._ranked)
+
+    def when_written(self, action: Callable[[], object]) -> None:
+        """Call `action` now, or from the writer's thread once the write in flight has ended."""
+        if self._write is None:
+            action()
+        else:
+            self._write.outcome.add_done_callback(lambda outcome: action())
 
     def would_be_best(self, record: Saved) -> bool:
         return record in self._retention.best_of(including(self.saved, record))

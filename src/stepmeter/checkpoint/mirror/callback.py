@@ -3,16 +3,16 @@
 import os
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from stepmeter.checkpoint.manager import CheckpointManager
 from stepmeter.checkpoint.mirror.note import Note
 from stepmeter.checkpoint.mirror.ownership import Ownership
 from stepmeter.checkpoint.mirror.publisher import Launch
 from stepmeter.checkpoint.mirror.settings import Mirror
 from stepmeter.checkpoint.mirror.uploader import Notice, Uploader
-from stepmeter.checkpoint.retention import Saved
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.run import Run
 from stepmeter.store import layout
@@ -40,14 +40,14 @@ class Mirroring(Callback):
         self,
         run: Run,
         mirror: Mirror,
-        saved: Callable[[], Sequence[Saved]],
+        manager: CheckpointManager,
         launch: Launch,
         received: Received,
     ) -> None:
         self.run = run
         self._received = received
         self._mirror = mirror
-        self._saved = saved
+        self._manager = manager
         self._uploader: Uploader | None = None
         self._has_begun = self._has_given_up = self._is_waiting = False
         self._upload_seconds = 0.0
@@ -67,9 +67,7 @@ class Mirroring(Callback):
         self._tell_news()
 
     def on_event(self, event: Mapping[str, Any]) -> None:
-        if event["kind"] == "checkpoint" and event["asynchronous"]:
-            self._offer()
-        elif event["kind"] == "end" and self.run.has_ended:
+        if event["kind"] == "end" and self.run.has_ended:
             self._end(event["cause"])
 
     def after_trainer(self) -> None:
@@ -78,10 +76,11 @@ class Mirroring(Callback):
         if any(map(layout.FINAL_WEIGHTS.fullmatch, names)):
             self._finish(END_SECONDS)
 
-    def after_save(self, exits: bool, is_final: bool, caught: int | None, is_writing: bool) -> None:
+    def after_save(
+        self, exits: bool = False, is_final: bool = False, caught: int | None = None
+    ) -> None:
         """Call it on all ranks. They wait together, since a launcher ends all when one exits."""
-        if exits or is_final or not is_writing:
-            self._offer(is_sure=exits or is_final)
+        self._offer(is_sure=exits or is_final)
         if exits or is_final:
             usual = END_SECONDS if is_final else PAUSE_SECONDS
             self._wait(usual, caught, lambda waits: all(self.run.ranks.gather(waits)))
@@ -127,7 +126,8 @@ class Mirroring(Callback):
             return
         if directory.is_taken_over:
             self._has_begun = True
-            self._uploader.offer(self._saved())
+            self._uploader.saved = list(self._manager.expected)
+            self._manager.when_written(self._uploader.wake)
 
     def _end(self, cause: str) -> None:
         run = self.run

@@ -37,7 +37,7 @@ class Notice(NamedTuple):
 
 
 class Uploader:
-    """The training thread calls its public methods, none of which waits for the network."""
+    """None of its public methods waits for the network."""
 
     def __init__(
         self,
@@ -51,34 +51,36 @@ class Uploader:
         self.fault: MirrorError | None = None
         """Why the last attempt failed."""
         self.transfer: Transfer | None = None
+        self.saved: Sequence[Saved] = ()
+        """The run's checkpoints, with the one that is being written."""
         self.publisher = Publisher(remote, ownership, launch, self._warn)
         self._remote = remote
         self._prepare = prepare
         self._suffix = launch.suffix
-        self._saved: Sequence[Saved] = ()
         self._arrived: list[Uploaded] = []
         self._damaged: set[Local] = set()
         self._is_claimed = self._has_ended = self._has_warned = False
         self._published_at = self._failed_at = -HEARTBEAT_SECONDS
         self._wake, self._stop = threading.Event(), threading.Event()
         self._thread: threading.Thread | None = None
+        self._starting = threading.Lock()
         self._waiter: threading.Event | None = None
 
-    def offer(self, saved: Sequence[Saved]) -> None:
-        """The run's checkpoints as they are now. The first call starts the thread."""
-        self._saved = list(saved)
-        if self._thread is None:
-            self._stop = stop = threading.Event()
-            self._thread = threading.Thread(
-                None, self._serve, "stepmeter-mirror", [stop], daemon=True
-            )
-            self._thread.start()
+    def wake(self) -> None:
+        """Have it look for what is new. The first call starts the thread."""
+        with self._starting:
+            if self._thread is None:
+                self._stop = stop = threading.Event()
+                self._thread = threading.Thread(
+                    None, self._serve, "stepmeter-mirror", [stop], daemon=True
+                )
+                self._thread.start()
         self._wake.set()
 
     def flush(self, has_ended: bool) -> threading.Event:
         """The event is set once the mirror has all that the disk has now, or is another's."""
         self._has_ended, self._waiter = has_ended, (waiter := threading.Event())
-        self.offer(self._saved)
+        self.wake()
         return waiter
 
     def stop(self) -> None:
@@ -111,7 +113,7 @@ class Uploader:
         """Returns whether nothing is left to upload."""
         publisher, run_dir = self.publisher, self._prepare()
         if not self._is_claimed:
-            step = max((each.step for each in resumable(self._saved)), default=0)
+            step = max((each.step for each in resumable(self.saved)), default=0)
             if publisher.claim(step):
                 self._drop_uploads()
             self._is_claimed = True
@@ -157,7 +159,7 @@ class Uploader:
         self.publisher.prune(self.transfer.keys.values() if self.transfer else ())
 
     def _local(self, run_dir: Path) -> list[Local]:
-        index, own = Index.read(run_dir), (each for each in self._saved if not each.elsewhere)
+        index, own = Index.read(run_dir), (each for each in self.saved if not each.elsewhere)
         found = (Local.find(each, run_dir / each.name(self._suffix), index) for each in own)
         return [each for each in found if each is not None and each not in self._damaged]
 
