@@ -181,7 +181,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument(
-        "--outages", type=float, nargs="?", const=0.25, default=0.0, metavar="SHARE"
+        "--outages", type=float, nargs="?", const=0.15, default=0.0, metavar="SHARE"
     )
     parser.add_argument("--weed", default="weed")
     parser.add_argument("--seed", type=int, default=0)

@@ -60,7 +60,7 @@ class SeaweedFs:
         self.stop()
 
     def start(self):
-        """Returns once it has stored an object."""
+        """Returns once it has stored an object, which after a restart takes it 15 seconds."""
         with (self._folder / "weed.log").open("ab") as log:
             # It accepts the credentials that it finds in the environment.
             self._process = subprocess.Popen(
