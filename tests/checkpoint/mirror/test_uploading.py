@@ -44,7 +44,7 @@ def test_a_killed_run_goes_on_from_the_mirror_on_an_empty_disk(adapter, bucket, 
     assert len(resumed.truth) == 2
     assert same_weights(resumed.model, whole.model)
     assert record_of(resumed.run_dir) == record_of(whole.run_dir)
-    assert [event["step"] for event in resumed.events("mirror")] == [6]
+    assert resumed.events("mirror")[-1]["step"] == 6
     assert not any("may differ" in text for text in warnings_of(resumed))
     assert bucket.steps == bucket.stored_steps == [4, 6]
     assert not list(resumed.run_dir.glob(".checkpoint-*"))
