@@ -71,7 +71,7 @@ class TimeLimit(Callback):
             run.warn(f"TimeLimit has no deadline, since it has no seconds and {END_TIME} is unset")
         if deadline == math.inf:
             return
-        earlier = events_of_kinds(run.dir, ("checkpoint", "validation", "hang", "end"))
+        earlier = events_of_kinds(run.dir, ("checkpoint", "mirror", "validation", "hang", "end"))
         _refuse_starting_over(run, earlier)
         left = max(deadline - time.time(), 0)
         run.message(f"will pause before the time limit, which is in {duration(left)}")
@@ -99,7 +99,7 @@ class _Countdown(Callback):
         self._validated = (0, 0.0)
         """A step and its validations' seconds so far, as several can follow each other."""
         self._saves: deque[float] = deque(maxlen=_RECENT_SAVES)
-        self._save_seconds = 0.0
+        self._save_seconds = self._upload_seconds = 0.0
         self._step_ended: float | None = None
         self._hung: set[str] = set()
         """The work that is hanging, whose time is not to be expected again."""
@@ -134,6 +134,8 @@ class _Countdown(Callback):
             in_background = event["write_seconds"] if event["asynchronous"] else 0.0
             self._saves.append(event["seconds"] + in_background)
             self._save_seconds = max(self._saves)
+        elif event["kind"] == "mirror":
+            self._upload_seconds = event["seconds"]
 
     def _add_validation(self, step: int, seconds: float) -> None:
         if not self._has_hung("validation"):
@@ -152,6 +154,7 @@ class _Countdown(Callback):
         steps = self._longest_seconds + self._late_steps * self._mean_seconds
         # The last save may have to wait for the one before it.
         needed = steps + self._validation_seconds + 2 * self._save_seconds + self._margin_seconds
+        needed += 2 * self._upload_seconds
         if now + needed >= self._deadline:
             run.remove_callback(self)
             left = duration(max(self._deadline - now, 0))

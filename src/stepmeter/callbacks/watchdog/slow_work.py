@@ -24,6 +24,7 @@ _TRANSFERS = ("/huggingface_hub/", "/transformers/utils/hub.py")
 # A resume that goes through the used batches again, and waits that have limits of their own.
 _OWN_WORK = (
     "stepmeter/checkpoint/replay.py",
+    "stepmeter/checkpoint/mirror/",
     "stepmeter/callbacks/notify/",
     "stepmeter/store/log.py",
 )
