@@ -4,6 +4,7 @@ import math
 import os
 import pickle
 import queue
+import re
 import sys
 import threading
 
@@ -62,7 +63,7 @@ def test_a_failure_is_sent_with_its_place_but_not_its_text(adapter, endpoint, tm
 
 @pytest.mark.parametrize("fails", ["_restore_best", "on_checkpoint"])
 def test_a_run_whose_last_save_or_restore_fails_has_not_finished(
-    fails, endpoint, tmp_path, monkeypatch
+    fails, endpoint, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr(sm.Checkpoint, fails, lambda self, _: crash(self.run))
     saving = sm.Checkpoint(monitor="val_loss", restore_best=True)
@@ -70,6 +71,7 @@ def test_a_run_whose_last_save_or_restore_fails_has_not_finished(
     with pytest.raises(ValueError, match="private sample"):
         train("loop", tmp_path, *callbacks, val_data=sentences(4))
     assert endpoint.titles == ["gpt failed after 5 steps"]
+    assert re.findall(r"Run (\w+) after", capsys.readouterr().out) == ["failed"]
     assert events_in(tmp_path / "run", "end")[0]["cause"] == "failed"
     assert read_summary(tmp_path / "run")["ended"]["cause"] == "failed"
 

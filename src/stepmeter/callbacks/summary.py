@@ -38,7 +38,7 @@ class Summary(Callback):
     optional = True
     run_attributes = ("_writing", "_printing")
 
-    _cause: str | None = None
+    _last_state: RunState | None = None
 
     def on_train_begin(self, run: Run) -> None:
         self._written = self._written_pauses = 0.0
@@ -75,22 +75,24 @@ class Summary(Callback):
         self.on_refresh()
 
     def on_train_end(self, ending: Ending) -> None:
-        run, state = self.run, self._write_end(ending.cause, ending.detail)
-        if run.console.shows("quiet"):
-            if ending.error is not None:
-                state.detail = self._without_secrets(quote_error(ending.error))
-            with self._printing:
-                run.console.print(render_summary(summarize(state)), "quiet")
+        self._last_state = state = self._write_end(ending.cause, ending.detail)
+        if ending.error is not None:
+            state.detail = self._without_secrets(quote_error(ending.error))
 
     def on_event(self, event: Mapping[str, Any]) -> None:
-        if event["kind"] == "end" and self.run.has_ended and hasattr(self, "_writing"):
-            # A later callback's `on_train_end` may have failed or hung.
-            if event["cause"] != self._cause:
-                self._write_end(event["cause"], event["detail"])
-            del self._writing, self._printing
+        if event["kind"] != "end" or not self.run.has_ended or not hasattr(self, "_writing"):
+            return
+        state, self._last_state = self._last_state, None
+        # Only now is it known whether a later callback's `on_train_end` has failed or hung.
+        if state is None or state.cause != event["cause"]:
+            state = self._write_end(event["cause"], event["detail"])
+        if self.run.console.shows("quiet"):
+            with self._printing:
+                self.run.console.print(render_summary(summarize(state)), "quiet")
+        del self._writing, self._printing
 
     def _write_end(self, cause: str, detail: str) -> RunState:
-        self._cause, state = cause, current_state(self.run)
+        state = current_state(self.run)
         state.cause, state.detail = cause, self._without_secrets(detail)
         self._write(state)
         return state
