@@ -27,6 +27,7 @@ import torch
 from torch import nn
 
 import stepmeter as sm
+from stepmeter import monitor
 
 WARM_UP = 300
 STOCK_SHARE = {"Lightning": 1 / 10, "Hugging Face": 1 / 3}
@@ -35,7 +36,8 @@ TRACEML = {
     "Lightning": ("lightning", "TraceMLCallback"),
     "Hugging Face": ("huggingface", "TraceMLTrainerCallback"),
 }
-VARIANTS = ("bare", "Monitor", "steered", "NanGuard", "TraceML", "stock")
+LEFT_OUT = {"no-stalls": sm.SlowStepDetector, "no-hangs": sm.Watchdog}
+VARIANTS = ("bare", "Monitor", "steered", "NanGuard", "TraceML", "stock", *LEFT_OUT)
 
 
 class TwoLayers(nn.Module):
@@ -58,6 +60,9 @@ def microseconds_a_step(trainer: str, variant: str, steps: int, device: str, pat
     job = tiny_job(steps, device)
     if variant == "Monitor":
         job.monitor = []
+    elif variant in LEFT_OUT:
+        job.monitor = []
+        monitor.DEFAULTS = tuple(each for each in monitor.DEFAULTS if each is not LEFT_OUT[variant])
     elif variant == "steered":
         job.monitor = [
             sm.EarlyStopping("loss"),
@@ -122,6 +127,8 @@ def report(trainer: str, added: dict[str, float]) -> None:
         note = ""
         if variant == "steered":
             note = f"{microseconds / ours - 1:+.0%} on Monitor (target: at most +15%)"
+        elif variant in LEFT_OUT:
+            note = f"{LEFT_OUT[variant].__name__} adds {ours - microseconds:.1f} µs"
         elif variant in ("TraceML", "stock"):
             target = (TRACEML_SHARE if variant == "TraceML" else STOCK_SHARE)[trainer]
             note = f"Monitor adds {ours / microseconds:.2f} of this (target: at most {target:.2f})"
