@@ -112,8 +112,8 @@ def run(plant, directory):
     return _run(plant, directory, 0)
 
 
-class _Failure(Exception):
-    pass
+class _Failure(BaseException):
+    """It stands for a kill. After an `Exception`, the good steps would be saved."""
 
 
 def _run(plant, directory, rank):
@@ -465,7 +465,7 @@ CASES = {
     "data: no loader": _each(_LOOP, data="batches", load=0.24),
     "data: a stream of prompts": _each(_HF, trl="GRPO", data="stream", load=0.2, **_PROMPTS),
     "stalls: a slow sample": _each(
-        slow_batch=0.8, lengths=_ONE_SLOW * 3 + _steps(2), order="given"
+        slow_batch=0.8, lengths=_ONE_SLOW * 3 + _steps(2), order="given", detects_slow_steps=True
     ),
     "padding: random batches": _each(lengths=_UNEVEN, compute=0.2),
     "padding: a stream": _each(_LIGHTNING + _HF, lengths=_UNEVEN, compute=0.2, data="stream"),

@@ -175,8 +175,10 @@ def test_exit_commits_the_write_ends_the_workers_and_resumes(adapter, gate, chil
     resumed = again(adapter, tmp_path, sm.Checkpoint(2), **settings)
     assert same_weights(resumed.model, job(adapter, tmp_path / "whole", **settings).run().model)
     seconds = resumed.summary["seconds"]
-    assert (seconds["hung"], resumed.summary["hangs"]) == (pytest.approx(hung), 1)
-    assert hung >= LIMIT
+    assert resumed.summary["hangs"] == 1
+    # The two are read at different moments of the exit.
+    assert min(hung, seconds["hung"]) >= LIMIT
+    assert seconds["hung"] < 2 * hung
     assert seconds["other"] > -1e-3
     assert len(resumed.events("hang")) == 1
 

@@ -27,7 +27,9 @@ def test_they_read_a_url_as_they_read_the_directory_and_fetch_no_checkpoint(
     bucket.requests.clear()
 
     assert command("summary", urls[0], "--json") == command("summary", a, "--json")
-    assert command("watch", urls[0]) == command("watch", a).replace(str(a), urls[0])
+    # A long path is wrapped.
+    remote, local = ("".join(command("watch", each).split()) for each in (urls[0], a))
+    assert remote == local.replace(str(a), urls[0])
     remote, local = (json.loads(command("compare", *each, "--json")) for each in (urls, (a, b)))
     assert remote == local | {"runs": [[url] for url in urls]}
     assert command("report", urls[0]) == "Wrote stepmeter-report.html\n"
