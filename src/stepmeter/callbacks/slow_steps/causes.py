@@ -75,7 +75,7 @@ class Evidence:
             return replace(slow, detail=f"the time went to {waited_for}"), True
         if kind == "storage" or (excess and excess.disk_bytes >= _DISK_BYTES_PER_SECOND * lost):
             return found("storage", inside and f"in {inside}")
-        is_mapping = excess is not None and _is_mapping_memory(excess, lost)
+        is_mapping = excess is not None and _is_mapping_memory(excess, self._least_work(lost))
         if excess and not is_mapping and (how := self._contention(slow, excess, window, sample)):
             return found("contention", how, has_line=False)
         if slow.part == "data":
@@ -105,6 +105,10 @@ class Evidence:
             default=None,
         )
 
+    def _least_work(self, lost_seconds: float) -> float:
+        """The CPU time that explains a loss, at the share of a core that training usually gets."""
+        return lost_seconds * max(_MOST * self.counters.usual_rates().running_seconds, 1 / 8)
+
     def _contention(
         self, slow: SlowStep, excess: CpuCounters, window: _Window, sample: Sample | None
     ) -> str | None:
@@ -113,7 +117,7 @@ class Evidence:
         # while they wait for one of them that has no CPU.
         may_spin = torch.get_num_threads() > 1 and excess.other_threads_seconds > 0
         is_in_users_code = sample is not None and sample.inside is None
-        did_more = excess.running_seconds >= max(lost / 8, slow.usual_ms / 1e3)
+        did_more = excess.running_seconds >= max(self._least_work(lost), slow.usual_ms / 1e3)
         if did_more and (not may_spin or (is_in_users_code and _runs_alone(excess))):
             return None
         if excess.throttled_seconds >= _MOST * lost:
@@ -134,9 +138,9 @@ def _runs_alone(excess: CpuCounters) -> bool:
     return excess.other_threads_seconds < excess.running_seconds / 10
 
 
-def _is_mapping_memory(excess: CpuCounters, lost_seconds: float) -> bool:
+def _is_mapping_memory(excess: CpuCounters, least_seconds: float) -> bool:
     """The kernel's time goes to clearing fresh pages. A fault may bring a huge one."""
-    in_kernel = excess.kernel_seconds >= max(_MOST * excess.running_seconds, lost_seconds / 8)
+    in_kernel = excess.kernel_seconds >= max(_MOST * excess.running_seconds, least_seconds)
     return in_kernel and excess.page_faults * mmap.PAGESIZE >= (
         _FRESH_BYTES_PER_SECOND * excess.kernel_seconds
     )

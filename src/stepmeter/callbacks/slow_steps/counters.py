@@ -56,7 +56,7 @@ class Counters:
         if first is None or last is None:
             return None
         rest = max(last.time - first.time - lost_seconds, 0.0)
-        columns = zip(first.counters, last.counters, self._usual_rates(), strict=True)
+        columns = zip(first.counters, last.counters, self.usual_rates(), strict=True)
         return CpuCounters(*(after - before - rate * rest for before, after, rate in columns))
 
     def allocator_retries(self, began: float, ended: float) -> int:
@@ -65,14 +65,14 @@ class Counters:
         after = [count for time, count in self._retries if time >= ended]
         return after[0] - before[-1] if before and after else 0
 
-    def _usual_rates(self) -> Sequence[float]:
+    def usual_rates(self) -> CpuCounters:
         rates = [
             [(after - before) / seconds for before, after in zip(first, last, strict=True)]
             for (start, first), (end, last) in pairwise(self._readings)
             if (seconds := end - start) > 0
             and not any(start < (began + ended) / 2 < end for began, ended in self._slow)
         ]
-        return [*map(median, zip(*rates, strict=True))] or CpuCounters(1.0, 0.0, 0.0, 0.0)
+        return CpuCounters(*map(median, zip(*rates or [(1.0, 0.0, 0.0, 0.0)], strict=True)))
 
     def _read(self, now: float, allocator: bool) -> None:
         self._readings.append(_Reading(now, self._cpu.read()))
