@@ -72,7 +72,7 @@ class Counters:
             if (seconds := end - start) > 0
             and not any(start < (began + ended) / 2 < end for began, ended in self._slow)
         ]
-        return CpuCounters(*map(median, zip(*rates or [(1.0, 0.0, 0.0, 0.0)], strict=True)))
+        return CpuCounters(*map(median, zip(*rates or [[1.0, 0.0, 0.0, 0.0]], strict=True)))
 
     def _read(self, now: float, allocator: bool) -> None:
         self._readings.append(_Reading(now, self._cpu.read()))
