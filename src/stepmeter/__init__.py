@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from stepmeter.callbacks.run_log.callback import RunLog as RunLog
     from stepmeter.callbacks.slow_rank_detector import SlowRankDetector as SlowRankDetector
     from stepmeter.callbacks.slow_steps.callback import SlowStepDetector as SlowStepDetector
+    from stepmeter.callbacks.spike_guard.callback import SpikeGuard as SpikeGuard
     from stepmeter.callbacks.summary import Summary as Summary
     from stepmeter.callbacks.validation import Validation as Validation
     from stepmeter.callbacks.watchdog.callback import Watchdog as Watchdog
@@ -77,6 +78,7 @@ _HOMES = {
     "SlowRankDetector": "callbacks.slow_rank_detector",
     "SlowStepDetector": "callbacks.slow_steps.callback",
     "Step": "records.types",
+    "SpikeGuard": "callbacks.spike_guard.callback",
     "Summary": "callbacks.summary",
     "TensorLogger": "tensors.logger",
     "TensorStats": "tensors.stats",

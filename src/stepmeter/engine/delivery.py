@@ -97,18 +97,13 @@ class Delivery:
 
     def _report_anomalies(self, step: Step) -> None:
         loss, norm = step.loss, step.grad_norm
+        for spike in self._status.spike_rule.add(step):
+            self._report_spike(*spike)
         if loss is not None:
-            if not math.isfinite(loss):
-                if self._run.totals.first_non_finite_step == step.step:
-                    self._run.console.warn(f"the loss is {loss} at step {step.step}")
-                    self._run.event("non_finite", step=step.step, loss=loss)
-            elif (usual := self._status.loss_spikes.check(loss)) is not None:
-                self._report_spike(step.step, "loss", loss, usual)
-        if norm is not None and norm < math.inf:
-            usual = self._status.norm_spikes.check(norm)
-            if usual is not None:
-                self._report_spike(step.step, "grad_norm", norm, usual)
-        elif norm is not None and loss is None and self._reports_bad_norm:
+            if not math.isfinite(loss) and self._run.totals.first_non_finite_step == step.step:
+                self._run.console.warn(f"the loss is {loss} at step {step.step}")
+                self._run.event("non_finite", step=step.step, loss=loss)
+        elif norm is not None and not norm < math.inf and self._reports_bad_norm:
             self._reports_bad_norm = False
             self._run.warn(f"the gradient norm is {norm} at step {step.step}")
 

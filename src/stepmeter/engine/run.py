@@ -21,6 +21,7 @@ from stepmeter.engine.status import Status
 from stepmeter.engine.step_sums import Value
 from stepmeter.logging import get_logger
 from stepmeter.records.hang import Hang
+from stepmeter.records.spikes import SpikeRule
 from stepmeter.records.totals import Totals
 from stepmeter.records.types import Activity, Evaluation, Part
 from stepmeter.schedules import Schedule
@@ -248,6 +249,11 @@ class Run:
     def lr_scale(self) -> float:
         """What `request_lr_scale` last set."""
         return self._parts.requests.rate.scale
+
+    @property
+    def spike_rule(self) -> SpikeRule:
+        """Its `limits(step)` are the loss and the gradient norm above which a step is a spike."""
+        return self._status.spike_rule
 
     @property
     def can_set_lr(self) -> bool:

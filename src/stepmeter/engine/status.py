@@ -7,7 +7,7 @@ from typing import Any
 from stepmeter.engine.plan import Plan
 from stepmeter.engine.step_sums import Value
 from stepmeter.records.reward import REWARD_NAMES
-from stepmeter.records.spikes import SpikeDetector
+from stepmeter.records.spikes import SpikeRule
 from stepmeter.records.totals import Totals
 from stepmeter.store import layout
 from stepmeter.store.directory import RunDirectory
@@ -37,7 +37,7 @@ class Status:
         """Those that have arrived since the ranks last agreed on them."""
         self.trainer_has_logged: bool | None = None
         self.bar_metrics: dict[str, None] = {}
-        self.loss_spikes, self.norm_spikes = SpikeDetector(), SpikeDetector()
+        self.spike_rule = SpikeRule()
         self.launch_record: Callable[[bool], dict[str, Any]] = lambda between_steps: {}
         """Gives what a resume is checked against."""
 
@@ -79,10 +79,7 @@ class Status:
             "totals": self.totals.state_dict(),
             "metrics": dict(self.metrics),
             "launch": self.launch_record(not (is_early or self.has_ended)),
-            "recent": {
-                "loss": [*self.loss_spikes.history],
-                "grad_norm": [*self.norm_spikes.history],
-            },
+            "recent": self.spike_rule.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -92,5 +89,4 @@ class Status:
         self.totals = Totals.from_state(state["totals"])
         self.earlier_seconds = self.totals.wall_seconds
         self.metrics.update(state["metrics"])
-        self.loss_spikes = SpikeDetector(state["recent"]["loss"])
-        self.norm_spikes = SpikeDetector(state["recent"]["grad_norm"])
+        self.spike_rule = SpikeRule(state["recent"])

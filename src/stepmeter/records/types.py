@@ -71,6 +71,10 @@ class Step(Struct, gc=False):
 
     They count from the step's smallest lead, since the two clocks have no common origin.
     """
+    spike: bool = False
+    """The loss or the gradient norm is far above that of the steps before."""
+    new_level: bool = False
+    """It is the last of so many spikes in a row that their level is now taken as the usual one."""
 
 
 class Evaluation(Struct):
