@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import stepmeter as sm
 from stepmeter.loop import Loop
-from support.processes import forget_accelerator, on_ranks
+from support.processes import forget_accelerator
 from support.resuming import job, masking, path_of, record_of
 from support.toy import Toy, same_weights, sentences
 
@@ -53,28 +53,6 @@ def test_a_backend_resumes_exactly_from_files_that_plain_torch_reads(prepare, tm
         run_dir = shutil.copytree(tmp_path / "whole", tmp_path / str(step))
         assert same_weights(train(run_dir, prepare, step), whole)
         assert record_of(run_dir) == record_of(tmp_path / "whole")
-
-
-def test_a_sharded_model_is_saved_whole_and_resumes_exactly(tmp_path):
-    def sharded(model, data):
-        from torch.distributed.fsdp import fully_shard
-
-        fully_shard(model, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
-        loader = DataLoader(data, 4, sampler=DistributedSampler(data))
-        return None, model, torch.optim.Adam(model.parameters()), loader
-
-    def rank_main(rank):
-        weights = []
-        for step in (None, 2):
-            model = train(tmp_path, sharded, step)
-            weights.append(
-                {name: value.full_tensor() for name, value in model.state_dict().items()}
-            )
-        return weights
-
-    whole, resumed = on_ranks(rank_main)[0]
-    assert same_weights(whole, resumed)
-    assert same_weights(whole, torch.load(tmp_path / "checkpoint-6.ckpt")["model"])
 
 
 def test_the_scaler_is_resumed(tmp_path):

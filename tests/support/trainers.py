@@ -19,6 +19,7 @@ import stepmeter.lightning
 import stepmeter.pytorch_lightning
 import stepmeter.transformers
 from stepmeter.loop import Loop
+from support import fsdp
 from support.toy import Toy, sentences
 
 TRAINERS = ("lightning", "transformers")
@@ -54,6 +55,8 @@ class Job:
     device: str = "cpu"
     precision: str | None = None
     """`"bf16"` or `"fp16"`."""
+    sharded: bool = False
+    """FSDP2 on all ranks."""
     monitored: bool = True
     options: dict = field(default_factory=dict)
     """For `Monitor`."""
@@ -95,6 +98,9 @@ class Job:
     def build(self):
         """Make the monitor and the trainer, without training."""
         torch.manual_seed(1)
+        if self.sharded:
+            # Lightning removes it as a fit ends.
+            os.environ["WORLD_SIZE"] = str(torch.distributed.get_world_size())
         self._train = _BUILDERS[self.kind](self)
         return self
 
@@ -171,6 +177,11 @@ class Module(_Steps, lightning.pytorch.LightningModule):
     pass
 
 
+class ShardedModule(Module):
+    def configure_model(self):
+        fsdp.shard(self.model)
+
+
 class OldModule(_Steps, pytorch_lightning.LightningModule):
     pass
 
@@ -199,13 +210,15 @@ def _lightning(job):
         options |= {"val_check_interval": interval, "check_val_every_n_epoch": None}
     if world_size() > 1:
         options |= {"strategy": "ddp", "devices": world_size()}
+    if job.sharded:
+        options["strategy"] = lightning.pytorch.strategies.ModelParallelStrategy(world_size(), 1)
     job.trainer = lightning_trainer(
         job.directory,
         [*job.make_monitor(adapter.Monitor), *job.trainer_callbacks],
         pytorch_lightning if old else lightning.pytorch,
         **options | job.trainer_options,
     )
-    job.module = (OldModule if old else Module)(job)
+    job.module = (OldModule if old else ShardedModule if job.sharded else Module)(job)
     loaders = [job.loader(job.data, job.shuffle)]
     if isinstance(job.val_data, dict):
         loaders.append([job.loader(data) for data in job.val_data.values()])
@@ -244,9 +257,12 @@ def _transformers(job):
         "remove_unused_columns": False,
         "ddp_backend": "gloo" if world_size() > 1 else None,
     }
+    if job.sharded:
+        options |= fsdp.trainer_arguments()
     arguments = transformers.TrainingArguments(**options | job.trainer_options)
     job.model.to(arguments.device)
     optimizer = job.make_optimizer()
+    optimizers = optimizer, job.scheduler and job.scheduler(optimizer)
     ordered = not job.shuffle and not isinstance(job.data, IterableDataset)
     job.trainer = (OrderedTrainer if ordered else transformers.Trainer)(
         job.model,
@@ -254,18 +270,20 @@ def _transformers(job):
         data_collator=job.collate,
         train_dataset=job.data,
         eval_dataset=job.val_data,
-        optimizers=(optimizer, job.scheduler and job.scheduler(optimizer)),
+        optimizers=(None, None) if job.sharded else optimizers,
         callbacks=[*job.make_monitor(stepmeter.transformers.Monitor), *job.trainer_callbacks],
     )
+    if job.sharded:
+        job.trainer.optimizer, job.trainer.lr_scheduler = optimizers
     return lambda: job.trainer.train(resume_from_checkpoint=job.resume)
 
 
 def _loop(job):
-    model = job.model.to(job.device)
+    model = fsdp.shard(job.model) if job.sharded else job.model.to(job.device)
     optimizer = job.make_optimizer()
     scheduler = job.scheduler and job.scheduler(optimizer)
     loader = job.loader(job.data, job.shuffle)
-    if world_size() > 1:
+    if world_size() > 1 and not job.sharded:
         model = torch.nn.parallel.DistributedDataParallel(model)
     if world_size() > 1 and not isinstance(job.data, IterableDataset):
         sampler = torch.utils.data.DistributedSampler(job.data, shuffle=job.shuffle)

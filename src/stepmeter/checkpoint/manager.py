@@ -44,7 +44,9 @@ class CheckpointManager:
         self._writer = Writer(run, state, storage)
         self._write: _Write | None = None
         self._was_non_finite = self._has_explained_wait = False
-        as_folder = not settings.suffix or bool(settings.own_writer_reason and run.plan.sharded)
+        is_split = settings.in_shards or bool(settings.own_writer_reason and run.plan.sharded)
+        self.needs_shared_disk = is_split and not settings.in_shards
+        as_folder = is_split or not settings.suffix
         self.saved = run.ranks.on_first(lambda: storage.open(saved, run.plan.checkpoint, as_folder))
         state.point_to(run, self.kept)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from stepmeter.checkpoint.data_order import DataOrder
 from stepmeter.checkpoint.retention import Saved
+from stepmeter.checkpoint.sharded.shards import Shards
 from stepmeter.engine.run import Run
 from stepmeter.records.improvement import Mode
 
@@ -38,6 +39,8 @@ class SaveSettings:
     writes: bool
     """Whether this rank puts checkpoints in place."""
     suffix: str = ".ckpt"
+    in_shards: bool = False
+    """Whether every rank writes a part, which `capture_shards` gives."""
     own_writer_reason: str | None = None
     """Why only `write_with_trainer` can save this run."""
     wait_reason: str | None = None
@@ -83,6 +86,9 @@ class TrainerState(ABC):
     @abstractmethod
     def write(self, state: Mapping[str, Any], path: Path) -> None:
         """Write a copy of what `capture` gave. It reads nothing else, since training goes on."""
+
+    def capture_shards(self, run: Run) -> Shards:
+        raise NotImplementedError
 
     def write_with_trainer(self, run: Run, path: Path) -> None:
         raise NotImplementedError

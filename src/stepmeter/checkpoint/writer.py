@@ -8,16 +8,20 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stepmeter.checkpoint.finding import CheckpointError
 from stepmeter.checkpoint.finite_check import FiniteCheck
 from stepmeter.checkpoint.retention import Saved
+from stepmeter.checkpoint.sharded.shards import Shards
 from stepmeter.checkpoint.snapshot import Snapshot
 from stepmeter.checkpoint.storage import Storage
 from stepmeter.checkpoint.trainer_state import TrainerState
 from stepmeter.checkpoint.weights import live_weights
 from stepmeter.engine.run import Run
+
+if TYPE_CHECKING:
+    from stepmeter.checkpoint.sharded.writing import ShardWriter
 
 
 @dataclass
@@ -44,6 +48,11 @@ class Writer:
         self._finite = FiniteCheck(run.model)
         self._snapshot = Snapshot()
         self._thread = ThreadPoolExecutor(1, "stepmeter-checkpoint")
+        self._shard_writer: ShardWriter | None = None
+        if state.settings.in_shards:
+            from stepmeter.checkpoint.sharded import writing
+
+            self._shard_writer = writing.ShardWriter(run, self._finite)
         self.error: Exception | None = None
         """The cause of this rank's last failure."""
 
@@ -51,23 +60,32 @@ class Writer:
         self, record: Saved, released: Sequence[Saved], wait: bool, is_last: bool
     ) -> Future[Outcome]:
         """Commit `record`, and then delete the `released` checkpoints. Call it on all ranks."""
-        if self._state.settings.own_writer_reason:
+        run, settings = self._run, self._state.settings
+        # Their files do not hold the weights by name.
+        is_opaque = settings.own_writer_reason or run.plan.deepspeed is not None
+        if is_opaque and (name := self._live_non_finite()):
+            return _done(Outcome(non_finite=name))
+        if settings.own_writer_reason:
             return _done(self._write_with_trainer(record, released))
-        state = self._state.capture(self._run)
-        if not self._state.settings.writes:
+        state: Any = (self._state.capture_shards if settings.in_shards else self._state.capture)(
+            run
+        )
+        if not (settings.writes or settings.in_shards):
             return _done(Outcome())
         if not wait:
             if (load_copy := self._snapshot.take(state)) is not None:
                 return self._thread.submit(self._write_state, record, released, load_copy, True)
             self._run.warn_once("host memory has no room for a copy, so training waits for saves")
         outcome = self._write_state(record, released, lambda: state, False)
-        if outcome.failure and is_last:
+        if outcome.failure and is_last and not settings.in_shards:
             # An error now would cost the script the trained model, so another disk is tried.
             outcome.rescued_to = self._storage.rescue(record, partial(self._state.write, state))
         return _done(outcome)
 
     def close(self) -> None:
         """Let the write in flight end."""
+        if self._shard_writer is not None:
+            self._shard_writer.close()
         self._thread.shutdown()
         self._snapshot.release()
 
@@ -75,25 +93,45 @@ class Writer:
         self,
         record: Saved,
         released: Sequence[Saved],
-        get_state: Callable[[], Mapping[str, Any]],
+        get_state: Callable[[], Any],
         asynchronous: bool,
     ) -> Outcome:
         try:
-            state = get_state()
-            if name := self._finite.first_non_finite(self._state.weights_in(state)):
-                return Outcome(non_finite=name)
-            outcome = self._commit(record, released, partial(self._state.write, state), True)
+            write = self._write_whole if self._shard_writer is None else self._write_shards
+            outcome = write(record, released, get_state)
         except Exception as error:
             self.error = error
             return Outcome(failure=self._explain(record, error))
         outcome.asynchronous = asynchronous
         return outcome
 
+    def _write_whole(
+        self, record: Saved, released: Sequence[Saved], get_state: Callable[[], Mapping[str, Any]]
+    ) -> Outcome:
+        state = get_state()
+        if name := self._finite.first_non_finite(self._state.weights_in(state)):
+            return Outcome(non_finite=name)
+        return self._commit(record, released, partial(self._state.write, state), True)
+
+    def _write_shards(
+        self, record: Saved, released: Sequence[Saved], get_shards: Callable[[], Shards]
+    ) -> Outcome:
+        """Rank 0's outcome tells of all ranks."""
+        assert self._shard_writer is not None
+        if self._run.rank:
+            self._shard_writer.follow(get_shards)
+            return Outcome()
+        with self._shard_writer.leading(get_shards) as ranks:
+            if name := ranks.first_non_finite():
+                return Outcome(non_finite=name)
+            return self._commit(record, released, ranks.write, can_repeat=False)
+
+    def _live_non_finite(self) -> str | None:
+        name = self._finite.first_non_finite(live_weights(self._run.model))
+        return next(filter(None, self._run.ranks.gather(name)), None)
+
     def _write_with_trainer(self, record: Saved, released: Sequence[Saved]) -> Outcome:
         run = self._run
-        names = run.ranks.gather(self._finite.first_non_finite(live_weights(run.model)))
-        if name := next(filter(None, names), None):
-            return Outcome(non_finite=name)
 
         def write(path: Path) -> None:
             self._state.write_with_trainer(run, path)

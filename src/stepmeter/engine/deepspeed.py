@@ -6,6 +6,7 @@ call. Every name of DeepSpeed's that stepmeter relies on is in this file.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -45,6 +46,26 @@ class DeepSpeed:
     def expects_overflows(self) -> bool:
         """Whether non-finite gradients only mean that the loss scale was too high."""
         return bool(self._scaler or self.engine.fp16_enabled()) and self.loss_scale > 1
+
+    @property
+    def why_saves_block(self) -> str | None:
+        """Why the writes of a checkpoint cannot be taken over by `defer_writes`."""
+        engine = self.engine
+        if (name := type(engine.checkpoint_engine).__name__) != "TorchCheckpointEngine":
+            return f"DeepSpeed's {name} writes them"
+        if engine.zero_nvme_offload_optimizer():
+            return "DeepSpeed copies the optimizer's NVMe files"
+        return "use_node_local_storage is on" if engine.use_node_local_storage() else None
+
+    def defer_writes(
+        self, patches: Patches, defer: Callable[[str, Callable[[Any], object]], None]
+    ) -> None:
+        """In place of writing a file, `defer` is given its path and a function that writes it."""
+
+        def save(original: Callable[..., object], state_dict: Any, path: str) -> None:
+            defer(path, partial(original, state_dict))
+
+        patches.wrap(self.engine.checkpoint_engine, "save", save)
 
     def read_loss_scale(self) -> None:
         if self._scaler is not None:

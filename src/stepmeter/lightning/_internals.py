@@ -87,6 +87,18 @@ class Saving:
     validation_loader: Private[Any] = Private("fit_loop.epoch_loop.val_loop._combined_loader")
 
 
+class Sharding:
+    """From the trainer, under `ModelParallelStrategy` or DeepSpeed. These names are public."""
+
+    weights = Patch("strategy.lightning_module_state_dict")
+    optimizer = Patch("strategy.optimizer_state")
+    broadcast = Patch("strategy.broadcast")
+
+
+SAVES_SHARDS: Private[bool] = Private("strategy._save_distributed_checkpoint")
+"""From the trainer, under `ModelParallelStrategy`."""
+
+
 class Validating:
     """From the trainer: what stands aside while a validation runs on request."""
 
@@ -130,7 +142,7 @@ _BAR_SETTINGS = (
 
 
 def check(trainer: Any, pl: ModuleType, saves: bool) -> None:
-    for group in (Loop, Step, Validating, *[Saving] * saves):
+    for group in (Loop, Step, Validating, *[Saving, Sharding] * saves):
         require_all(group, trainer)
     require_all(Results, Loop.training_results.get(trainer))
     require_all(Metric, SumMetric())

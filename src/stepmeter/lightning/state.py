@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -10,12 +11,13 @@ import torch
 
 from stepmeter.checkpoint.data_order import say_inexact
 from stepmeter.checkpoint.finding import newer
+from stepmeter.checkpoint.sharded.shards import Shards
 from stepmeter.checkpoint.trainer_state import Kept, SaveSettings, TrainerState, WeightCheck
 from stepmeter.checkpoint.weights import first_difference
 from stepmeter.checkpoint.workers import Workers
 from stepmeter.engine.patches import Patches
 from stepmeter.engine.run import Run
-from stepmeter.lightning import _internals
+from stepmeter.lightning import _internals, shards
 from stepmeter.lightning._internals import Loop, Saving
 from stepmeter.lightning.averaging import resume_averaging
 from stepmeter.lightning.position import Position
@@ -44,9 +46,16 @@ class LightningState(TrainerState):
         self._io = trainer.strategy.checkpoint_io
         if isinstance(self._io, pl.plugins.AsyncCheckpointIO):
             self._io = self._io.checkpoint_io
-        self.settings = SaveSettings(
+
+    @cached_property
+    def settings(self) -> SaveSettings:  # type: ignore[override]
+        """They are first read as training begins, when DeepSpeed has its engine."""
+        trainer, pl = self._trainer, self._pl
+        reason = _own_writer_reason(trainer, self._io, pl)
+        return SaveSettings(
             writes=trainer.is_global_zero,
-            own_writer_reason=_own_writer_reason(trainer, self._io, pl),
+            in_shards=reason is None and shards.stock_strategy(trainer, pl) is not None,
+            own_writer_reason=reason,
             callbacks=self._other_callbacks(),
             shield_workers=self._workers.shield,
         )
@@ -72,6 +81,11 @@ class LightningState(TrainerState):
     def capture(self, run: Run) -> Mapping[str, Any]:
         checkpoint: Mapping[str, Any] = self._capturing(run, Saving.dump.get(self._trainer), False)
         return checkpoint
+
+    def capture_shards(self, run: Run) -> Shards:
+        if (deepspeed := run.plan.deepspeed) is not None:
+            return shards.of_deepspeed(self._trainer, deepspeed, {**self.capture(run)})
+        return shards.of_model_parallel(self._trainer, lambda: {**self.capture(run)})
 
     def restore(self, run: Run) -> None:
         if self._lost_gradients:
@@ -173,9 +187,15 @@ def supply_last(monitor: BaseMonitor, trainer: Any) -> None:
 
 
 def _own_writer_reason(trainer: Any, io: Any, pl: ModuleType) -> str | None:
-    for owner, stock in ((trainer.strategy, pl.strategies.Strategy), (trainer, pl.Trainer)):
+    sharding = shards.stock_strategy(trainer, pl)
+    for owner, stock in (
+        (trainer.strategy, sharding or pl.strategies.Strategy),
+        (trainer, pl.Trainer),
+    ):
         if type(owner).save_checkpoint is not stock.save_checkpoint:
             return f"{type(owner).__name__} has a save_checkpoint of its own"
+    if sharding is not None:
+        return shards.why_saves_block(trainer, sharding, pl)
     if type(io) is not pl.plugins.TorchCheckpointIO:
         return f"{type(io).__name__} writes them"
     return None

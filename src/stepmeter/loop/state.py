@@ -1,6 +1,7 @@
 """A hand-written loop's state in a checkpoint."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,14 @@ from torch import nn
 
 from stepmeter.checkpoint.data_order import DataOrder, say_inexact
 from stepmeter.checkpoint.portable import save_loadable
+from stepmeter.checkpoint.sharded.shards import Shards
 from stepmeter.checkpoint.trainer_state import SaveSettings, TrainerState, WeightCheck
 from stepmeter.checkpoint.weights import first_difference
 from stepmeter.engine.plan import Plan
 from stepmeter.engine.run import Run
-from stepmeter.loop.plan import LoopSettings
+from stepmeter.loop import shards
+from stepmeter.loop.plan import LoopSettings, hides_gradients
+from stepmeter.store import layout
 
 
 class LoopState(TrainerState):
@@ -27,9 +31,13 @@ class LoopState(TrainerState):
         self.order = DataOrder(lambda: ([loader], []))
         (self.place,) = self.order.follow([loader])
         self._ranks: list[dict[str, Any]] | None = None
-        # Gathering the shards has already made a copy on the host.
-        wait_reason = "the model is sharded" if plan.sharded else None
-        self.settings = SaveSettings(writes=plan.rank == 0, wait_reason=wait_reason)
+        # Gathering FSDP1's shards has already made a copy on the host.
+        gathers = hides_gradients(loop.model)
+        self.settings = SaveSettings(
+            writes=plan.rank == 0,
+            in_shards=plan.sharded and not gathers,
+            wait_reason="FSDP1 gathers the whole model" if gathers else None,
+        )
 
     def load(self) -> Mapping[str, Any] | None:
         """Load the checkpoint to resume into the loop's objects, and return the run's state."""
@@ -38,19 +46,17 @@ class LoopState(TrainerState):
             return None
         saved = _read(loop.resume)
         plan, kept = self._plan, saved.get("keep", {})
-        if len(saved["optimizers"]) != len(plan.optimizers) or kept.keys() != loop.keep.keys():
+        count = saved["optimizer_count"] if loop.resume.is_dir() else len(saved["optimizers"])
+        if count != len(plan.optimizers) or kept.keys() != loop.keep.keys():
             raise ValueError(
-                f"{loop.resume} holds {len(saved['optimizers'])} optimizer(s) and keeps "
+                f"{loop.resume} holds {count} optimizer(s) and keeps "
                 f"{sorted(kept)}, but this Loop has {len(plan.optimizers)} and keeps "
                 f"{sorted(loop.keep)}. Pass the same objects as when it was saved."
             )
-        self._load_model(saved["model"])
-        for optimizer, state in zip(plan.optimizers, saved["optimizers"], strict=True):
-            if plan.sharded:
-                api, options = _whole_state_api()
-                api.set_optimizer_state_dict(loop.model, optimizer, state, options=options)
-            else:
-                optimizer.load_state_dict(state)
+        if loop.resume.is_dir():
+            shards.load(loop.resume, loop.model, plan.optimizers)
+        else:
+            self._load_whole(saved)
         if plan.scaler is not None and saved.get("scaler"):
             plan.scaler.load_state_dict(saved["scaler"])
         for name, value in loop.keep.items():
@@ -86,15 +92,15 @@ class LoopState(TrainerState):
                 if hasattr(optimizer, "consolidate_state_dict"):
                     optimizer.consolidate_state_dict()
             optimizers = [each.state_dict() for each in plan.optimizers if self.settings.writes]
-        return {
-            "step": run.step,
-            "model": self._weights(),
-            "optimizers": optimizers,
-            "scaler": None if plan.scaler is None else plan.scaler.state_dict(),
-            "keep": {name: value.state_dict() for name, value in loop.keep.items()},
-            "ranks": self.order.gather(run),
-            "stepmeter": run.state_dict(),
-        }
+        return {"model": self._weights(), "optimizers": optimizers, **self._unsharded(run)}
+
+    def capture_shards(self, run: Run) -> Shards:
+        optimizers = self._plan.optimizers
+        part = shards.capture(self._loop.model, optimizers)
+        others = {"optimizer_count": len(optimizers), **self._unsharded(run)}
+        if self.settings.writes:
+            part.files[layout.UNSHARDED_STATE] = partial(save_loadable, others)
+        return part
 
     def write(self, state: Mapping[str, Any], path: Path) -> None:
         save_loadable(state, path)
@@ -104,10 +110,32 @@ class LoopState(TrainerState):
         return weights.items()
 
     def load_weights(self, run: Run, path: Path) -> WeightCheck:
+        if path.is_dir():
+            differing = run.ranks.gather(shards.load_weights(path, self._loop.model))
+            return WeightCheck(True, next(filter(None, differing), None))
         self._load_model(_read(path, mmap=True)["model"])
         # Read again, since loading a sharded model changes the dict.
         saved, loaded = _read(path, mmap=True)["model"], self._weights()
         return WeightCheck(True, first_difference(saved, loaded) if loaded else None)
+
+    def _unsharded(self, run: Run) -> dict[str, Any]:
+        scaler = self._plan.scaler
+        return {
+            "step": run.step,
+            "scaler": None if scaler is None else scaler.state_dict(),
+            "keep": {name: value.state_dict() for name, value in self._loop.keep.items()},
+            "ranks": self.order.gather(run),
+            "stepmeter": run.state_dict(),
+        }
+
+    def _load_whole(self, saved: Mapping[str, Any]) -> None:
+        self._load_model(saved["model"])
+        for optimizer, state in zip(self._plan.optimizers, saved["optimizers"], strict=True):
+            if self._plan.sharded:
+                api, options = _whole_state_api()
+                api.set_optimizer_state_dict(self._loop.model, optimizer, state, options=options)
+            else:
+                optimizer.load_state_dict(state)
 
     def _weights(self) -> Mapping[str, Any]:
         """Whole tensors, which a sharded model gives on rank 0 alone."""
@@ -126,12 +154,14 @@ class LoopState(TrainerState):
 
 
 def _read(path: Path, mmap: bool = False) -> dict[str, Any]:
-    if path.is_dir():
+    file = path / layout.UNSHARDED_STATE if path.is_dir() else path
+    if path.is_dir() and not file.exists():
         raise IsADirectoryError(
-            f"resume takes a checkpoint file. Pass resume=sm.latest_checkpoint({str(path)!r})."
+            f"resume takes a checkpoint. Pass resume=sm.latest_checkpoint({str(path)!r})."
         )
-    saved = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
-    if not isinstance(saved, dict) or not {"model", "optimizers"} <= saved.keys():
+    saved = torch.load(file, map_location="cpu", weights_only=True, mmap=mmap)
+    keys = {"optimizer_count"} if path.is_dir() else {"model", "optimizers"}
+    if not isinstance(saved, dict) or not keys <= saved.keys():
         raise ValueError(
             f'{path} is not a checkpoint of a Loop, which is a dict with "model" and "optimizers". '
             "To start from other weights, load them into the model and leave resume out."

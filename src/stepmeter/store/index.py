@@ -77,7 +77,7 @@ class Index(Struct):
 
 def signature(checkpoint: Path) -> int:
     """Of a file's end, where torch keeps the checksums of all its parts."""
-    parts = (checkpoint, checkpoint / "trainer_state.json", checkpoint / "meta.pt")
+    parts = (checkpoint, checkpoint / "trainer_state.json", checkpoint / layout.UNSHARDED_STATE)
     for path in filter(Path.is_file, parts):
         with path.open("rb") as file:
             file.seek(max(path.stat().st_size - _SIGNED_BYTES, 0))

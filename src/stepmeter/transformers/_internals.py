@@ -120,6 +120,13 @@ class Module:
     bar = Patch("utils.logging.tqdm")
 
 
+class Fsdp:
+    """From the `transformers` package: the Trainer's calls of Accelerate, which are public."""
+
+    save_model = Patch("trainer.save_fsdp_model")
+    save_optimizer = Patch("trainer.save_fsdp_optimizer")
+
+
 class Peft:
     """From the `peft` package."""
 
@@ -179,7 +186,8 @@ def check(trainer: Trainer, saves: bool) -> None:
     for group in (Loop, Step, Evaluating, Rates, *[Saving, SaveMethods] * saves):
         require_all(group, trainer)
     if saves:
-        require_all(Module, import_module("transformers"))
+        for group in (Module, Fsdp):
+            require_all(group, import_module("transformers"))
         require_all(Safetensors, import_module("safetensors"))
     if saves and "peft" in sys.modules:
         require_all(Peft, import_module("peft"))

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from transformers.trainer_callback import ExportableState
 
 from stepmeter.engine.ranks import Ranks
-from stepmeter.transformers import _internals, model_files
+from stepmeter.transformers import _internals, model_files, shards
 from stepmeter.transformers._internals import SaveMethods
 from stepmeter.transformers.subclass_files import added_files
 
@@ -25,6 +25,7 @@ class Files:
         self._trainer = trainer
         self.model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
         self._constant_files: dict[str, bytes] | None = None
+        self.is_sharding: bool = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
         self.own_writer_reason = self._own_writer_reason()
         """Why `write` would not give what the Trainer itself does."""
         self._save_checkpoint, self._save_model = (
@@ -33,7 +34,7 @@ class Files:
         )
 
     def record_model(self) -> model_files.ModelFiles:
-        save_model = None if self.own_writer_reason else self._save_model
+        save_model = None if self.own_writer_reason or self.is_sharding else self._save_model
         return model_files.record(self.model, self._trainer.args.device, save_model)
 
     def capture(self, ranks: Ranks) -> dict[str, Any]:
@@ -78,10 +79,11 @@ class Files:
         home = model.save_pretrained.__module__ if is_pretrained else "transformers"
         offloaded = {"cpu", "disk"} & {*map(str, getattr(model, "hf_device_map", {}).values())}
         overridden = _internals.users_save_method(trainer)
+        if self.is_sharding and (reason := shards.why_saves_block(trainer)):
+            return reason
         reasons = {
-            "DeepSpeed writes its own checkpoints": trainer.is_deepspeed_enabled,
-            "the model is sharded": trainer.is_fsdp_enabled
-            or any(hasattr(parameter, "full_tensor") for parameter in model.parameters()),
+            "the model is sharded": not self.is_sharding
+            and any(hasattr(parameter, "full_tensor") for parameter in model.parameters()),
             f"{type(trainer).__name__} overrides {overridden}": overridden,
             f"{type(model).__name__} overrides save_pretrained": home.partition(".")[0]
             not in ("transformers", "peft"),

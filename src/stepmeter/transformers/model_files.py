@@ -69,20 +69,11 @@ def record(
     # A prompt encoder's dropout draws numbers.
     with tempfile.TemporaryDirectory() as folder, rng_preserved(device):
 
-        def defer(
-            save: Callable[..., None], tensors: Any, filename: Any, metadata: Any = None
-        ) -> None:
-            if (path := Path(filename)).is_relative_to(folder):
-                files.tensors[path.relative_to(folder).as_posix()] = dict(tensors), metadata
-            else:
-                save(tensors, filename, metadata)
+        def keep(path: Path, tensors: dict[str, Tensor], metadata: Any) -> None:
+            files.tensors[path.relative_to(folder).as_posix()] = tensors, metadata
 
         try:
-            if "peft" in sys.modules:
-                Peft.save_tensors.wrap(sys.modules["peft"], patches, defer)
-            Module.save_tensors.wrap(PACKAGE, patches, defer)
-            Safetensors.save_tensors.wrap(safetensors, patches, defer)
-            Module.bar.wrap(PACKAGE, patches, without_shard_bar)
+            defer_tensors(Path(folder), patches, keep)
             (save_model or model.save_pretrained)(folder)
         finally:
             patches.undo()
@@ -95,6 +86,24 @@ def record(
             if parameter.requires_grad and parameter.data_ptr() not in held:
                 files.trained[name] = parameter.detach()
     return files
+
+
+def defer_tensors(
+    folder: Path, patches: Patches, keep: Callable[[Path, dict[str, Tensor], Any], None]
+) -> None:
+    """In place of writing a safetensors file under `folder`, `keep` is given its content."""
+
+    def defer(save: Callable[..., None], tensors: Any, filename: Any, metadata: Any = None) -> None:
+        if (path := Path(filename)).is_relative_to(folder):
+            keep(path, dict(tensors), metadata)
+        else:
+            save(tensors, filename, metadata)
+
+    if "peft" in sys.modules:
+        Peft.save_tensors.wrap(sys.modules["peft"], patches, defer)
+    Module.save_tensors.wrap(PACKAGE, patches, defer)
+    Safetensors.save_tensors.wrap(safetensors, patches, defer)
+    Module.bar.wrap(PACKAGE, patches, without_shard_bar)
 
 
 def load(model: nn.Module, files: ModelFiles, folder: Path) -> None:

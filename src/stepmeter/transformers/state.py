@@ -11,13 +11,14 @@ from transformers import TrainingArguments
 
 from stepmeter.checkpoint.data_order import say_inexact
 from stepmeter.checkpoint.retention import Saved
+from stepmeter.checkpoint.sharded.shards import Shards
 from stepmeter.checkpoint.trainer_state import Kept, SaveSettings, TrainerState, WeightCheck
 from stepmeter.engine.patches import Patches
 from stepmeter.engine.plan import Plan
 from stepmeter.engine.run import Run
 from stepmeter.records.improvement import Mode
 from stepmeter.store import commit
-from stepmeter.transformers import _internals, model_files
+from stepmeter.transformers import _internals, model_files, shards
 from stepmeter.transformers._internals import Lasting, Loop, Module, Saving
 from stepmeter.transformers.files import Files
 from stepmeter.transformers.optimizer_loading import why_state_is_unsaved
@@ -34,7 +35,7 @@ class TransformersState(TrainerState):
     def __init__(self, trainer: Any, plan: Plan, patches: Patches) -> None:
         self._trainer = trainer
         self._files = Files(trainer)
-        self.settings = _settings(trainer, self._files.own_writer_reason)
+        self.settings = _settings(trainer, self._files)
         # A Trainer that saves over one of our folders leaves our files in it.
         is_ours = plan.state and plan.state.get(_BY_CHECKPOINT, True)
         self._resumed = resumed = plan.checkpoint if is_ours else None
@@ -62,6 +63,18 @@ class TransformersState(TrainerState):
     def capture(self, run: Run) -> Mapping[str, Any]:
         store_run_state(self._trainer, run.state_dict(), by_checkpoint=True)
         return self._files.capture(run.ranks) | {"position": self._position.gather(run)}
+
+    def capture_shards(self, run: Run) -> Shards:
+        trainer = self._trainer
+        store_run_state(trainer, run.state_dict(), by_checkpoint=True)
+        position = self._position.gather(run)
+
+        def save(folder: Path) -> None:
+            self._save_checkpoint(trainer.model_wrapped, None)
+            if self.settings.writes:
+                Position.write(position, folder)
+
+        return shards.capture(trainer, run.plan.deepspeed, save)
 
     def restore(self, run: Run) -> None:
         resumed = self._resumed
@@ -163,7 +176,7 @@ def store_run_state(trainer: Any, state: dict[str, Any], by_checkpoint: bool) ->
     trainer.state.stateful_callbacks[STATE_KEY] = state | marks
 
 
-def _settings(trainer: Any, own_writer_reason: str | None) -> SaveSettings:
+def _settings(trainer: Any, files: Files) -> SaveSettings:
     args, callbacks = trainer.args, list(trainer.callback_handler.callbacks)
     is_ranked = args.metric_for_best_model is not None and args.eval_strategy != "no"
     has_best = args.load_best_model_at_end or args.save_strategy == "best" or is_ranked
@@ -175,7 +188,8 @@ def _settings(trainer: Any, own_writer_reason: str | None) -> SaveSettings:
     return SaveSettings(
         writes=bool(args.should_save),
         suffix="",
-        own_writer_reason=own_writer_reason,
+        in_shards=files.is_sharding and files.own_writer_reason is None,
+        own_writer_reason=files.own_writer_reason,
         wait_reason=None if reader is None else f"{type(reader).__name__}.on_save may read them",
         saves_on_signal=getattr(args, "enable_jit_checkpoint", False),
         monitored=_best_by(args) if has_best else None,

@@ -4,8 +4,8 @@ import time
 from functools import partial
 
 from stepmeter.callbacks.notify.outbox import Message, Send
-from stepmeter.callbacks.rank_store import connect_to_store
 from stepmeter.engine.helper_thread import call_within
+from stepmeter.engine.rank_store import connect_to_store
 
 HEAD_START_SECONDS = 2.0
 _STORE_SECONDS = 2.0

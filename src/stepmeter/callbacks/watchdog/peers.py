@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 import torch
 
-from stepmeter.callbacks.rank_store import connect_to_store
 from stepmeter.callbacks.watchdog.blame import RankState
+from stepmeter.engine.rank_store import connect_to_store
 
 _POLL_SECONDS = 0.1
 _BACKENDS_KEY = re.compile(r"(^|//)(cpu|cuda)//")

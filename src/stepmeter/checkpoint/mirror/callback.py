@@ -52,11 +52,11 @@ class Mirroring(Callback):
         self._has_begun = self._has_given_up = self._is_waiting = False
         self._upload_seconds = 0.0
         is_disk_shared = _is_disk_shared(run)
-        if run.plan.sharded and not is_disk_shared:
+        if manager.needs_shared_disk and not is_disk_shared:
             raise MirrorError(
-                f"The ranks do not all see {run.dir}, and each writes its own part of a sharded "
-                "checkpoint there. With FSDP or DeepSpeed, a mirror needs the run directory on a "
-                "disk that the nodes share."
+                f"The ranks do not all see {run.dir}, and the trainer's own writer has each put "
+                "its part of a checkpoint there. Use a disk that the nodes share, or FSDP2 or "
+                "DeepSpeed with settings that stepmeter can save in the background."
             )
         run.ranks.on_first(lambda: self._connect(launch, is_disk_shared))
         run.add_callback(self, last=True)

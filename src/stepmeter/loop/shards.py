@@ -1,0 +1,52 @@
+"""A sharded model and its optimizers in a folder of torch.distributed.checkpoint.
+
+The loaders import that package themselves, since it is slow to import.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from stepmeter.checkpoint.sharded.shards import Shards, model_state, optimizer_state
+from stepmeter.checkpoint.weights import first_difference
+
+
+def capture(model: nn.Module, optimizers: Sequence[Optimizer]) -> Shards:
+    shards, weights = Shards(), model_state(model)
+    states = [optimizer_state(each, weights) for each in optimizers]
+    shards.add_distributed("", {"model": weights, "optimizers": states}, weights)
+    return shards
+
+
+def load(folder: Path, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    """The model may be sharded in any way, or not at all."""
+    from torch.distributed.checkpoint import state_dict as api
+
+    from stepmeter.checkpoint.sharded.distcp import load_into
+
+    states = [api.get_optimizer_state_dict(model, each) for each in optimizers]
+    state: dict[str, Any] = {"model": api.get_model_state_dict(model), "optimizers": states}
+    load_into(state, folder)
+    api.set_model_state_dict(model, state["model"])
+    for optimizer, saved in zip(optimizers, state["optimizers"], strict=True):
+        api.set_optimizer_state_dict(model, optimizer, saved)
+
+
+def load_weights(folder: Path, model: nn.Module) -> str | None:
+    """Returns the name of a tensor of this rank's that then differs from the folder's."""
+    from torch.distributed.checkpoint import state_dict as api
+
+    from stepmeter.checkpoint.sharded.distcp import load_into
+
+    saved: dict[str, Any] = {
+        name: torch.empty_like(value) if isinstance(value, Tensor) else value
+        for name, value in api.get_model_state_dict(model).items()
+    }
+    load_into({"model": saved}, folder)
+    # It renames the keys of the dict that it is given.
+    api.set_model_state_dict(model, dict(saved))
+    return first_difference(saved, api.get_model_state_dict(model))

@@ -1,0 +1,89 @@
+"""This rank's part of the checkpoint that the Trainer would write under FSDP2 or DeepSpeed."""
+
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from stepmeter.checkpoint.sharded.shards import Shards, model_state, optimizer_state
+from stepmeter.engine.deepspeed import DeepSpeed
+from stepmeter.engine.patches import Patches
+from stepmeter.store import commit
+from stepmeter.transformers import model_files
+from stepmeter.transformers._internals import Fsdp
+from stepmeter.transformers.subclass_files import redirected
+
+
+def why_saves_block(trainer: Any) -> str | None:
+    """Of a trainer that has FSDP or DeepSpeed enabled."""
+    if trainer.args.save_on_each_node:
+        return "save_on_each_node is on"
+    if trainer.is_deepspeed_enabled:
+        return DeepSpeed(trainer.model_wrapped).why_saves_block
+    plugin = trainer.accelerator.state.fsdp_plugin
+    if getattr(plugin, "fsdp_version", 1) != 2:
+        return "FSDP1 writes its own checkpoints. FSDP2 can save in the background"
+    if plugin.state_dict_type.name != "SHARDED_STATE_DICT":
+        return (
+            "FULL_STATE_DICT gathers the whole model. To save in the background, set "
+            '"state_dict_type": "SHARDED_STATE_DICT" in fsdp_config'
+        )
+    return None
+
+
+def capture(trainer: Any, deepspeed: DeepSpeed | None, save: Callable[[Path], None]) -> Shards:
+    """Have `save` write a checkpoint in the folder that it is given, but for the large files."""
+    shards, patches = Shards(), Patches()
+    with tempfile.TemporaryDirectory() as parent:
+        with redirected(trainer, Path(parent, "output")) as folder:
+            folder.mkdir()
+            try:
+                if deepspeed is None:
+                    _defer_fsdp(shards, patches)
+                else:
+                    deepspeed.defer_writes(patches, partial(shards.defer, folder))
+                    model_files.defer_tensors(folder, patches, partial(_defer_file, shards, folder))
+                save(folder)
+            finally:
+                patches.undo()
+        shards.add_folder(folder.rename(Path(parent, "checkpoint")))
+        commit.move_contents(folder.parent, Path(trainer.args.output_dir))
+    return shards
+
+
+def _defer_fsdp(shards: Shards, patches: Patches) -> None:
+    """The names of the folders and keys are those that Accelerate loads."""
+    weights: dict[str, Any] = {}
+
+    def save_model(
+        plugin: Any, accelerator: Any, model: Any, folder: str, adapter_only: bool = False
+    ) -> None:
+        weights.update(saved := model_state(model))
+        if adapter_only and model_files.is_peft(model):
+            peft = import_module("peft")
+            saved = peft.get_peft_model_state_dict(model, saved, model.active_adapter)
+        shards.add_distributed("pytorch_model_fsdp_0", {"model": saved}, weights=saved)
+
+    def save_optimizer(
+        plugin: Any, accelerator: Any, optimizer: Any, model: Any, folder: str
+    ) -> None:
+        state = optimizer_state(getattr(optimizer, "optimizer", optimizer), weights)
+        shards.add_distributed("optimizer_0", {"optimizer": state})
+
+    Fsdp.save_model.replace(model_files.PACKAGE, patches, save_model)
+    Fsdp.save_optimizer.replace(model_files.PACKAGE, patches, save_optimizer)
+
+
+def _defer_file(
+    shards: Shards, folder: Path, path: Path, tensors: dict[str, Tensor], metadata: Any
+) -> None:
+    shards.defer(folder, path, partial(_write_tensors, tensors, metadata))
+
+
+def _write_tensors(tensors: dict[str, Tensor], metadata: Any, path: Path) -> None:
+    safetensors.torch.save_file(tensors, path, metadata)
