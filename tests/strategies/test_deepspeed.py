@@ -1,9 +1,11 @@
 """DeepSpeed on two gloo ranks. Each test runs all its cases in one pair of processes."""
 
+import functools
 import itertools
 import math
 import os
 import signal
+import threading
 
 import pytest
 import torch
@@ -12,8 +14,10 @@ from pytest import approx
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import stepmeter as sm
+from stepmeter.checkpoint.finite_check import FiniteCheck
+from stepmeter.checkpoint.sharded.writing import Part
 from support.processes import on_ranks, start_ranks
-from support.resuming import At, record_of, warnings_of
+from support.resuming import At, path_of, record_of, warnings_of
 from support.simulated_device import SimulatedQueue
 from support.toy import same_weights, scripted_validation, sentences
 from support.zero import (
@@ -268,6 +272,30 @@ def test_a_resume_is_exact(trainer, tmp_path):
     for_each([(*setup, next(configs)) for setup in SLOW_SETUPS], check, tmp_path)
 
 
+def test_a_save_is_written_while_training_goes_on_and_loads_without_stepmeter(trainer, tmp_path):
+    went_on, first_non_finite = threading.Event(), FiniteCheck.first_non_finite
+
+    def after_the_next_step(*args):
+        assert threading.current_thread() is threading.main_thread() or went_on.wait(60)
+        return first_non_finite(*args)
+
+    def check(folder, stage):
+        went_on.clear()
+        FiniteCheck.first_non_finite = after_the_next_step
+        callbacks = sm.Checkpoint(every_steps=3), At(5, lambda run: went_on.set())
+        settings = {"stage": stage, "epochs": 2}
+        ours = job(trainer, folder / "ours", *callbacks, **settings, data=sentences(12))
+        ours.model.dropout.p = 0
+        assert [event["asynchronous"] for event in ours.run().events("checkpoint")] == [True, False]
+        resume = str(path_of(ours, 3))
+        plain = job(trainer, folder / "plain", **settings, data=ours.data, resume=resume)
+        plain.monitored, plain.model.dropout.p = False, 0
+        assert same_weights(whole_weights(plain.run().model), whole_weights(ours.model))
+        assert len(plain.truth) == 3
+
+    for_each([(0,), (2,), (3,)], check, tmp_path)
+
+
 def test_a_run_that_is_killed_while_it_saves_goes_on_from_the_save_before(trainer, tmp_path):
     def make(name):
         resume = sm.latest_checkpoint(tmp_path / name / "run")
@@ -276,14 +304,15 @@ def test_a_run_that_is_killed_while_it_saves_goes_on_from_the_save_before(traine
 
     def die_in_the_second_save(rank):
         allow_cpu()
-        run, save = make("killed"), torch.save
+        run, write = make("killed"), Part.write
 
-        def save_and_die(*args, **kwargs):
-            save(*args, **kwargs)
-            if run.model.batches == 4:
+        def write_and_die(part, staged, plans):
+            written = write(part, staged, plans)
+            if staged.name.startswith("checkpoint-4"):
                 os.kill(os.getpid(), signal.SIGKILL)
+            return written
 
-        torch.save = save_and_die
+        Part.write = functools.wraps(write)(write_and_die)
         run.run()
 
     ranks = start_ranks(die_in_the_second_save, tmp_path / "store")

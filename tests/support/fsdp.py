@@ -3,7 +3,7 @@
 import os
 
 import torch.distributed as dist
-from accelerate import DistributedType
+from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 from torch.distributed.fsdp import fully_shard
 
@@ -19,6 +19,7 @@ def trainer_arguments(state_dict_type="SHARDED_STATE_DICT"):
         _INIT_STATE(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
         if fsdp_plugin is not None:
             state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            PartialState().distributed_type = DistributedType.FSDP
 
     forget_accelerator()
     AcceleratorState.__init__ = init

@@ -50,3 +50,18 @@ def load_weights(folder: Path, model: nn.Module) -> str | None:
     # It renames the keys of the dict that it is given.
     api.set_model_state_dict(model, dict(saved))
     return first_difference(saved, api.get_model_state_dict(model))
+
+
+def by_name(saved: dict[str, Any], model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+    """An optimizer that was not sharded has saved its state by each parameter's index."""
+    from torch.distributed.checkpoint import state_dict as api
+
+    own = api.get_optimizer_state_dict(model, optimizer)["param_groups"]
+    names = dict(enumerate(name for group in own for name in group["params"]))
+    return {
+        "state": {names.get(key, key): state for key, state in saved["state"].items()},
+        "param_groups": [
+            group | {"params": [names.get(key, key) for key in group["params"]]}
+            for group in saved["param_groups"]
+        ],
+    }

@@ -133,7 +133,8 @@ class LoopState(TrainerState):
         for optimizer, state in zip(self._plan.optimizers, saved["optimizers"], strict=True):
             if self._plan.sharded:
                 api, options = _whole_state_api()
-                api.set_optimizer_state_dict(self._loop.model, optimizer, state, options=options)
+                named = shards.by_name(state, self._loop.model, optimizer)
+                api.set_optimizer_state_dict(self._loop.model, optimizer, named, options=options)
             else:
                 optimizer.load_state_dict(state)
 

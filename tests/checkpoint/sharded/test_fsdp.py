@@ -16,6 +16,7 @@ import stepmeter as sm
 from stepmeter.checkpoint.finite_check import FiniteCheck
 from stepmeter.checkpoint.sharded import channel, distcp, writing
 from stepmeter.engine.gradients import whole
+from stepmeter.loop import state as loop_state
 from stepmeter.store import commit
 from support import fsdp
 from support.processes import on_ranks, start_ranks
@@ -141,16 +142,25 @@ def test_it_loads_on_another_number_of_ranks_with_or_without_stepmeter(
         assert not monitored or f"saved on 2 rank(s) and runs on {ranks}" in " ".join(doubts)
 
 
-def test_a_loop_resumes_from_shards_without_sharding_and_from_a_whole_file_with_it(tmp_path):
-    def launch(name, is_sharded, resume=None):
-        run = sharded("loop", tmp_path / name, sm.Checkpoint(), sharded=is_sharded, resume=resume)
-        return finish(run) if dist.is_initialized() else run.run().model.state_dict()
+def test_a_loop_resumes_from_shards_without_sharding(tmp_path):
+    weights = on_ranks(lambda rank: finish(sharded("loop", tmp_path / "a", sm.Checkpoint())))[0]
+    resume = sm.latest_checkpoint(tmp_path / "a/run")
+    assert same_weights(job("loop", tmp_path / "b", resume=resume).run().model, weights)
 
-    first = on_ranks(lambda rank: launch("a", True))[0]
-    assert same_weights(launch("b", False, sm.latest_checkpoint(tmp_path / "a/run")), first)
-    file = sm.latest_checkpoint(job("loop", tmp_path / "c", sm.Checkpoint(), steps=6).run().run_dir)
-    loaded = on_ranks(lambda rank: launch("d", True, file))[0]
-    assert same_weights(loaded, torch.load(file)["model"])
+
+@pytest.mark.parametrize("was_sharded", [True, False])
+def test_a_sharded_loop_resumes_from_one_file_of_whole_tensors(was_sharded, tmp_path):
+    """Format version 1 has such a file for a sharded model too."""
+
+    def first(rank):
+        loop_state.hides_gradients = lambda model: was_sharded
+        saving = sm.Checkpoint(every_steps=2, keep_last=None)
+        return finish(sharded("loop", tmp_path / "a", saving, sharded=was_sharded))
+
+    unbroken, file = on_ranks(first)[0], tmp_path / "a/run/checkpoint-2.ckpt"
+    assert file.is_file()
+    resumed = on_ranks(lambda rank: finish(sharded("loop", tmp_path / "b", resume=file)))[0]
+    torch.testing.assert_close(resumed, unbroken, **({"rtol": 0, "atol": 0} if was_sharded else {}))
 
 
 @each_adapter
