@@ -16,9 +16,6 @@ from typing import Any
 
 from benchmarks.jobs import in_child  # isort: skip
 
-# The tests apply the advice to the same jobs.
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
 from support import planted_costs
 from support.following import choices, follow_to_the_end
 from support.planted_costs import CASES, GPU_CASES, STALL_CASES, Plant

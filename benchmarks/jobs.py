@@ -20,9 +20,13 @@ import torch
 import transformers
 from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
+# Some benchmarks run the jobs of the tests, and FSDP2 on a CPU needs their help.
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
 import stepmeter.lightning
 import stepmeter.transformers
 from stepmeter.loop import Loop
+from support import fsdp
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 
@@ -40,7 +44,7 @@ class Job:
     accumulate: int = 1
     ranks: int = 1
     sharded: bool = False
-    """FSDP2 in place of DDP. The Hugging Face Trainer has it only on GPUs."""
+    """FSDP2 in place of DDP, on a CPU."""
     resume: str | None = None
     monitor: list[Any] | None = None
     """The callbacks of a `Monitor`, or `None` for no monitor."""
@@ -85,12 +89,6 @@ def rows(width: int, count: int, device: str = "cpu") -> list[dict[str, torch.Te
     return [{"inputs": row} for row in values.to(device)]
 
 
-def _shard(model: torch.nn.Module, mesh: Any) -> None:
-    from torch.distributed.fsdp import fully_shard
-
-    fully_shard(model, mesh=mesh)
-
-
 class _Module(L.LightningModule):
     def __init__(self, job: Job) -> None:
         super().__init__()
@@ -101,7 +99,7 @@ class _Module(L.LightningModule):
 
     def configure_model(self) -> None:
         if self.job.sharded:
-            _shard(self.model, self.device_mesh["data_parallel"])
+            fsdp.shard(self.model)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.job.optimizer(self.model.parameters())
@@ -164,27 +162,30 @@ def hugging_face(job: Job, directory: Path) -> None:
         disable_tqdm=not job.stock and job.monitor is None,
         # The filter waits for the device each step, which would hide any wait of ours.
         logging_nan_inf_filter=job.device == "cpu" or job.nan_filter,
-        ddp_backend="gloo" if job.ranks > 1 else None,
         ddp_find_unused_parameters=False,
         save_strategy="no",
         report_to="none",
         remove_unused_columns=False,
         dataloader_pin_memory=False,
+        **(fsdp.trainer_arguments() if job.sharded else {}),
+        **({"ddp_backend": "gloo"} if job.ranks > 1 else {}),
     )
-    transformers.Trainer(
+    trainer = transformers.Trainer(
         job.model.to(job.device),
         arguments,
         data_collator=job.collate,
         train_dataset=job.loader().dataset,
-        optimizers=(job.optimizer(job.model.parameters()), None),
         callbacks=callbacks,
-    ).train(resume_from_checkpoint=job.resume)
+    )
+    # With FSDP, the constructor takes none.
+    trainer.optimizer = job.optimizer(job.model.parameters())
+    trainer.train(resume_from_checkpoint=job.resume)
 
 
 def loop(job: Job, directory: Path) -> None:
     model = job.model.to(job.device)
     if job.sharded:
-        _shard(model, torch.distributed.init_device_mesh(job.device, (job.ranks,)))
+        fsdp.shard(model)
     elif job.ranks > 1:
         model = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = job.optimizer(model.parameters())

@@ -33,7 +33,6 @@ from benchmarks.seaweedfs import BUCKET, SeaweedFs
 from benchmarks.soak import STEPS, WIDTH, attempt, result_in
 
 MOST_KILLS_A_RUN = 13
-SHARDING_TRAINERS = ("Lightning", "Loop")
 STEP_SECONDS = 0.03
 KILL_WITHIN_SECONDS = 0.6
 
@@ -191,7 +190,7 @@ def main():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     chance, counts, sharded = random.Random(options.seed), Counter(), options.kills // 4
-    setups = [(TRAINERS, 1, options.kills - sharded), (SHARDING_TRAINERS, 2, sharded)]
+    setups = [(TRAINERS, 1, options.kills - sharded), (TRAINERS, 2, sharded)]
     with tempfile.TemporaryDirectory() as folder, SeaweedFs(options.weed, Path(folder)) as server:
         warm_up(Path(folder))
         outages = Outages(server, chance, options.outages)

@@ -3,22 +3,28 @@
 python -m benchmarks.saves [--megabytes 50 500 2000] [--trainers ...] [--device cuda]
 
 `--mirror URL` adds a row with a mirror under each row. It leaves its checkpoints under that URL.
+`--ranks 2` shards the model with FSDP2 on CPU ranks, and gives rank 0's times and shard.
+The last column is how long torch's own `async_save` blocks for the same state.
 """
 
 import argparse
 import contextlib
 import math
+import os
 import threading
 import time
 from functools import partial
 from statistics import mean, median
 
-from benchmarks.jobs import TRAINERS, Job, Stack, in_child, rows  # isort: skip
+from benchmarks.jobs import TRAINERS, Job, Stack, in_child, join_ranks, rows  # isort: skip
 
 import psutil
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import stepmeter as sm
+from stepmeter.checkpoint.weights import local_share
 
 QUIET_STEPS = 4
 
@@ -43,37 +49,40 @@ class Probe(sm.Callback):
         self._synchronize()
         if (paused := run.totals.seconds["checkpoint"]) != self._paused_seconds:
             self.blocked_ms.append((paused - self._paused_seconds) * 1e3)
-            self._paused_seconds, self._writing = paused, len(self.events) < len(self.blocked_ms)
+            self._paused_seconds = paused
+        # Only rank 0 hears of a write's end.
+        self._writing = run.ranks.on_first(lambda: len(self.events) < len(self.blocked_ms))
         self._began = time.perf_counter()
 
     def on_after_update(self, run):
         self._synchronize()
         step_ms = (time.perf_counter() - self._began) * 1e3
         (self.beside_ms if self._writing else self.alone_ms).append(step_ms)
-        self._quiet_steps += not self._writing
-        if self._quiet_steps in (1, 2) and not self._writing:
+        self._quiet_steps = 0 if self._writing else self._quiet_steps + 1
+        if self._quiet_steps in (1, 2):
             self._time_a_copy(run)
         if self._quiet_steps == QUIET_STEPS:
-            self._quiet_steps = 0
-            if not self.events:
+            # With several ranks the request takes two steps.
+            self._quiet_steps = -QUIET_STEPS * (run.plan.world_size > 1)
+            if not self.blocked_ms:
                 self._peak_before = self._peak_bytes, self._device_peak()
-            if len(self.events) < self.saves:
+            if len(self.blocked_ms) < self.saves:
                 run.request_save()
             else:
                 self.extra_bytes = self._peak_bytes - self._peak_before[0]
                 self.extra_device_bytes = self._device_peak() - self._peak_before[1]
                 self._done.set()
+                self.torch_ms = [self._time_async_save(run) for _ in range(3)]
                 # Stopping would write one more checkpoint.
                 raise FinishedError
 
     def on_event(self, event):
         if event["kind"] == "checkpoint":
             self.events.append(event)
-            self._writing = False
 
     def _time_a_copy(self, run):
         moments = (t for state in run.plan.optimizers[0].state.values() for t in state.values())
-        tensors = [*run.model.state_dict().values(), *moments]
+        tensors = list(map(local_share, [*run.model.state_dict().values(), *moments]))
         self.state_bytes = sum(tensor.nbytes for tensor in tensors)
         if self._buffers is None:
             self._buffers = [torch.zeros(t.shape, pin_memory=self._cuda) for t in tensors]
@@ -82,6 +91,18 @@ class Probe(sm.Callback):
             buffer.copy_(tensor, non_blocking=self._cuda)
         self._synchronize()
         self.copy_ms.append((time.perf_counter() - began) * 1e3)
+
+    def _time_async_save(self, run):
+        """As torch's recipe calls it, with its defaults."""
+        optimizer = run.plan.optimizers[0]
+        folder = run.dir.with_name("async_save")
+        run.ranks.gather(None)
+        began = time.perf_counter()
+        weights, moments = get_state_dict(run.model, getattr(optimizer, "optimizer", optimizer))
+        written = dcp.async_save({"model": weights, "optimizer": moments}, checkpoint_id=folder)
+        blocked_ms = (time.perf_counter() - began) * 1e3
+        written.result()
+        return blocked_ms
 
     def _synchronize(self):
         if self._cuda:
@@ -101,9 +122,12 @@ class FinishedError(Exception):
 
 
 def measure(trainer, megabytes, options, mirror, run_dir):
-    device, layers = options.device, options.layers
+    device, layers, ranks = options.device, options.layers, options.ranks
+    if ranks > 1:
+        rank = next((rank for rank in range(1, ranks) if os.fork() == 0), 0)
+        join_ranks(rank, ranks, run_dir.with_name("store"))
     # Weights and Adam's two moments, at four bytes each.
-    width = round(math.sqrt(megabytes * 1e6 / 12 / layers))
+    width = round(math.sqrt(megabytes * ranks * 1e6 / 12 / layers))
     mirror = mirror and f"{mirror}/{run_dir.parent.name}"
     probe, saving = (
         Probe(options.saves),
@@ -111,9 +135,11 @@ def measure(trainer, megabytes, options, mirror, run_dir):
     )
     optimizer = partial(torch.optim.AdamW, fused=True)
     job = Job(Stack(width, layers), rows(width, 4096, device), 10**7, optimizer, device)
-    job.monitor = [probe, saving]
+    job.monitor, job.ranks, job.sharded = [probe, saving], ranks, ranks > 1
     with contextlib.suppress(FinishedError):
         TRAINERS[trainer](job, run_dir)
+    if ranks > 1 and rank:
+        os._exit(0)
     blocked, copy = median(probe.blocked_ms[1:]), median(probe.copy_ms[1:])
     beside = mean(probe.beside_ms) / mean(probe.alone_ms[1:]) if probe.beside_ms else math.nan
     return (
@@ -121,6 +147,7 @@ def measure(trainer, megabytes, options, mirror, run_dir):
         f"{probe.blocked_ms[0]:10.0f}{median(e['write_seconds'] for e in probe.events):9.2f}"
         f"{beside:14.2f}{probe.extra_bytes / probe.state_bytes:14.2f}"
         + (f"{probe.extra_device_bytes:14,}" if device == "cuda" else "")
+        + f"{median(probe.torch_ms):15.1f}"
         + "  with a mirror" * bool(mirror)
     )
 
@@ -132,12 +159,13 @@ def main():
     parser.add_argument("--trainers", choices=TRAINERS, nargs="+", default=list(TRAINERS))
     parser.add_argument("--layers", type=int, default=24, help="each has 8 tensors of state")
     parser.add_argument("--saves", type=int, default=4)
+    parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--mirror", metavar="URL")
     options = parser.parse_args()
     on_gpu = options.device == "cuda"
     print(
         "trainer       state MB  copy ms  blocked ms  ratio  first ms  write s  steps beside"
-        "  extra memory" + "  device bytes" * on_gpu
+        "  extra memory" + "  device bytes" * on_gpu + "  async_save ms"
     )
     for megabytes in options.megabytes or ((50, 500) if on_gpu else (50, 500, 2000)):
         for trainer in options.trainers:

@@ -26,7 +26,7 @@ def trainer_arguments(state_dict_type="SHARDED_STATE_DICT"):
     # Accelerate reads these in older releases of transformers.
     os.environ["FSDP_STATE_DICT_TYPE"] = state_dict_type
     config = {"version": 2, "fsdp_version": 2, "state_dict_type": state_dict_type}
-    return {"fsdp": "full_shard", "fsdp_config": config, "ddp_backend": "gloo"}
+    return {"fsdp": "full_shard", "fsdp_config": config}
 
 
 def shard(model):

@@ -255,7 +255,7 @@ def _transformers(job):
         "dataloader_pin_memory": False,
         "dataloader_num_workers": job.workers,
         "remove_unused_columns": False,
-        "ddp_backend": "gloo" if world_size() > 1 else None,
+        "ddp_backend": "gloo" if world_size() > 1 or job.sharded else None,
     }
     if job.sharded:
         options |= fsdp.trainer_arguments()
