@@ -56,7 +56,7 @@ def by_name(saved: dict[str, Any], model: nn.Module, optimizer: Optimizer) -> di
     """An optimizer that was not sharded has saved its state by each parameter's index."""
     from torch.distributed.checkpoint import state_dict as api
 
-    own = api.get_optimizer_state_dict(model, optimizer)["param_groups"]
+    own: Any = api.get_optimizer_state_dict(model, optimizer)["param_groups"]
     names = dict(enumerate(name for group in own for name in group["params"]))
     return {
         "state": {names.get(key, key): state for key, state in saved["state"].items()},

@@ -89,6 +89,7 @@ class Saving:
     after_finding_epoch = Patch("state.init_training_references")
     begin_epoch = Patch("callback_handler.on_epoch_begin")
     on_save = Patch("callback_handler.on_save")
+    write_state = Patch("state.save_to_json")
     limit = Patch("args.save_total_limit")
     strategy = Patch("args.save_strategy")
     folder = Patch("args.output_dir")

@@ -15,7 +15,7 @@ from stepmeter.engine.deepspeed import DeepSpeed
 from stepmeter.engine.patches import Patches
 from stepmeter.store import commit
 from stepmeter.transformers import model_files
-from stepmeter.transformers._internals import Fsdp
+from stepmeter.transformers._internals import Fsdp, Saving
 from stepmeter.transformers.subclass_files import redirected
 
 
@@ -36,8 +36,10 @@ def why_saves_block(trainer: Any) -> str | None:
     return None
 
 
-def capture(trainer: Any, deepspeed: DeepSpeed | None, save: Callable[[Path], None]) -> Shards:
-    """Have `save` write a checkpoint in the folder that it is given, but for the large files."""
+def capture(
+    trainer: Any, deepspeed: DeepSpeed | None, save_checkpoint: Callable[..., None]
+) -> Shards:
+    """Run the Trainer's save in a temporary folder, and leave its slow files for later."""
     shards, patches = Shards(), Patches()
     with tempfile.TemporaryDirectory() as parent:
         with redirected(trainer, Path(parent, "output")) as folder:
@@ -48,7 +50,12 @@ def capture(trainer: Any, deepspeed: DeepSpeed | None, save: Callable[[Path], No
                 else:
                     deepspeed.defer_writes(patches, partial(shards.defer, folder))
                     model_files.defer_tensors(folder, patches, partial(_defer_file, shards, folder))
-                save(folder)
+                # With a long log history, this file takes as long as a copy of the shard.
+                write_state = partial(type(trainer.state).save_to_json, trainer.state)
+                Saving.write_state.replace(
+                    trainer, patches, partial(shards.defer, folder, write=write_state)
+                )
+                save_checkpoint(trainer.model_wrapped, None)
             finally:
                 patches.undo()
         shards.add_folder(folder.rename(Path(parent, "checkpoint")))

@@ -10,6 +10,7 @@ from typing import Any
 from transformers import TrainingArguments
 
 from stepmeter.checkpoint.data_order import say_inexact
+from stepmeter.checkpoint.portable import save_loadable
 from stepmeter.checkpoint.retention import Saved
 from stepmeter.checkpoint.sharded.shards import Shards
 from stepmeter.checkpoint.trainer_state import Kept, SaveSettings, TrainerState, WeightCheck
@@ -23,6 +24,7 @@ from stepmeter.transformers._internals import Lasting, Loop, Module, Saving
 from stepmeter.transformers.files import Files
 from stepmeter.transformers.optimizer_loading import why_state_is_unsaved
 from stepmeter.transformers.plan import STATE_KEY, trial_folder
+from stepmeter.transformers.position import FILE as POSITION_FILE
 from stepmeter.transformers.position import Position
 from stepmeter.transformers.subclass_files import redirected
 
@@ -68,13 +70,10 @@ class TransformersState(TrainerState):
         trainer = self._trainer
         store_run_state(trainer, run.state_dict(), by_checkpoint=True)
         position = self._position.gather(run)
-
-        def save(folder: Path) -> None:
-            self._save_checkpoint(trainer.model_wrapped, None)
-            if self.settings.writes:
-                Position.write(position, folder)
-
-        return shards.capture(trainer, run.plan.deepspeed, save)
+        part = shards.capture(trainer, run.plan.deepspeed, self._save_checkpoint)
+        if self.settings.writes:
+            part.files[POSITION_FILE] = partial(save_loadable, position)
+        return part
 
     def restore(self, run: Run) -> None:
         resumed = self._resumed

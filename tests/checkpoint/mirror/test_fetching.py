@@ -13,12 +13,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader
 
 import stepmeter as sm
 import stepmeter.transformers
-from stepmeter.loop import Loop
 from stepmeter.store.mirror.manifest import MirroredCheckpoint
+from support.fsdp import trainer_arguments, whole_weights
 from support.mirrors import mirrored, wipe
 from support.processes import Child, on_ranks, wait_until
 from support.resuming import At, job, record_of, steps_in
@@ -201,17 +200,30 @@ def test_nodes_need_no_shared_disk_even_when_rank_0_is_ahead(adapter, bucket, tm
     assert record_of(tmp_path / "nodes/0/run") == record_of(tmp_path / "whole/0/run")
 
 
-def test_a_sharded_model_without_a_shared_disk_is_refused_before_step_1(bucket, tmp_path):
-    def main(rank):
-        from torch.distributed.fsdp import fully_shard
+def test_sharded_nodes_need_no_shared_disk(adapter, bucket, tmp_path):
+    def launch(rank, folder, url, steps=6):
+        settings = {"model": Toy(keeps_truth=False), "data": sentences(16), "sharded": True}
+        run = mirrored(adapter, tmp_path / folder / str(rank), url, steps=steps, **settings)
+        return run.resume, whole_weights(run.model)
 
-        model = fully_shard(Toy(), mesh=torch.distributed.init_device_mesh("cpu", (2,)))
-        optimizer, saving = torch.optim.Adam(model.parameters()), sm.Checkpoint(mirror=bucket.url)
-        with (
-            pytest.raises(sm.CheckpointError, match="disk that the nodes share"),
-            Loop(model, optimizer, saving, run_dir=tmp_path / str(rank)) as loop,
-        ):
-            next(iter(loop.batches(DataLoader(sentences(8), 4), epochs=1)))
+    def main(rank):
+        _, whole = launch(rank, "whole", f"file://{tmp_path}/other")
+        launch(rank, "nodes", bucket.url, steps=4)
+        torch.distributed.barrier()
+        shutil.rmtree(tmp_path / "nodes" / str(rank), ignore_errors=True)
+        resume, resumed = launch(rank, "nodes", bucket.url)
+        assert f"nodes/{rank}/run/checkpoint-4" in resume
+        assert same_weights(whole, resumed)
+
+    on_ranks(main)
+    assert record_of(tmp_path / "nodes/0/run") == record_of(tmp_path / "whole/0/run")
+
+
+def test_a_trainers_own_sharded_writer_without_a_shared_disk_is_refused(bucket, tmp_path):
+    def main(rank):
+        options = {"sharded": True, "trainer_options": trainer_arguments("FULL_STATE_DICT")}
+        with pytest.raises(sm.CheckpointError, match="disk that the nodes share"):
+            mirrored("transformers", tmp_path / str(rank), bucket.url, **options)
 
     on_ranks(main)
 

@@ -9,16 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemType
+from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.storage import WriteResult
 
 from stepmeter.checkpoint.sharded.shards import Shard
 
 
-class FolderWriter(dcp.DefaultSavePlanner):
-    """The steps of `dcp.save`. All ranks plan and write, and rank 0 assigns and finishes."""
+class FolderWriter(DefaultSavePlanner):
+    """The steps of torch's `save`. All ranks plan and write, and rank 0 assigns and finishes."""
 
     def __init__(self, state: dict[str, Any]) -> None:
         # Ranks may differ in a buffer, and rank 0's is the one that other checkpoints hold.
@@ -74,13 +77,13 @@ def load_into(state: dict[str, Any], folder: Path) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
         try:
-            dcp.load(state, storage_reader=dcp.FileSystemReader(folder))
-        except dcp.CheckpointException as error:
+            load(state, storage_reader=FileSystemReader(folder))
+        except CheckpointException as error:
             # That is no `Exception`, and its text is every rank's traceback.
             cause = next(iter(error.failures.values()))[0]
             raise ValueError(f"Could not load {folder}: {cause}") from None
 
 
-def _storage(folder: Path) -> dcp.FileSystemWriter:
+def _storage(folder: Path) -> FileSystemWriter:
     # Copying ahead would call CUDA.
-    return dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    return FileSystemWriter(folder, per_thread_copy_ahead=0)
