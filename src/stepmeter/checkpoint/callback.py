@@ -17,6 +17,7 @@ from stepmeter.checkpoint.manager import CheckpointManager
 from stepmeter.checkpoint.mirror.callback import Mirroring
 from stepmeter.checkpoint.mirror.publisher import Launch
 from stepmeter.checkpoint.mirror.settings import Mirror
+from stepmeter.checkpoint.overlap import saves_before_the_end
 from stepmeter.checkpoint.policy import SavePolicy
 from stepmeter.checkpoint.retention import Retention, Saved, including, resumable
 from stepmeter.checkpoint.scored import ScoredWeights
@@ -159,6 +160,8 @@ class Checkpoint(Callback):
         self._manager = manager = CheckpointManager(
             run, state, self._retention, self._saved, ranked
         )
+        if self.asynchronous and (ranked or saves_before_the_end(run, self.policy, settings)):
+            manager.overlap.prepare(settings)
         if self.mirror is not None:
             launch = Launch.of(run, self._retention, self._scored_by, settings.suffix)
             self._mirroring = Mirroring(
@@ -215,6 +218,7 @@ class Checkpoint(Callback):
             self._is_due(boundary)
             or (self._has_requested and is_alone)
             or self._is_new_best(manager)
+            or manager.owes_save
         )
 
     def on_checkpoint(self, decision: SaveDecision) -> None:
@@ -249,7 +253,7 @@ class Checkpoint(Callback):
         )
         is_timed = self._has_requested and run.plan.world_size == 1
         is_due = decision.requested or exits or is_timed or self._is_due(boundary)
-        if saves := self._is_new_best(manager) or bool(is_due and is_new):
+        if saves := self._is_new_best(manager) or manager.owes_save or bool(is_due and is_new):
             self._saved_place = place
             manager.save(record, wait, began, is_last=boundary.final)
         if boundary.final and not self.restore_best and not self._state.settings.loads_best:

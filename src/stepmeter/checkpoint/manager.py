@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
+from stepmeter.checkpoint.overlap import Overlap
 from stepmeter.checkpoint.retention import Retention, Saved, including, resumable
 from stepmeter.checkpoint.storage import Storage
 from stepmeter.checkpoint.trainer_state import Kept, TrainerState
@@ -41,7 +42,10 @@ class CheckpointManager:
         self._ranked = ranked
         settings = state.settings
         self.storage = storage = Storage(run.dir, run.directory, settings.suffix, settings.folder)
-        self._writer = Writer(run, state, storage)
+        self.overlap = Overlap(run, retention)
+        self._writer = Writer(run, state, storage, self.overlap)
+        self.owes_save = False
+        """Whether the last save wrote nothing because the state changed during its copy."""
         self._write: _Write | None = None
         self._was_non_finite = self._has_explained_wait = False
         as_folder = not settings.suffix or bool(settings.own_writer_reason and run.plan.sharded)
@@ -86,6 +90,7 @@ class CheckpointManager:
         self.collect()
         storage.folder, record = run.ranks.on_first(lambda: storage.place(record, self.saved))
         write = self._write = _Write(record)
+        self.owes_save &= record.best_only
         if not wait and (reason := settings.own_writer_reason or settings.wait_reason):
             wait = True
             if not self._has_explained_wait:
@@ -111,7 +116,7 @@ class CheckpointManager:
             self.collect()
         elif self._state.settings.writes:
             self._report(write, outcome := write.outcome.result())
-            if outcome.failure:
+            if outcome.failure or outcome.changed:
                 # That brings every rank to `collect`, where all of them raise.
                 self._run.request_save()
 
@@ -120,9 +125,9 @@ class CheckpointManager:
         if (write := self._write) is None:
             return
         outcomes = self._run.ranks.gather(write.outcome.result())
-        outcome = next((each for each in outcomes if each.failure or each.non_finite), outcomes[0])
-        self._conclude(write, outcome)
-        if not outcome.non_finite:
+        unwritten = (each for each in outcomes if each.failure or each.non_finite or each.changed)
+        self._conclude(write, outcome := next(unwritten, outcomes[0]))
+        if not (outcome.non_finite or outcome.changed):
             self._state.announce(self.storage.path(write.record))
             if self._state.settings.wait_reason and self._state.settings.writes:
                 self.storage.adopt_changes(write.record)
@@ -143,6 +148,9 @@ class CheckpointManager:
         if outcome.rescued_to is not None:
             write.record = write.record._replace(elsewhere=outcome.rescued_to)
             self.saved = including(self.saved, write.record)
+        elif outcome.changed:
+            self.owes_save = True
+            self.overlap.stop_deferring()
         elif not outcome.failure and not outcome.non_finite:
             self.saved = self._retention.kept(including(self.saved, write.record))
         self._state.point_to(self._run, self.kept)
@@ -160,7 +168,13 @@ class CheckpointManager:
         if reported or outcome.failure:
             return
         run, record = self._run, write.record
-        if not outcome.non_finite:
+        if outcome.changed:
+            run.warn(
+                f"not saving step {record.step}, because something other than an update changed "
+                "the optimizer's state while it was copied; a later step is saved in its place, "
+                "and training waits for that copy from now on"
+            )
+        elif not outcome.non_finite:
             run.event(
                 "checkpoint",
                 step=record.step,

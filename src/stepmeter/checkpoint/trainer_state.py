@@ -56,6 +56,11 @@ class SaveSettings:
     """How many the trainer would keep of the checkpoints that it asks for. `None` is all."""
     folder: Path | None = None
     """Where the trainer would put those."""
+    every_steps: int | None = None
+    """How often the trainer's own settings ask for one, if they go by steps."""
+    saves_frozen: bool = True
+    """Whether a checkpoint holds the weights that are not trained."""
+    saves_optimizer: bool = True
     callbacks: Sequence[object] = ()
     shield_workers: Callable[[bool], None] | None = None
     """Given by a trainer that forks its loaders' workers before training begins."""

@@ -10,10 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from stepmeter.checkpoint.device_copy import StateChangedError
 from stepmeter.checkpoint.finding import CheckpointError
 from stepmeter.checkpoint.finite_check import FiniteCheck
+from stepmeter.checkpoint.overlap import Overlap
 from stepmeter.checkpoint.retention import Saved
-from stepmeter.checkpoint.snapshot import Snapshot
 from stepmeter.checkpoint.storage import Storage
 from stepmeter.checkpoint.trainer_state import TrainerState
 from stepmeter.checkpoint.weights import live_weights
@@ -32,17 +33,19 @@ class Outcome:
     failure: str | None = None
     rescued_to: str | None = None
     """The folder that took a last checkpoint after the failure."""
+    changed: bool = False
+    """Nothing was written, because the state changed before all of it was copied."""
 
 
 class Writer:
     """The thread touches only the snapshot and the storage, never a live object."""
 
-    def __init__(self, run: Run, state: TrainerState, storage: Storage) -> None:
+    def __init__(self, run: Run, state: TrainerState, storage: Storage, snapshot: Overlap) -> None:
         self._run = run
         self._state = state
         self._storage = storage
         self._finite = FiniteCheck(run.model)
-        self._snapshot = Snapshot()
+        self._snapshot = snapshot
         self._thread = ThreadPoolExecutor(1, "stepmeter-checkpoint")
         self.error: Exception | None = None
         """The cause of this rank's last failure."""
@@ -57,7 +60,7 @@ class Writer:
         if not self._state.settings.writes:
             return _done(Outcome())
         if not wait:
-            if (load_copy := self._snapshot.take(state)) is not None:
+            if (load_copy := self._snapshot.take(state, record)) is not None:
                 return self._thread.submit(self._write_state, record, released, load_copy, True)
             self._run.warn_once("host memory has no room for a copy, so training waits for saves")
         outcome = self._write_state(record, released, lambda: state, False)
@@ -83,6 +86,8 @@ class Writer:
             if name := self._finite.first_non_finite(self._state.weights_in(state)):
                 return Outcome(non_finite=name)
             outcome = self._commit(record, released, partial(self._state.write, state), True)
+        except StateChangedError:
+            return Outcome(changed=True)
         except Exception as error:
             self.error = error
             return Outcome(failure=self._explain(record, error))

@@ -184,6 +184,9 @@ def _settings(trainer: Any, own_writer_reason: str | None) -> SaveSettings:
         keep_last=keep_last,
         limit=limit if limit is not None and limit > 0 else None,
         folder=Path(args.output_dir, trial_folder(trainer)),
+        every_steps=trainer.state.save_steps if args.save_strategy == "steps" else None,
+        saves_frozen=not any(map(model_files.is_peft, trainer.model.modules())),
+        saves_optimizer=not args.save_only_model,
         callbacks=callbacks,
     )
 

@@ -1,0 +1,75 @@
+"""One mapping of host memory, which is touched and pinned a piece at a time as it is needed."""
+
+import bisect
+import ctypes
+import mmap
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from stepmeter.hardware.copier import Copier
+
+PIECE_BYTES = 32 * 2**20
+"""Pinning or copying more in one call keeps training's own calls to CUDA waiting."""
+
+
+class HostBlock:
+    """Only the first `ready_bytes` take memory, unless it is `populated` from the start."""
+
+    def __init__(self, capacity_bytes: int, pinner: Copier | None, populated: bool) -> None:
+        self.capacity_bytes = round_up(capacity_bytes, mmap.PAGESIZE)
+        self.pinner = pinner
+        self._is_populated = populated and hasattr(mmap, "MAP_POPULATE")
+        # A shared mapping, because each fork of a loader's workers makes private pages slow.
+        if self._is_populated:
+            # Linux then maps all the pages in one go, which is quicker than a fault for each.
+            self._memory = mmap.mmap(-1, self.capacity_bytes, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        else:
+            self._memory = mmap.mmap(-1, self.capacity_bytes)
+        self.bytes = torch.frombuffer(self._memory, dtype=torch.uint8)
+        self._edges = [0]
+        self._pinned: list[int] = []
+        self._is_refused = False
+
+    @property
+    def ready_bytes(self) -> int:
+        return self._edges[-1]
+
+    def add_piece(self, wanted_bytes: int) -> None:
+        start = self.ready_bytes
+        end = min(start + PIECE_BYTES, round_up(wanted_bytes, mmap.PAGESIZE))
+        address = self.bytes.data_ptr() + start
+        if not self._is_populated:
+            # It lets go of the GIL, which `mmap` and `madvise` do not, and starts no threads.
+            ctypes.memset(address, 0, end - start)
+        if self.pinner is not None and not self._is_refused:
+            self._is_refused = not self.pinner.pin(address, end - start)
+            self._pinned += [] if self._is_refused else [address]
+        self._edges.append(end)
+
+    def buffer(self, like: Tensor, offset: int) -> Tensor:
+        """With a storage of its own, so that a file holds no more than the tensor."""
+        flat = torch.frombuffer(self._memory, dtype=like.dtype, count=like.numel(), offset=offset)
+        # With equal strides the device needs no temporary to copy from.
+        return flat.as_strided(like.shape, torch.empty_like(like, device="meta").stride())
+
+    def is_one_piece(self, offset: int, size_bytes: int) -> bool:
+        return offset + size_bytes <= self._edges[bisect.bisect_right(self._edges, offset)]
+
+    def pieces(self, source: Tensor, offset: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """The `(target, source)` pairs that copy bytes to `offset`, each within one piece."""
+        end, edges = offset + len(source), self._edges
+        inner = edges[bisect.bisect_right(edges, offset) : bisect.bisect_left(edges, end)]
+        for start, stop in pairwise((offset, *inner, end)):
+            yield self.bytes[start:stop], source[start - offset : stop - offset]
+
+    def unpin(self) -> None:
+        """The memory itself goes with the last buffer."""
+        while self._pinned and self.pinner is not None:
+            self.pinner.unpin(self._pinned.pop())
+
+
+def round_up(size_bytes: int, unit_bytes: int) -> int:
+    return -(-size_bytes // unit_bytes) * unit_bytes

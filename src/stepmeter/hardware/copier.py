@@ -1,0 +1,114 @@
+"""All of CUDA that a checkpoint's copy uses. Tests pass a simulated `Copier` instead."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from stepmeter.hardware.spare_memory import spare_memory_of
+
+_PORTABLE = 1
+"""`cudaHostRegisterPortable`: pinned for every GPU of the process."""
+
+
+class Copier(Protocol):
+    """Copies from one device. No copy to the host may span two pinned ranges."""
+
+    def pin(self, address: int, size_bytes: int) -> bool:
+        """False if the driver refuses, which only makes copies slower."""
+
+    def unpin(self, address: int) -> None: ...
+
+    def room_bytes(self) -> int:
+        """How much device memory can safely be borrowed now."""
+
+    def borrow(self, storage: UntypedStorage, size_bytes: int) -> None:
+        """Give an empty storage that size, or raise `torch.OutOfMemoryError`."""
+
+    def give_back(self, storage: UntypedStorage) -> None:
+        """Nothing that is queued may still use it."""
+
+    def queue(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        """Copy on training's stream, without a wait."""
+
+    def mark(self) -> Any:
+        """An event after all that training has queued."""
+
+    def wait(self, mark: Any) -> None: ...
+
+    def download(self, target: Tensor, source: Tensor, after: Any) -> None:
+        """Copy on a side stream after a mark, and wait for that."""
+
+
+class CudaCopier:
+    """Threads start on GPU 0, so each call names its device, or it would make a context there."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        with torch.cuda.device(device):
+            self._side_stream = torch.cuda.Stream(device)
+
+    def pin(self, address: int, size_bytes: int) -> bool:
+        """Torch's own pinned allocator would round each buffer up to a power of two."""
+        with torch.cuda.device(self._device):
+            if int(torch.cuda.cudart().cudaHostRegister(address, size_bytes, _PORTABLE)) == 0:
+                return True
+            # CUDA reports the refusal again at this thread's next launch.
+            with contextlib.suppress(RuntimeError):
+                torch.ones(1, device=self._device)
+        return False
+
+    def unpin(self, address: int) -> None:
+        with torch.cuda.device(self._device):
+            torch.cuda.cudart().cudaHostUnregister(address)
+
+    def room_bytes(self) -> int:
+        try:
+            return spare_memory_of(self._device).room_bytes()
+        except (RuntimeError, KeyError):
+            # A pluggable allocator keeps no statistics.
+            return 0
+
+    def borrow(self, storage: UntypedStorage, size_bytes: int) -> None:
+        with self._on_side_stream():
+            spare_memory_of(self._device).lend(storage, size_bytes)
+        # Torch hands out its streams in turn, so the block's last user may have been another.
+        torch.cuda.current_stream(self._device).wait_stream(self._side_stream)
+
+    def give_back(self, storage: UntypedStorage) -> None:
+        with torch.cuda.device(self._device):
+            spare_memory_of(self._device).take_back(storage)
+
+    def queue(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        if len(targets) == 1:
+            targets[0].copy_(sources[0], True)
+        else:
+            torch._foreach_copy_(list(targets), list(sources), True)
+
+    def mark(self) -> torch.cuda.Event:
+        event = torch.cuda.Event()
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
+    def wait(self, mark: torch.cuda.Event) -> None:
+        # Unlike a stream's wait, an event's is not reported by torch's sync debug mode.
+        with torch.cuda.device(self._device):
+            mark.synchronize()
+
+    def download(self, target: Tensor, source: Tensor, after: torch.cuda.Event) -> None:
+        with self._on_side_stream():
+            self._side_stream.wait_event(after)
+            target.copy_(source, True)
+            self._side_stream.record_event().synchronize()
+
+    @contextlib.contextmanager
+    def _on_side_stream(self) -> Iterator[None]:
+        with torch.cuda.device(self._device), torch.cuda.stream(self._side_stream):
+            yield
+
+
+def copier_of(device: torch.device) -> Copier | None:
+    """`None` means that a plain `copy_` is all there is."""
+    return CudaCopier(device) if device.type == "cuda" else None
