@@ -33,6 +33,7 @@ bench: peers
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.saves
 	$(BIN)/python -m benchmarks.subclass_saves
+	$(BIN)/python -m benchmarks.overlap
 	$(BIN)/python -m benchmarks.tensor_stats
 	$(BIN)/python -m benchmarks.tensorlog
 	$(BIN)/python -m benchmarks.log_calls
@@ -47,6 +48,7 @@ bench-gpu: peers
 	$(BIN)/python -m benchmarks.gpu_verdicts
 	$(BIN)/python -m benchmarks.step_cost --device cuda
 	$(BIN)/python -m benchmarks.saves --device cuda
+	$(BIN)/python -m benchmarks.overlap --device cuda
 	$(BIN)/python -m benchmarks.tensor_stats --device cuda
 	$(BIN)/python -m benchmarks.advice --device cuda
 

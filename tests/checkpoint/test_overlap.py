@@ -1,5 +1,7 @@
 """Saves whose copy goes on beside training, against saves for which training waits."""
 
+import itertools
+import math
 import threading
 from concurrent.futures import wait
 
@@ -90,9 +92,8 @@ def test_each_file_holds_exactly_its_step(adapter, room, blocking, tmp_path, mon
     plain, expected = blocking(adapter)
     gpu = SimulatedCopier(ROOMS[room]).install(monkeypatch)
     overlapped = []
-    in_forward = lambda model, loss: overlapped.append(len(gpu.downloads)) or loss  # noqa: E731
     model = Restless()
-    model.tamper = in_forward
+    model.register_forward_hook(lambda *_: overlapped.append(len(gpu.downloads)))
     run, found = committed(adapter, tmp_path, sm.Checkpoint(1), SwapsWeights(), model=model)
     assert found == expected
     assert (len(found), warnings_of(run)) == (6, warnings_of(plain))
@@ -240,6 +241,21 @@ def test_the_trainers_own_settings_decide_what_is_prepared(prepared_bytes, tmp_p
     options = {"save_strategy": "steps", "save_steps": 2, "save_only_model": True}
     run = job("transformers", tmp_path, sm.Checkpoint(), epochs=1, trainer_options=options).run()
     assert prepared_bytes == [sum(each.nbytes for each in run.model.parameters())]
+
+
+def test_preparing_waits_for_the_first_update_that_is_not_left_out(prepared_bytes, tmp_path):
+    model = Toy(lambda model, loss: loss * (math.inf if next(passes) < 2 else 1e-3))
+    passes = itertools.count()
+    job("loop", tmp_path, sm.Checkpoint(5), model=model, precision="fp16").run()
+    assert prepared_bytes == [sum(3 * each.nbytes + 4 for each in model.parameters())]
+
+
+def test_a_frozen_base_that_peft_does_not_save_gets_no_buffers(prepared_bytes, tmp_path):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(Toy(), peft.LoraConfig(target_modules=["hidden"]))
+    job("transformers", tmp_path, sm.Checkpoint(2), model=model).run()
+    trained = (each for each in model.parameters() if each.requires_grad)
+    assert prepared_bytes == [sum(3 * each.nbytes + 4 for each in trained)]
 
 
 @pytest.mark.gpu

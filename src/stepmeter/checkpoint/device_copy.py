@@ -38,8 +38,8 @@ class StateChangedError(RuntimeError):
 class Slot(NamedTuple):
     """A tensor's place in the host block."""
 
-    index: int
-    """Among the state's tensors."""
+    number: int
+    """Its index among the state's tensors."""
     offset: int
     end: int
     buffer: Tensor
@@ -79,8 +79,8 @@ class DeviceCopy:
         try:
             rest = self._slots[self._copy_to_spare(sources) if borrows else 0 :]
             self._defer(sources, rest, deferrable() if rest else ())
-            deferred = {slot.index for slot in self._checked}
-            at_once = [slot for slot in rest if slot.index not in deferred]
+            deferred = {slot.number for slot in self._checked}
+            at_once = [slot for slot in rest if slot.number not in deferred]
             self._copy_at_once(sources, at_once)
         except BaseException:
             self.abandon()
@@ -154,7 +154,7 @@ class DeviceCopy:
     def _defer(
         self, sources: Sequence[Tensor], slots: Sequence[Slot], addresses: Collection[int]
     ) -> None:
-        pairs = ((slot, sources[slot.index]) for slot in slots)
+        pairs = ((slot, sources[slot.number]) for slot in slots)
         live = [
             (slot, _bytes(source))
             for slot, source in pairs

@@ -48,16 +48,12 @@ class Overlap(Callback):
         """Something other than an update changes the optimizer's state in this run."""
         self._may_defer = False
 
-    def wait(self) -> None:
-        """Call it before changing the optimizer's state outside an update."""
-        self._snapshot.wait_for_live_state()
-
     def release(self) -> None:
         self.run.remove_callback(self)
         self._snapshot.release()
 
     def on_before_update(self, update: Update) -> None:
-        self.wait()
+        self._snapshot.wait_for_live_state()
 
     def on_validation_begin(self, run: Run) -> None:
         # It may need more device memory than anything before it.
@@ -88,9 +84,9 @@ class _Preparation(Callback):
 
     def on_boundary(self, boundary: Boundary) -> None:
         run, settings = self.run, self._settings
-        state = list(_optimizer_state(run.plan))
         if run.step == run.first_step or boundary.final:
             return
+        state = list(_optimizer_state(run.plan))
         if state or run.step - run.first_step >= _MOST_STEPS_WITHOUT_STATE:
             run.remove_callback(self)
             weights = local_weights(run.plan)

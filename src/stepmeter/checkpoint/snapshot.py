@@ -52,10 +52,6 @@ class Snapshot:
         self.buffers: list[Tensor] = []
 
     @property
-    def reads_live_state(self) -> bool:
-        return self._live_task is not None and not self._live_task.done()
-
-    @property
     def is_copying(self) -> bool:
         return not self._is_preparing and not all(task.done() for task in self._tasks)
 
@@ -157,10 +153,10 @@ class Snapshot:
             end = offset + _slot_bytes(sources[index])
             slots.append(Slot(index, offset, end, block.buffer(sources[index], offset)))
             offset = end
-        self.buffers = [slot.buffer for slot in sorted(slots, key=lambda slot: slot.index)]
-        for device, group in groupby(slots, lambda slot: sources[slot.index].device):
+        self.buffers = [slot.buffer for slot in sorted(slots, key=lambda slot: slot.number)]
+        for device, group in groupby(slots, lambda slot: sources[slot.number].device):
             if (found := self._copier_of(device)) is None:
-                self._plain_indices += [slot.index for slot in group]
+                self._plain_indices += [slot.number for slot in group]
             else:
                 self._device_copies.append(DeviceCopy(device, found, block, list(group)))
         return True
