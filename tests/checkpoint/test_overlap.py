@@ -246,10 +246,11 @@ def test_the_trainers_own_settings_decide_what_is_prepared(prepared_bytes, tmp_p
 def test_preparing_waits_for_the_first_update_that_is_not_left_out(prepared_bytes, tmp_path):
     model = Toy(lambda model, loss: loss * (math.inf if next(passes) < 2 else 1e-3))
     passes = itertools.count()
-    job("loop", tmp_path, sm.Checkpoint(5), model=model, precision="fp16").run()
+    job("loop", tmp_path, sm.Checkpoint(5), model=model, precision="fp16", scheduler=None).run()
     assert prepared_bytes == [sum(3 * each.nbytes + 4 for each in model.parameters())]
 
 
+@pytest.mark.slow
 def test_a_frozen_base_that_peft_does_not_save_gets_no_buffers(prepared_bytes, tmp_path):
     peft = pytest.importorskip("peft")
     model = peft.get_peft_model(Toy(), peft.LoraConfig(target_modules=["hidden"]))

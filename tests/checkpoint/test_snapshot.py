@@ -84,7 +84,7 @@ def test_any_state_is_copied_exactly_whatever_room_the_device_has(seed, gpu):
     torch.manual_seed(seed)
     weights, moments = ([random_tensor(rng) for _ in range(rng.randint(1, 6))] for _ in range(2))
     state, snapshot = {"moments": moments, "weights": weights}, overlapping(*moments)
-    gpu.most_pinned = rng.choice([0, 3, 1000, 1000])
+    gpu.most_pinned, gpu.is_late = rng.choice([0, 3, 1000, 1000]), seed % 3 > 0
     if seed % 2:
         snapshot.prepare(weights)
     for _ in range(4):

@@ -9,7 +9,7 @@ from stepmeter.checkpoint.policy import SavePolicy
 from stepmeter.checkpoint.retention import Retention, Saved
 from stepmeter.checkpoint.snapshot import Snapshot
 from stepmeter.checkpoint.trainer_state import SaveSettings
-from stepmeter.checkpoint.weights import local_share, local_weights, trained_names
+from stepmeter.checkpoint.weights import local_share, local_weights
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.gradients import parameters_of
 from stepmeter.engine.plan import Plan
@@ -89,10 +89,8 @@ class _Preparation(Callback):
         state = list(_optimizer_state(run.plan))
         if state or run.step - run.first_step >= _MOST_STEPS_WITHOUT_STATE:
             run.remove_callback(self)
-            weights = local_weights(run.plan)
-            names = weights if settings.saves_frozen else trained_names(run.plan)
             self._snapshot.prepare(
-                [*map(weights.__getitem__, names), *state * settings.saves_optimizer]
+                _saved_weights(run.plan, settings) + state * settings.saves_optimizer
             )
 
 
@@ -107,6 +105,13 @@ def saves_before_the_end(run: Run, policy: SavePolicy, settings: SaveSettings) -
         if plan.total_steps is None or (run.step // interval + 1) * interval < plan.total_steps:
             return True
     return policy.every_steps is None and (plan.total_epochs or 0) > run.completed_epochs + 1
+
+
+def _saved_weights(plan: Plan, settings: SaveSettings) -> list[Tensor]:
+    if settings.saves_frozen:
+        return list(local_weights(plan).values())
+    shares = (local_share(each) for each in parameters_of(plan.optimizers) if each.requires_grad)
+    return [share for share in shares if share is not None]
 
 
 def _optimizer_state(plan: Plan) -> Iterator[Tensor]:
