@@ -10,11 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from stepmeter.checkpoint.device_copy import StateChangedError
 from stepmeter.checkpoint.finding import CheckpointError
 from stepmeter.checkpoint.finite_check import FiniteCheck
+from stepmeter.checkpoint.overlap import Overlap
 from stepmeter.checkpoint.retention import Saved
 from stepmeter.checkpoint.sharded.shards import Shards
-from stepmeter.checkpoint.snapshot import Snapshot
 from stepmeter.checkpoint.storage import Storage
 from stepmeter.checkpoint.trainer_state import TrainerState
 from stepmeter.checkpoint.weights import live_weights
@@ -36,17 +37,19 @@ class Outcome:
     failure: str | None = None
     rescued_to: str | None = None
     """The folder that took a last checkpoint after the failure."""
+    changed: bool = False
+    """Nothing was written, because the state changed before all of it was copied."""
 
 
 class Writer:
     """The thread touches only the snapshot and the storage, never a live object."""
 
-    def __init__(self, run: Run, state: TrainerState, storage: Storage) -> None:
+    def __init__(self, run: Run, state: TrainerState, storage: Storage, snapshot: Overlap) -> None:
         self._run = run
         self._state = state
         self._storage = storage
         self._finite = FiniteCheck(run.model)
-        self._snapshot = Snapshot()
+        self._snapshot = snapshot
         self._thread = ThreadPoolExecutor(1, "stepmeter-checkpoint")
         self._shard_writer: ShardWriter | None = None
         if state.settings.in_shards:
@@ -67,13 +70,12 @@ class Writer:
             return _done(Outcome(non_finite=name))
         if settings.own_writer_reason:
             return _done(self._write_with_trainer(record, released))
-        state: Any = (self._state.capture_shards if settings.in_shards else self._state.capture)(
-            run
-        )
+        capture = self._state.capture_shards if settings.in_shards else self._state.capture
+        state: Any = capture(run)
         if not (settings.writes or settings.in_shards):
             return _done(Outcome())
         if not wait:
-            if (load_copy := self._snapshot.take(state)) is not None:
+            if (load_copy := self._snapshot.take(state, record)) is not None:
                 return self._thread.submit(self._write_state, record, released, load_copy, True)
             self._run.warn_once("host memory has no room for a copy, so training waits for saves")
         outcome = self._write_state(record, released, lambda: state, False)
@@ -99,6 +101,8 @@ class Writer:
         try:
             write = self._write_whole if self._shard_writer is None else self._write_shards
             outcome = write(record, released, get_state)
+        except StateChangedError:
+            return Outcome(changed=True)
         except Exception as error:
             self.error = error
             return Outcome(failure=self._explain(record, error))

@@ -21,6 +21,7 @@ from stepmeter.store import commit
 from support import fsdp
 from support.processes import on_ranks, start_ranks
 from support.resuming import At, job, noisy, path_of, record_of, steps_in, warnings_of
+from support.simulated_copier import SimulatedCopier
 from support.toy import Toy, same_weights, sentences
 from support.trainers import ADAPTERS
 
@@ -325,5 +326,27 @@ def test_lora_saves_the_keys_that_the_trainer_would(tmp_path):
         assert names[0] ^ names[1] == {"stepmeter_files.json", "stepmeter_ranks.pt"}
         resumed, _ = launch("resumed", sm.Checkpoint(), resume=str(path_of(ours, 2)))
         assert same_weights(resumed, unbroken)
+
+    on_ranks(main)
+
+
+@each_adapter
+def test_a_copy_beside_training_that_one_rank_spoils_is_replaced(kind, tmp_path):
+    def halve_momentum(run):
+        for state in run.plan.optimizers[0].state.values() if run.rank else ():
+            state["exp_avg"].to_local().mul_(0.5)
+
+    def main(rank):
+        gpu, seen = SimulatedCopier(0).install(pytest.MonkeyPatch()), Weights()
+        saving = sm.Checkpoint(every_steps=2, keep_last=9)
+        model, spoil = Toy(keeps_truth=False, width=32), At(3, halve_momentum)
+        run = sharded(kind, tmp_path, saving, seen, spoil, model=model, epochs=3)
+        finish(run)
+        assert gpu.downloads
+        assert "not saving step 2, because something other" in str(warnings_of(run))
+        steps = steps_in(run.run_dir)
+        assert steps[0] == 4
+        for step in steps:
+            assert same_weights(weights_in(run, step, tmp_path / str(rank)), seen.by_step[step])
 
     on_ranks(main)

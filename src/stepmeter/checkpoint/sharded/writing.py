@@ -9,8 +9,9 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from stepmeter.checkpoint.device_copy import StateChangedError
 from stepmeter.checkpoint.finite_check import FiniteCheck
 from stepmeter.checkpoint.sharded.channel import PIECE_BYTES, Channel
 from stepmeter.checkpoint.sharded.distcp import FolderWriter, files_of
@@ -19,10 +20,6 @@ from stepmeter.engine.run import Run
 from stepmeter.store.files import replace_file
 
 _READ_BYTES = 4 * PIECE_BYTES
-
-
-class _Failure(NamedTuple):
-    text: str
 
 
 class ShardWriter:
@@ -54,8 +51,10 @@ class ShardWriter:
             method, arguments = request
             try:
                 answer = method(part, *arguments)
+            except StateChangedError:
+                answer = StateChangedError()
             except Exception as error:
-                answer = _Failure(f"{type(error).__name__}: {error}")
+                answer = OSError(f"on rank {channel.rank}, {type(error).__name__}: {error}")
             channel.send(0, answer)
         # Any sooner, rank 0 could commit a folder that this rank has emptied.
         part.clear()
@@ -156,6 +155,6 @@ class Coordinator:
                     return
 
     def _answer(self, rank: int) -> Any:
-        if isinstance(answer := self._channel.receive(rank), _Failure):
-            raise OSError(f"on rank {rank}, {answer.text}")
+        if isinstance(answer := self._channel.receive(rank), Exception):
+            raise answer
         return answer
