@@ -13,7 +13,8 @@ _BOUND = "compute-bound: "
 def no_finding(totals: Totals, usual: Times) -> Cost:
     on_gpu = totals.steps.gpu_rate is not None
     cause, evidence = _on_gpu(totals) if on_gpu else ("compute", _on_host(usual))
-    beside = {name: totals.seconds[name] for name in ("validation", "checkpoint", "lost")}
+    beside = {name: totals.seconds[name] for name in ("validation", "checkpoint")}
+    beside["lost"] = totals.restart_seconds
     opening = {"startup": totals.seconds["startup"], "warm-up": totals.pace.warmup.step / 1e3}
     known_seconds = sum((beside | opening).values()) + totals.pace.steady.step / 1e3
     hung = totals.seconds.get("hung", 0.0)

@@ -13,6 +13,8 @@ NOTABLE = {
     "spike": "{name} spiked to {value}",
     "non_finite": "the loss is {loss}",
     "skip": "skipped an update: {cause}",
+    "rollback": "rolled back to step {to_step}",
+    "no_rollback": "did not roll back: {reason}",
     "stop": "stopped: {reason}",
     "control": "control: {text}",
     "profile": "{text}",

@@ -122,6 +122,7 @@ def _ledger(totals: Totals) -> dict[str, Any]:
         "attempts": totals.attempts,
         "hangs": totals.hangs,
         "last_hang": msgspec.to_builtins(totals.last_hang),
+        "rollbacks": msgspec.to_builtins(totals.rollbacks),
         "resume": msgspec.to_builtins(totals.resume),
         "earlier_resume": msgspec.to_builtins(totals.earlier_resume),
         "validations": totals.validations.count,

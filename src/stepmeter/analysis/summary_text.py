@@ -104,6 +104,10 @@ def _results(summary: _Record) -> _Rows:
         stuck = f"{duration(hang['seconds'])} at step {hang['step']} ({hang['part']})"
         count = summary["hangs"] > 1 and f"the last of {summary['hangs']:,}"
         yield "hang", join([stuck, hang["text"], count or None])
+    for rollback in summary["rollbacks"]:
+        undone = counted(rollback["step"] - rollback["to_step"], "step")
+        lost = f"{undone} undone, {duration(rollback['seconds'])} lost"
+        yield "rollback", f"at step {rollback['step']}, to step {rollback['to_step']} · {lost}"
     if earlier := summary["earlier_resume"]:
         yield "resume", f"earlier, at step {earlier['from_step']}: {earlier['text']}"
     if resume := summary["resume"]:

@@ -56,7 +56,7 @@ class _CostAnalysis:
         self._stepping_seconds = usual.step * self._seconds_per_ms
         self._validating_seconds = _validating_seconds(totals)
         pauses = self._validating_seconds + totals.saves.recurring_seconds
-        self._all_seconds = self._stepping_seconds + pauses + totals.seconds["lost"]
+        self._all_seconds = self._stepping_seconds + pauses + totals.restart_seconds
         self._all_seconds += self._stalls.seconds
         self._remedies = Remedies(totals, trainer, self._stalls)
 
@@ -137,7 +137,7 @@ class _CostAnalysis:
 
     def _lost(self) -> Iterator[Cost]:
         totals = self._totals
-        if (seconds := totals.seconds["lost"]) >= _LEAST_PAUSE_SECONDS:
+        if (seconds := totals.restart_seconds) >= _LEAST_PAUSE_SECONDS:
             restarts = counted(totals.attempts - 1, "restart")
             evidence = f"{restarts} threw away {duration(seconds)} of work"
             yield Cost("lost", seconds, evidence, None)

@@ -19,6 +19,7 @@ from stepmeter.checkpoint.mirror.publisher import Launch
 from stepmeter.checkpoint.mirror.settings import Mirror
 from stepmeter.checkpoint.policy import SavePolicy
 from stepmeter.checkpoint.retention import Retention, Saved, including, resumable
+from stepmeter.checkpoint.rollback import is_rollback_due, require_rollback, roll_back, with_holds
 from stepmeter.checkpoint.scored import ScoredWeights
 from stepmeter.checkpoint.signals import Signals
 from stepmeter.checkpoint.stored_stop import StoredStop
@@ -168,6 +169,10 @@ class Checkpoint(Callback):
             self.signals, run, settings.shield_workers, lambda: manager.is_writing
         )
 
+    def on_epoch_begin(self, run: Run) -> None:
+        # Only now has every callback begun, and made its requests.
+        require_rollback(run, self._state)
+
     def on_validation_begin(self, run: Run) -> None:
         # Once a validation has given the score, a later one at this step must not replace it.
         tracker = self._tracker
@@ -215,6 +220,7 @@ class Checkpoint(Callback):
             self._is_due(boundary)
             or (self._has_requested and is_alone)
             or self._is_new_best(manager)
+            or is_rollback_due(run)
         )
 
     def on_checkpoint(self, decision: SaveDecision) -> None:
@@ -230,6 +236,7 @@ class Checkpoint(Callback):
         if decision.after_error and self._has_saved_step(manager):
             # That checkpoint resumes exactly, and this one might not.
             return
+        has_rolled_back = is_rollback_due(run) and roll_back(run, self._state, manager)
         caught = self._exit_signal = next(
             filter(None, run.ranks.gather(self._signals.received)), None
         )
@@ -249,9 +256,9 @@ class Checkpoint(Callback):
         )
         is_timed = self._has_requested and run.plan.world_size == 1
         is_due = decision.requested or exits or is_timed or self._is_due(boundary)
-        if saves := self._is_new_best(manager) or bool(is_due and is_new):
+        if saves := has_rolled_back or self._is_new_best(manager) or bool(is_due and is_new):
             self._saved_place = place
-            manager.save(record, wait, began, is_last=boundary.final)
+            manager.save(with_holds(run, record, manager.saved), wait, began, is_last=boundary.final)
         if boundary.final and not self.restore_best and not self._state.settings.loads_best:
             self._final.note_last_save(replace=saves)
         # The weights may change before this step's next boundary.

@@ -23,6 +23,9 @@ class Saved(NamedTuple):
     """It was the trainer's best when it was made."""
     renamed: bool = False
     """Someone else's file had its usual name."""
+    holds_from: int = 0
+    holds_to: int = 0
+    """A run that goes on from here may roll back to a checkpoint of these steps."""
 
     @property
     def place(self) -> tuple[int, bool]:
@@ -36,7 +39,7 @@ class Saved(NamedTuple):
 
 @dataclass(frozen=True)
 class Retention:
-    """Keeps the newest, the best, every so many steps, and what the trainer would have kept."""
+    """Keeps the newest, the best, every so many steps, and what the trainer or a rollback needs."""
 
     last: int | None
     """`None` keeps all."""
@@ -64,6 +67,7 @@ class Retention:
         keep = {*whole[-(self.last or 0) :], *self.best_of(saved), *self._kept_by_trainer(whole)}
         keep.update(each for each in whole if self.is_milestone(each.step))
         keep.update(each for each in saved if each.step == self.named)
+        keep.update(held(whole))
         if whole:
             # A resume sets aside what is newer than the last, and needs the best up to there.
             keep.update(self.best_of(saved[: saved.index(whole[-1]) + 1]))
@@ -102,6 +106,12 @@ def including(saved: Sequence[Saved], new: Saved) -> list[Saved]:
 def resumable(saved: Sequence[Saved]) -> list[Saved]:
     """Oldest first."""
     return _in_order(each for each in saved if not each.best_only)
+
+
+def held(saved: Sequence[Saved]) -> list[Saved]:
+    """Those that a run which goes on from the newest needs for a rollback."""
+    whole = resumable(saved)
+    return [each for each in whole if whole[-1].holds_from <= each.step <= whole[-1].holds_to]
 
 
 def _in_order(saved: Iterable[Saved]) -> list[Saved]:

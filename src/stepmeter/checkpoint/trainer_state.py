@@ -31,6 +31,15 @@ class WeightCheck(NamedTuple):
     differing: str | None = None
 
 
+class Loaded(NamedTuple):
+    """What `load_training_state` found."""
+
+    totals: dict[str, Any]
+    """The state of the run's `Totals` in the checkpoint."""
+    differing: str | None
+    """Something that is not as the checkpoint has it, even after the load."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class SaveSettings:
     """What the trainer's own settings say about saving."""
@@ -42,6 +51,8 @@ class SaveSettings:
     """Why only `write_with_trainer` can save this run."""
     wait_reason: str | None = None
     """Why training has to wait until each checkpoint is in place."""
+    no_rollback_reason: str | None = None
+    """Why `load_training_state` cannot work with this trainer's checkpoints."""
     saves_on_signal: bool = False
     """Whether the trainer itself would save on SIGTERM."""
     monitored: tuple[str, Mode] | None = None
@@ -94,6 +105,13 @@ class TrainerState(ABC):
     @abstractmethod
     def load_weights(self, run: Run, path: Path) -> WeightCheck:
         """Load a checkpoint's weights into the model, and compare the two."""
+
+    @abstractmethod
+    def load_training_state(self, run: Run, path: Path) -> Loaded:
+        """Copy a checkpoint's weights, optimizer state and scaler into the live ones, and compare.
+
+        No tensor is replaced. The step, the data and the learning rate stay as they are.
+        """
 
     def is_between_steps(self, run: Run) -> bool:
         """After an error: whether the last batch's update and schedulers are done."""

@@ -80,6 +80,13 @@ class Ranks:
         result: T = outcome[0]
         return result
 
+    def copy_from_first(self, tensor: Tensor) -> None:
+        """Give `tensor` the values that it has on rank 0, in place."""
+        if self.world_size > 1:
+            moved = tensor.to(self._device).contiguous()
+            dist.broadcast(moved.view(-1).view(torch.uint8), src=0)
+            tensor.copy_(moved)
+
     def part(self) -> None:
         """Call after the last collective.
 

@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
+from stepmeter.records.rollback import RollbackRequest
 from stepmeter.schedules import Schedule
 
 
@@ -32,6 +33,8 @@ class Requests:
         self.pause_reason: str | None = None
         """It travels as a vote to save."""
         self.rate = RateRequest()
+        self.rollback: RollbackRequest | None = None
+        """Every rank asks for the same, so it needs no vote."""
         self.metrics: list[str] = []
         self.others: deque[object] = deque()
         """Those for `on_request`. Any thread may add one."""

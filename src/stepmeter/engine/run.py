@@ -21,6 +21,7 @@ from stepmeter.engine.status import Status
 from stepmeter.engine.step_sums import Value
 from stepmeter.logging import get_logger
 from stepmeter.records.hang import Hang
+from stepmeter.records.rollback import Rollback, RollbackRequest
 from stepmeter.records.spikes import SpikeRule
 from stepmeter.records.totals import Totals
 from stepmeter.records.types import Activity, Evaluation, Part
@@ -256,6 +257,11 @@ class Run:
         return self._status.spike_rule
 
     @property
+    def rollback_request(self) -> RollbackRequest | None:
+        """What `request_rollback` last set."""
+        return self._parts.requests.rollback
+
+    @property
     def can_set_lr(self) -> bool:
         """Whether the weights move by learning rates that a request can change."""
         groups = [group for each in self.plan.optimizers for group in each.param_groups]
@@ -308,6 +314,13 @@ class Run:
             return
         requests.pause_reason = requests.pause_reason or reason
         self.request_save()
+
+    def request_rollback(self, request: RollbackRequest | None) -> None:
+        """Have `Checkpoint` keep what a rollback needs, and roll back. Call it alike on all ranks.
+
+        The request stands until the next, which is due at a `rollback` or `no_rollback` event.
+        """
+        self._parts.requests.rollback = request
 
     def request(self, request: object) -> None:
         """Have `on_request` give this small, picklable object to the callbacks of all ranks.
@@ -381,6 +394,13 @@ class Run:
     def record_hang(self, hang: Hang, part: str | None = None) -> None:
         """Put a hang in the summary, and move its time from `part` of the ledger to `hung`."""
         self._status.totals.add_hang(hang, part)
+
+    def record_rollback(self, restored: Totals) -> Rollback:
+        """Charge the steps since a checkpoint's totals to `lost`, and start the spike rule anew."""
+        status, rule = self._status, SpikeRule()
+        # An older model has a higher loss, which the limits so far would take for a spike.
+        rule.max_in_a_row, status.spike_rule = status.spike_rule.max_in_a_row, rule
+        return status.totals.add_rollback(restored)
 
     def record_validation_batch(self, total: int | None, *batch_and_outputs: Any) -> None:
         """Count a batch of the running validation, and show it to the callbacks if it is given."""

@@ -4,13 +4,14 @@ import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from stepmeter.checkpoint.data_order import say_inexact
 from stepmeter.checkpoint.finding import newer
-from stepmeter.checkpoint.trainer_state import Kept, SaveSettings, TrainerState, WeightCheck
+from stepmeter.checkpoint.in_place import load_optimizers
+from stepmeter.checkpoint.trainer_state import Kept, Loaded, SaveSettings, TrainerState, WeightCheck
 from stepmeter.checkpoint.weights import first_difference
 from stepmeter.checkpoint.workers import Workers
 from stepmeter.engine.patches import Patches
@@ -100,10 +101,27 @@ class LightningState(TrainerState):
         return weights.items()
 
     def load_weights(self, run: Run, path: Path) -> WeightCheck:
-        strategy = self._trainer.strategy
+        return self._load_model(self._read(path), path)
+
+    def load_training_state(self, run: Run, path: Path) -> Loaded:
+        trainer, checkpoint = self._trainer, self._read(path)
+        # Lightning's WeightAveraging puts the average in the place of the trained weights.
+        checkpoint["state_dict"] = checkpoint.get("current_model_state", checkpoint["state_dict"])
+        scaler = checkpoint.get(type(trainer.precision_plugin).__qualname__)
+        differing = self._load_model(checkpoint, path).differing
+        differing = differing or load_optimizers(run.plan, checkpoint["optimizer_states"], scaler)
+        monitor = next(each for each in trainer.callbacks if isinstance(each, BaseMonitor))
+        return Loaded(checkpoint["callbacks"][cast(Any, monitor).state_key]["totals"], differing)
+
+    def _read(self, path: Path) -> dict[str, Any]:
+        load = self._trainer.strategy.load_checkpoint
         # The run wrote this file itself, and its hyperparameters can be of any type.
-        trusting = "weights_only" in inspect.signature(strategy.load_checkpoint).parameters
-        checkpoint = strategy.load_checkpoint(path, **({"weights_only": False} if trusting else {}))
+        trusting = "weights_only" in inspect.signature(load).parameters
+        checkpoint: dict[str, Any] = load(path, **({"weights_only": False} if trusting else {}))
+        return checkpoint
+
+    def _load_model(self, checkpoint: dict[str, Any], path: Path) -> WeightCheck:
+        strategy = self._trainer.strategy
         module = self._trainer.lightning_module
         module.on_load_checkpoint(checkpoint)
         strategy.load_model_state_dict(checkpoint, strict=module.strict_loading)

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from stepmeter.checkpoint.data_order import DataOrder, say_inexact
+from stepmeter.checkpoint.in_place import load_optimizers
 from stepmeter.checkpoint.portable import save_loadable
-from stepmeter.checkpoint.trainer_state import SaveSettings, TrainerState, WeightCheck
+from stepmeter.checkpoint.trainer_state import Loaded, SaveSettings, TrainerState, WeightCheck
 from stepmeter.checkpoint.weights import first_difference
 from stepmeter.engine.plan import Plan
 from stepmeter.engine.run import Run
@@ -108,6 +109,11 @@ class LoopState(TrainerState):
         # Read again, since loading a sharded model changes the dict.
         saved, loaded = _read(path, mmap=True)["model"], self._weights()
         return WeightCheck(True, first_difference(saved, loaded) if loaded else None)
+
+    def load_training_state(self, run: Run, path: Path) -> Loaded:
+        differing, saved = self.load_weights(run, path).differing, _read(path, mmap=True)
+        differing = differing or load_optimizers(run.plan, saved["optimizers"], saved["scaler"])
+        return Loaded(saved["stepmeter"]["totals"], differing)
 
     def _weights(self) -> Mapping[str, Any]:
         """Whole tensors, which a sharded model gives on rank 0 alone."""

@@ -13,10 +13,11 @@ from stepmeter.records.hang import Hang
 from stepmeter.records.improvement import improves, plain_mode
 from stepmeter.records.pace import Pace
 from stepmeter.records.reward import Reward, reward_name
+from stepmeter.records.rollback import Rollback
 from stepmeter.records.sections import Section
 from stepmeter.records.setup import Setup
 from stepmeter.records.stalls import Stalls
-from stepmeter.records.types import Evaluation, Step
+from stepmeter.records.types import PARTS, Evaluation, Step
 
 LEDGER = (
     "startup",
@@ -151,6 +152,7 @@ class Totals(Struct):
     spikes: int = 0
     hangs: int = 0
     last_hang: Hang | None = None
+    rollbacks: list[Rollback] = []
     reward: Reward | None = None
 
     validations: PauseTimes = field(default_factory=PauseTimes)
@@ -189,6 +191,11 @@ class Totals(Struct):
     @property
     def paused_seconds(self) -> float:
         return sum(self.seconds.get(part, 0.0) for part in ("validation", "checkpoint", "profiler"))
+
+    @property
+    def restart_seconds(self) -> float:
+        """The part of `lost` that restarts threw away, in steps that the totals do not count."""
+        return max(self.seconds["lost"] - sum(each.seconds for each in self.rollbacks), 0.0)
 
     def add_step(self, step: Step) -> None:
         """`analysis/bulk.py` does the same for stored rows, a column at a time."""
@@ -231,6 +238,22 @@ class Totals(Struct):
         self.seconds["hung"] = self.seconds.get("hung", 0.0) + hang.seconds
         if part is not None:
             self.seconds[part] -= hang.seconds
+
+    def add_rollback(self, then: "Totals") -> Rollback:
+        """Move the time of the steps since `then` from their parts of the ledger to `lost`."""
+
+        def since(part: str) -> float:
+            return max(self.seconds.get(part, 0.0) - then.seconds.get(part, 0.0), 0.0)
+
+        parts = {part: since(part) for part in (*PARTS, "generation") if part in self.seconds}
+        # A step's time includes its share of `other`, and any hang.
+        stepping = (self.steps.wall_ms - then.steps.wall_ms) / 1e3 - since("hung")
+        rollback = Rollback(self.last_step, then.last_step, max(stepping, sum(parts.values())))
+        for part, seconds in parts.items():
+            self.seconds[part] -= seconds
+        self.seconds["lost"] += rollback.seconds
+        self.rollbacks = [*self.rollbacks, rollback]
+        return rollback
 
     def add_reward(self, step: int, values: Mapping[str, float]) -> None:
         """Take the reward among a step's scalars, if there is one."""

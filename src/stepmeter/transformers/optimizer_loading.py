@@ -31,6 +31,12 @@ def why_state_is_unsaved(trainer: Any) -> str | None:
     return None
 
 
+def why_no_rollback(trainer: Any) -> str | None:
+    if not getattr(trainer.args, "save_safetensors", True):
+        return "save_safetensors is off"
+    return why_state_is_unsaved(trainer)
+
+
 def watch_loading(monitor: BaseMonitor, trainer: Any, patches: Patches) -> None:
     def load(original: Callable[..., None], checkpoint: str | None, *args: Any) -> None:
         monitor.given = given_settings(trainer)
@@ -48,6 +54,15 @@ def watch_loading(monitor: BaseMonitor, trainer: Any, patches: Patches) -> None:
 
     monitor.given = None
     Loop.load_optimizer.wrap(trainer, patches, load)
+
+
+def read_optimizer(trainer: Any, checkpoint: Path) -> dict[str, Any]:
+    projectors = _projectors(list(inner_optimizers([trainer.optimizer])), str(checkpoint))
+    with torch.serialization.safe_globals([*projectors]):
+        saved: dict[str, Any] = torch.load(
+            checkpoint / "optimizer.pt", map_location="cpu", weights_only=True, mmap=True
+        )
+    return saved
 
 
 def _projectors(optimizers: list[Any], checkpoint: str | None) -> Iterator[type]:

@@ -1,17 +1,21 @@
 """The Trainer's state in a checkpoint, which `Checkpoint` saves in place of the Trainer."""
 
 import contextlib
+import json
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import TrainingArguments
 
 from stepmeter.checkpoint.data_order import say_inexact
+from stepmeter.checkpoint.in_place import load_optimizers
 from stepmeter.checkpoint.retention import Saved
-from stepmeter.checkpoint.trainer_state import Kept, SaveSettings, TrainerState, WeightCheck
+from stepmeter.checkpoint.trainer_state import Kept, Loaded, SaveSettings, TrainerState, WeightCheck
+from stepmeter.checkpoint.weights import local_weights
 from stepmeter.engine.patches import Patches
 from stepmeter.engine.plan import Plan
 from stepmeter.engine.run import Run
@@ -20,7 +24,7 @@ from stepmeter.store import commit
 from stepmeter.transformers import _internals, model_files
 from stepmeter.transformers._internals import Lasting, Loop, Module, Saving
 from stepmeter.transformers.files import Files
-from stepmeter.transformers.optimizer_loading import why_state_is_unsaved
+from stepmeter.transformers.optimizer_loading import read_optimizer, why_no_rollback, why_state_is_unsaved
 from stepmeter.transformers.plan import STATE_KEY, trial_folder
 from stepmeter.transformers.position import Position
 from stepmeter.transformers.subclass_files import redirected
@@ -116,6 +120,20 @@ class TransformersState(TrainerState):
                 break
         return check
 
+    def load_training_state(self, run: Run, path: Path) -> Loaded:
+        trainer, scaler_path = self._trainer, path / "scaler.pt"
+        best = trainer.state.best_model_checkpoint
+        # On the other ranks `save_pretrained` does not show which tensors the files hold.
+        check = run.ranks.on_first(partial(self.load_weights, run, path))
+        trainer.state.best_model_checkpoint = best
+        for tensor in local_weights(run.plan).values():
+            run.ranks.copy_from_first(tensor)
+        scaler = torch.load(scaler_path, weights_only=True) if scaler_path.exists() else None
+        differing = check.differing if check.compared else "the format of the weights"
+        differing = differing or load_optimizers(run.plan, [read_optimizer(trainer, path)], scaler)
+        saved = json.loads((path / "trainer_state.json").read_bytes())
+        return Loaded(saved["stateful_callbacks"][STATE_KEY]["totals"], differing)
+
     def is_between_steps(self, run: Run) -> bool:
         return bool(self._trainer.state.global_step == run.step + run.step_open)
 
@@ -177,6 +195,7 @@ def _settings(trainer: Any, own_writer_reason: str | None) -> SaveSettings:
         suffix="",
         own_writer_reason=own_writer_reason,
         wait_reason=None if reader is None else f"{type(reader).__name__}.on_save may read them",
+        no_rollback_reason=why_no_rollback(trainer),
         saves_on_signal=getattr(args, "enable_jit_checkpoint", False),
         monitored=_best_by(args) if has_best else None,
         loads_best=args.load_best_model_at_end,

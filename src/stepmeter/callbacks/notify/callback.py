@@ -23,7 +23,7 @@ from stepmeter.records.types import Ending
 from stepmeter.store.secrets import hide_secrets
 from stepmeter.text import counted, duration, join, number, printable
 
-Topic = Literal["end", "failure", "pause", "hang", "nan", "spike"]
+Topic = Literal["end", "failure", "pause", "hang", "nan", "spike", "rollback"]
 TOPICS: tuple[Topic, ...] = get_args(Topic)
 URL_VARIABLE = "STEPMETER_NOTIFY_URL"
 
@@ -45,7 +45,8 @@ class Notify(Callback):
     Args:
         url: An apprise URL for Slack, mail and the like, a webhook that takes JSON, or a list of
             them. The default is the environment variable `STEPMETER_NOTIFY_URL`.
-        on: Some of `"end"`, `"failure"`, `"pause"`, `"hang"`, `"nan"` and `"spike"`.
+        on: Some of `"end"`, `"failure"`, `"pause"`, `"hang"`, `"nan"`, `"spike"` and
+            `"rollback"`.
         heartbeat: A URL to fetch while the run is alive, for a service that notices its silence.
         heartbeat_seconds: The time between two heartbeats, such as `60` or `"5m"`.
         name: What the messages call the run. The default is its directory.
@@ -123,6 +124,12 @@ class Notify(Callback):
             case {"kind": "spike", "name": name, "value": value, "usual": usual}:
                 text = f"{name} rose to {number(value)}, from about {number(usual)}."
                 self._put("spike", "warning", f"has a spike at step {step}", text)
+            case {"kind": "rollback", "to_step": to_step, "seconds": seconds}:
+                text = f"The loss stayed high, so {duration(seconds)} of training was undone."
+                self._put("rollback", "warning", f"rolled back from step {step} to {to_step}", text)
+            case {"kind": "no_rollback", "reason": reason}:
+                text = f"The loss stays high, and {reason}."
+                self._put("rollback", "failure", f"did not roll back at step {step}", text)
             # Only now is it known whether each callback's `on_train_end` has worked.
             case {"kind": "end", "cause": cause, "detail": detail, "wall_seconds": _}:
                 self._send_end(cause, detail)

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from stepmeter.callbacks.spike_guard.rollback import RiseWatch
 from stepmeter.checks import check_count
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.run import Run
@@ -18,6 +19,8 @@ class SpikeGuard(Callback):
         action: `"record"` only saves the batches. `"skip"` also leaves the update out.
             `"rollback"` also goes back to a checkpoint after a lasting rise.
         max_skips: After this many spikes in a row, their level is accepted as the new one.
+        max_rollbacks: After this many rollbacks, a lasting rise is accepted too.
+        rollback_margin_steps: A rollback goes at least this far back before the rise began.
 
     Example:
         ```python
@@ -26,13 +29,21 @@ class SpikeGuard(Callback):
     """
 
     def __init__(
-        self, action: Literal["record", "skip", "rollback"] = "skip", max_skips: int = MAX_IN_A_ROW
+        self,
+        action: Literal["record", "skip", "rollback"] = "skip",
+        max_skips: int = MAX_IN_A_ROW,
+        max_rollbacks: int = 3,
+        rollback_margin_steps: int = 10,
     ) -> None:
         if action not in _ACTIONS:
             raise ValueError(f'action must be "record", "skip" or "rollback"; got {action!r}')
         self.action = action
         self.max_skips = check_count("max_skips", max_skips)
         self._parts: dict[str, Callback] = {}
+        self.max_rollbacks = check_count("max_rollbacks", max_rollbacks)
+        self.rollback_margin_steps = check_count("rollback_margin_steps", rollback_margin_steps, 0)
+        if action == "rollback":
+            self._parts["rollback"] = RiseWatch(max_skips, max_rollbacks, rollback_margin_steps)
 
     def on_train_begin(self, run: Run) -> None:
         run.spike_rule.max_in_a_row = self.max_skips

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from stepmeter.checkpoint.retention import Retention, Saved
+from stepmeter.checkpoint.retention import Retention, Saved, held
 from stepmeter.store import layout
 from stepmeter.store.errors import MirrorError
 from stepmeter.store.mirror.manifest import Manifest, MirroredCheckpoint
@@ -18,11 +18,14 @@ def record_of(checkpoint: MirroredCheckpoint) -> Saved:
         for_trainer=checkpoint.for_trainer,
         trainers_best=checkpoint.trainers_best,
         renamed=bool(name[3]),
+        holds_from=checkpoint.holds_from,
+        holds_to=checkpoint.holds_to,
     )
 
 
 def with_record(checkpoint: MirroredCheckpoint, record: Saved) -> MirroredCheckpoint:
-    fields = {name: getattr(record, name) for name in ("score", "for_trainer", "trainers_best")}
+    names = ("score", "for_trainer", "trainers_best", "holds_from", "holds_to")
+    fields = {name: getattr(record, name) for name in names}
     return msgspec.structs.replace(checkpoint, **fields)
 
 
@@ -34,6 +37,6 @@ def retention_of(manifest: Manifest) -> Retention:
 
 
 def best_among(saved: list[Saved], rule: Retention) -> list[Saved]:
-    """Those that a run which resumes from the last of `saved` may load at its end."""
+    """Those that a run which resumes from the last of `saved` may load at its end, or roll back to."""
     best = {*rule.best_of(saved), *[each for each in saved if each.trainers_best][-1:]}
-    return [each for each in saved if each in best]
+    return [each for each in saved if each in best or each in held(saved)]

@@ -45,6 +45,8 @@ class MirroredCheckpoint(Struct, frozen=True):
     score: float | None = None
     for_trainer: bool = False
     trainers_best: bool = False
+    holds_from: int = 0
+    holds_to: int = 0
 
     def __post_init__(self) -> None:
         _require(bool(layout.ANY_CHECKPOINT.fullmatch(self.name) and self.files), self.name)

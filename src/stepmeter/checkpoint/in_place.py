@@ -1,0 +1,141 @@
+"""Puts saved optimizer and scaler state into the live objects, and compares the two.
+
+`Optimizer.load_state_dict` would replace the tensors that a captured graph points to, hold the
+state twice on the device, and take the learning rate back.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from stepmeter.engine.plan import Plan
+
+_Saved = Mapping[str, Any]
+
+# What a script or its scheduler sets in a group, beside the learning rate. Other entries can be
+# progress, such as a schedule-free optimizer's count of steps.
+_SETTINGS = ("params", "param_names", "betas", "momentum", "weight_decay", "eps")
+_NESTED_BY_BITSANDBYTES = "__bnb_optimizer_quant_state__"
+
+
+def why_not_in_place(plan: Plan) -> str | None:
+    for optimizer in map(unwrapped, plan.optimizers):
+        owner = type(optimizer).state_dict.__module__.partition(".")[0]
+        if type(optimizer).state_dict is not Optimizer.state_dict and owner != "bitsandbytes":
+            return f"{type(optimizer).__name__} saves its state in a form of its own"
+    return None
+
+
+def load_optimizers(plan: Plan, states: Sequence[_Saved], scaler: _Saved | None) -> str | None:
+    """Returns the name of something that differs from what was saved, even after the load."""
+    if len(states) != len(plan.optimizers):
+        return "the number of optimizers"
+    for optimizer, saved in zip(map(unwrapped, plan.optimizers), states, strict=True):
+        _load(optimizer, saved)
+        if name := next(_differences(optimizer, saved), None):
+            return f"{type(optimizer).__name__}'s {name}"
+    if plan.scaler is not None and plan.scaler.is_enabled() and scaler:
+        plan.scaler.load_state_dict(scaler)
+        if plan.scaler.state_dict() != scaler:
+            return "the gradient scaler"
+    return None
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """Without the wrappers of Accelerate and Fabric."""
+    inner = getattr(optimizer, "optimizer", None)
+    return unwrapped(inner) if isinstance(inner, Optimizer) else optimizer
+
+
+@torch.no_grad()
+def _load(optimizer: Optimizer, saved: _Saved) -> None:
+    for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=False):
+        for key in _progress_keys(group, saved_group):
+            group[key] = _put(group[key], saved_group[key], group["params"][0].device)
+    for group, parameter, entries in _by_parameter(optimizer, saved):
+        if not entries:
+            optimizer.state.pop(parameter, None)
+            continue
+        state = optimizer.state[parameter]
+        is_new = "step" not in state
+        _put(state, entries, parameter.device)
+        is_on_host = not (group.get("fused") or group.get("capturable"))
+        if is_new and is_on_host and isinstance(state.get("step"), Tensor):
+            state["step"] = state["step"].cpu()
+
+
+def _differences(optimizer: Optimizer, saved: _Saved) -> Iterator[str]:
+    found = 0
+    for index, (_, parameter, entries) in enumerate(_by_parameter(optimizer, saved)):
+        found += bool(entries)
+        if not _is_equal(optimizer.state.get(parameter, {}), entries):
+            yield f"state of parameter {index}"
+    if found != sum(map(bool, saved["state"].values())):
+        yield "number of parameters"
+    for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=False):
+        keys = _progress_keys(group, saved_group)
+        yield from (key for key in keys if not _is_equal(group[key], saved_group[key]))
+
+
+def _by_parameter(optimizer: Optimizer, saved: _Saved) -> Iterator[tuple[_Saved, Tensor, _Saved]]:
+    """A parameter that has joined the optimizer since the save has no saved state."""
+    saved_groups = iter(saved["param_groups"])
+    for group in optimizer.param_groups:
+        indices = iter(next(saved_groups, {"params": ()})["params"])
+        for parameter in group["params"]:
+            entries = dict(saved["state"].get(next(indices, None), {}))
+            entries |= entries.pop(_NESTED_BY_BITSANDBYTES, {})
+            yield group, parameter, entries
+
+
+def _progress_keys(group: _Saved, saved: _Saved) -> list[str]:
+    keys = (key for key in saved if key in group and group["params"])
+    return [key for key in keys if key not in _SETTINGS and "lr" not in key.split("_")]
+
+
+def _put(live: Any, saved: Any, device: torch.device) -> Any:
+    """`live` with the content of `saved`, or a copy of `saved` where `live` cannot hold that."""
+    if isinstance(saved, Tensor):
+        if isinstance(live, Tensor) and (live.shape, live.layout) == (saved.shape, saved.layout):
+            return live.copy_(saved)
+        return saved.to(live.device if isinstance(live, Tensor) else device, copy=True)
+    if isinstance(saved, dict):
+        live = live if isinstance(live, dict) else {}
+        for key in live.keys() - saved.keys():
+            del live[key]
+        live.update({key: _put(live.get(key), value, device) for key, value in saved.items()})
+        return live
+    if type(saved) in (list, tuple):
+        old = dict(enumerate(live)) if type(live) is type(saved) else {}
+        return type(saved)(_put(old.get(i), value, device) for i, value in enumerate(saved))
+    if _is_object(saved):
+        if type(live) is not type(saved):
+            live = copy.copy(saved)
+            vars(live).clear()
+        _put(vars(live), vars(saved), device)
+        return live
+    return saved
+
+
+def _is_equal(live: Any, saved: Any) -> bool:
+    if isinstance(saved, Tensor):
+        if not isinstance(live, Tensor) or live.shape != saved.shape:
+            return False
+        live, saved = live.to_dense(), saved.to_dense().to(live.device)
+        return bool(((live == saved) | (live.isnan() & saved.isnan())).all())
+    if isinstance(saved, dict):
+        return live.keys() == saved.keys() and all(_is_equal(live[k], saved[k]) for k in saved)
+    if type(saved) in (list, tuple):
+        return len(live) == len(saved) and all(map(_is_equal, live, saved))
+    return _is_equal(vars(live), vars(saved)) if _is_object(saved) else live is saved
+
+
+def _is_object(value: Any) -> bool:
+    """Such as GaLore's projector, which keeps tensors in its attributes."""
+    return not callable(value) and any(
+        isinstance(each, Tensor | list) for each in getattr(value, "__dict__", {}).values()
+    )

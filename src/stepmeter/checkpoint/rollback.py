@@ -1,0 +1,123 @@
+"""Carries out `run.request_rollback` for `Checkpoint`.
+
+A rollback runs just before a save, so every checkpoint of its step or a later one has its result.
+A run that resumes an earlier one takes the same steps again, and rolls back at the same one.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from stepmeter.checkpoint.finding import CheckpointError
+from stepmeter.checkpoint.in_place import unwrapped, why_not_in_place
+from stepmeter.checkpoint.manager import CheckpointManager
+from stepmeter.checkpoint.retention import Saved, resumable
+from stepmeter.checkpoint.trainer_state import TrainerState
+from stepmeter.engine.plan import Plan
+from stepmeter.engine.rng import rng_preserved
+from stepmeter.engine.run import Run
+from stepmeter.records.totals import Totals
+from stepmeter.store.damage import find_damage
+
+_INSTEAD = 'Use SpikeGuard(action="skip") instead.'
+
+
+def require_rollback(run: Run, state: TrainerState) -> None:
+    """Refuse a run that asks for rollbacks, and could not have one."""
+    if run.rollback_request is None:
+        return
+    plan = run.plan
+    if reason := _why_sharded(plan) or state.settings.no_rollback_reason or why_not_in_place(plan):
+        raise ValueError(f"This run cannot roll back, because {reason}. {_INSTEAD}")
+
+
+def is_rollback_due(run: Run) -> bool:
+    request = run.rollback_request
+    return request is not None and request.due_step is not None and run.step >= request.due_step
+
+
+def with_holds(run: Run, record: Saved, saved: Sequence[Saved]) -> Saved:
+    """`record`, naming the checkpoints that a rollback after it may need."""
+    if (request := run.rollback_request) is None:
+        return record._replace(holds_from=0, holds_to=0)
+    first = max((each.step for each in _targets(run, saved)), default=_last_rollback_step(run))
+    return record._replace(holds_from=first, holds_to=max(first, request.held_step))
+
+
+def roll_back(run: Run, state: TrainerState, manager: CheckpointManager) -> bool:
+    """Returns whether it did. Call it on all ranks, with no write in flight."""
+    why_not = "no checkpoint is from safely before the rise"
+    for record in reversed(_targets(run, manager.saved)):
+        path = manager.storage.path(record)
+        damages = run.ranks.gather(_unreadable(run, path))
+        if damage := next(filter(None, damages), None):
+            why_not = damage
+            continue
+        then = _load(run, state, path)
+        rollback = run.record_rollback(then)
+        text = f"rolled back to step {record.step} after step {run.step}, and going on with new data"
+        run.console.warn(text)
+        run.event("rollback", to_step=record.step, path=str(path), seconds=rollback.seconds)
+        return True
+    run.console.warn(f"not rolling back at step {run.step}: {why_not}")
+    run.event("no_rollback", reason=why_not)
+    return False
+
+
+def _why_sharded(plan: Plan) -> str | None:
+    if plan.deepspeed is not None:
+        return "DeepSpeed keeps the optimizer's state itself"
+    return "FSDP or tensor parallelism shards the model" if plan.sharded else None
+
+
+def _targets(run: Run, saved: Sequence[Saved]) -> list[Saved]:
+    """Oldest first. The checkpoint that a rollback saved is safe, and those before it are not."""
+    assert run.rollback_request is not None
+    first = _last_rollback_step(run)
+    last = max(first, run.rollback_request.safe_step)
+    return [each for each in resumable(saved) if first <= each.step <= last]
+
+
+def _last_rollback_step(run: Run) -> int:
+    return max((each.step for each in run.totals.rollbacks), default=0)
+
+
+def _unreadable(run: Run, path: Path) -> str | None:
+    try:
+        damage = find_damage(path) if path.exists() else "it is not there"
+    except OSError as error:
+        damage = str(error)
+    return damage and f"rank {run.rank} cannot read {path} ({damage})"
+
+
+def _load(run: Run, state: TrainerState, path: Path) -> Totals:
+    """Returns the totals that the checkpoint holds. Every rank raises if any has failed."""
+    loaded, failure, cause = None, None, None
+    try:
+        with rng_preserved(run.plan.device), _optimizer_mode_preserved(run.plan):
+            before = [id(each) for each in run.model.parameters()]
+            loaded = state.load_training_state(run, path)
+        if loaded.differing is not None:
+            failure = f"after the load, {loaded.differing} differs from the file's"
+        elif before != [id(each) for each in run.model.parameters()]:
+            failure = "the load has replaced the model's parameters"
+    except Exception as error:
+        failure, cause = f"{type(error).__name__}: {error}", error
+    if failure := next(filter(None, run.ranks.gather(failure)), None):
+        raise CheckpointError(
+            f"Could not roll back to {path} ({failure}). The checkpoints are untouched: resume "
+            f"from the latest. {_INSTEAD}"
+        ) from cause
+    assert loaded is not None
+    return Totals.from_state(loaded.totals)
+
+
+@contextmanager
+def _optimizer_mode_preserved(plan: Plan) -> Iterator[None]:
+    """A schedule-free optimizer may have been saved with the weights of its evaluation mode."""
+    optimizers = (each for each in map(unwrapped, plan.optimizers) if each.param_groups)
+    modes = [(each, each.param_groups[0].get("train_mode")) for each in optimizers]
+    yield
+    for optimizer, was_training in modes:
+        if optimizer.param_groups[0].get("train_mode") != was_training:
+            (optimizer.train if was_training else optimizer.eval)()
