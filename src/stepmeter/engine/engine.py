@@ -33,6 +33,7 @@ from stepmeter.engine.reentry import is_inside_engine, is_inside_step
 from stepmeter.engine.requests import Requests
 from stepmeter.engine.run import Evaluate, Run, RunParts
 from stepmeter.engine.scalars import Scalars, as_number, is_number
+from stepmeter.engine.skipping.skipper import Skipper
 from stepmeter.engine.status import TRAINER, Status
 from stepmeter.engine.step_sums import Means
 from stepmeter.engine.unusual_optimizers import UnusualOptimizers
@@ -91,6 +92,7 @@ class Engine:
         """Whether the trainer is saving at a moment when no step can be closed."""
         self.rewind: Callable[[BaseException], bool] = lambda error: False
         """Makes the state one that can be saved after an error, and says whether it could."""
+        self._skipper: Skipper | None = None
         self._is_in_save = False
         """It stays set after a save's error, which a second save would only repeat."""
         self._pause: Paused | None = None
@@ -120,6 +122,9 @@ class Engine:
         status.totals.saves.by_stepmeter |= bool(hooks.checkpoint)
         hooks.begin(self.run)
         self.run.add_callback(UnusualOptimizers(self.recorder, self.learning_rates))
+        if self._requests.skips.owner is not None:
+            self._skipper = Skipper(self.recorder)
+            self.run.add_callback(self._skipper, last=True)
         if self._requests.rate.active:
             self.learning_rates.take_over()
         self.recorder.flush(wait=True)
@@ -323,6 +328,8 @@ class Engine:
             except BaseException as failure:
                 failures.append(failure)
 
+        if error is not None and self._skipper is not None:
+            self._skipper.is_after_error = True
         if isinstance(error, Exception):
             attempt(self._save_good_steps, error)
         elif self._pause is not None:
@@ -481,7 +488,8 @@ class Engine:
 
     def _save_good_steps(self, error: Exception) -> None:
         is_accumulating = self.status.step_open and not self.recorder.updated
-        if self._is_in_save or is_accumulating or not self.rewind(error):
+        has_bad_steps = self._skipper is not None and self._skipper.has_raised_late
+        if self._is_in_save or is_accumulating or has_bad_steps or not self.rewind(error):
             return
         if self.status.validating:
             self._abandon_validation()

@@ -71,7 +71,7 @@ class ReadBack:
         self.in_flight: deque[_InFlight] = deque()
         self.keep: Keep = Tensor.item
         """Gives a float, or a host tensor that is valid when the step has arrived."""
-        self._queue = queue
+        self.queue = queue
         self._ranks = ranks
         self._shared = ranks.world_size > 1
         if queue is not None:
@@ -80,7 +80,7 @@ class ReadBack:
 
     def add(self, step: StepSums, place: int, value: Tensor) -> None:
         """Add a loss, a count, a mask's real positions or a norm's square to its sum."""
-        if self._queue is None or (remote := self._queue.own(value)) is None:
+        if self.queue is None or (remote := self.queue.own(value)) is None:
             step.sums[place] += _amount(place, value)
         elif self._shared:
             amount = torch.count_nonzero(remote) if _is_mask(place, remote) else remote.reshape(())
@@ -93,13 +93,13 @@ class ReadBack:
 
     def send(self, step: StepSums) -> None:
         """End the step on the clock, and start its numbers on their way."""
-        if self._queue is None:
+        if self.queue is None:
             step.marks = self.clock.cut()
             vector = self._ranks.tensor(step.sums)
             work = self._ranks.start_sum(vector)
             self.in_flight.append(_InFlight(step, vector, work.is_completed, work.wait))
             return
-        summed = self._ring.fetch(self._sum_over_ranks(self._queue, step)) if self._shared else None
+        summed = self._ring.fetch(self._sum_over_ranks(self.queue, step)) if self._shared else None
         step.marks = self.clock.cut()
         last_event = step.marks[-1][2]
         self.in_flight.append(_InFlight(step, summed, last_event.query, last_event.synchronize))
@@ -122,9 +122,9 @@ class ReadBack:
 
     def wait_for_device(self) -> None:
         """Make what was kept since the last step readable."""
-        if self._queue is not None and self._ring.used:
-            event = self._queue.new_event()
-            self._queue.record(event)
+        if self.queue is not None and self._ring.used:
+            event = self.queue.new_event()
+            self.queue.record(event)
             event.synchronize()
 
     def next_arrives_within(self, seconds: float) -> bool:
@@ -137,8 +137,8 @@ class ReadBack:
         return True
 
     def _fetch(self, value: Tensor) -> Value:
-        assert self._queue is not None
-        remote = self._queue.own(value)
+        assert self.queue is not None
+        remote = self.queue.own(value)
         return value.item() if remote is None else self._ring.fetch(remote)
 
     def _sum_over_ranks(self, queue: Queue, step: StepSums) -> Tensor:

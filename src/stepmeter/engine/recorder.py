@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from time import perf_counter, time
 from typing import Any
 
@@ -55,6 +55,7 @@ class Recorder:
         """Whether an optimizer has stepped since the last row."""
         self._requests = parts.requests
         self.rate = parts.requests.rate
+        self.skips = parts.requests.skips
         self._rates = learning_rates
         self._keep = read_back.keep
         self._add = read_back.add
@@ -171,7 +172,12 @@ class Recorder:
         for hook in self.hooks.batch_outputs:
             hook(batch, outputs)
 
-    def before_update(self, optimizer: Optimizer, grad_norm: Value | None) -> None:
+    def before_update(
+        self,
+        optimizer: Optimizer,
+        grad_norm: Value | None,
+        all_norms: Mapping[Optimizer, Value | None] | None = None,
+    ) -> None:
         """`grad_norm` is unscaled and from before clipping."""
         current = self.current
         if self.rate.active:
@@ -189,7 +195,7 @@ class Recorder:
                 current.sums[NORM_SQUARED] += grad_norm * grad_norm
             current.sums[NORM_WEIGHT] = 1.0
         if self.hooks.before_update:
-            update = Update(optimizer, self._losses, grad_norm)
+            update = Update(optimizer, self._losses, grad_norm, all_norms)
             for hook in self.hooks.before_update:
                 hook(update)
 

@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
+from stepmeter.engine.skipping.request import SkipRequest
 from stepmeter.schedules import Schedule
 
 
@@ -32,6 +33,7 @@ class Requests:
         self.pause_reason: str | None = None
         """It travels as a vote to save."""
         self.rate = RateRequest()
+        self.skips = SkipRequest()
         self.metrics: list[str] = []
         self.others: deque[object] = deque()
         """Those for `on_request`. Any thread may add one."""

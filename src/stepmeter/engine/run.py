@@ -17,6 +17,7 @@ from stepmeter.engine.plan import Plan
 from stepmeter.engine.ranks import Ranks
 from stepmeter.engine.requests import Requests
 from stepmeter.engine.scalars import Scalars
+from stepmeter.engine.skipping.request import FaultPolicy, SpikeReport
 from stepmeter.engine.status import Status
 from stepmeter.engine.step_sums import Value
 from stepmeter.logging import get_logger
@@ -354,6 +355,25 @@ class Run:
         """Multiply the learning rate again, after `request_lr_factor`. Call it on all ranks."""
         rate = self._parts.requests.rate
         rate.active, rate.scale = True, scale
+
+    def request_skips(
+        self, owner: str, faults: FaultPolicy | None = None, spikes: SpikeReport | None = None
+    ) -> None:
+        """Have bad updates left out. Call it in `on_train_begin`, on all ranks.
+
+        Args:
+            owner: What an error calls it, if the optimizer cannot leave an update out.
+            faults: Leaves out non-finite updates, and says after how many training ends.
+            spikes: Leaves out those of spikes, and is told of each step whether that was done.
+        """
+        if (deepspeed := self.plan.deepspeed) and deepspeed.why_no_norm:
+            raise ValueError(
+                f"{owner} cannot check the gradients, because {deepspeed.why_no_norm}. Change "
+                f"DeepSpeed's config, or remove {owner}."
+            )
+        skips = self._parts.requests.skips
+        skips.owner = skips.owner or owner
+        skips.faults, skips.spikes = faults or skips.faults, spikes or skips.spikes
 
     def validate(self, evaluate: Evaluate) -> Evaluation:
         """Run a validation that is logged, and decides nothing. Call it in `on_request`."""

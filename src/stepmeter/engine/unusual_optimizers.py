@@ -106,6 +106,7 @@ class _UpdatesInBackward(Callback):
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         if not self._is_in_backward(optimizer):
             return
+        self._recorder.skips.refuse_updates_in_backward()
         status = self._recorder.status
         self._has_updated = self._has_stepped = status.updates_in_backward = True
         if self._recorder.rate.active:

@@ -172,7 +172,7 @@ class Steps:
             scaled = self._scaler and _internals.unscales_itself(optimizer)
             norms[optimizer] = gradient_norm(optimizer, self._scaler if scaled else None)
         original(module, optimizer)
-        return self._recorder.before_update(optimizer, norms.pop(optimizer, None))
+        return self._recorder.before_update(optimizer, norms.pop(optimizer, None), norms)
 
     def _clip(self, optimizer: Optimizer, most: float) -> None:
         """What Lightning does, but keeping the norm, which saves a pass over the gradients."""
@@ -206,7 +206,7 @@ class Steps:
             has_closure = any(map(callable, (*args[1:], *kwargs.values())))
             if norm is None and self._has_norm and not has_closure:
                 norm = gradient_norm(optimizer, None)
-            self._recorder.before_update(optimizer, norm)
+            self._recorder.before_update(optimizer, norm, self._norms)
 
     def _after_bare_step(self, optimizer: Optimizer, *_: Any) -> None:
         if self._recorder.status.step_open and not self._in_manual_step:

@@ -1,6 +1,6 @@
 """What callbacks are told. A field that is `None` was not measured."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import TYPE_CHECKING, Literal
 
@@ -179,3 +179,5 @@ class Update(Struct):
     losses: "list[Tensor]"
     """This rank's losses so far in the accumulation window."""
     grad_norm: "Tensor | float | None"
+    all_norms: "Mapping[Optimizer, Tensor | float | None] | None" = None
+    """Where the script steps the optimizers, their norms after its latest backward pass."""

@@ -1,8 +1,8 @@
 """Keeps a non-finite loss or gradient from reaching the weights."""
 
-import contextlib
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
@@ -11,11 +11,13 @@ from torch import Tensor
 from stepmeter.callbacks.nan_guard.culprit import Finding, find_culprit
 from stepmeter.checks import check_count
 from stepmeter.engine.callback import Callback
-from stepmeter.engine.gradients import gradient_norm
 from stepmeter.engine.plan import Plan
 from stepmeter.engine.rng import set_rng_state, torch_rng_state
 from stepmeter.engine.run import Replay, Run
-from stepmeter.records.types import Ending, Update
+from stepmeter.records.types import LAG, Ending
+
+_MicroBatch = tuple[Any, Replay, dict[str, Any]]
+"""The batch, what runs it again, and the RNG state before it."""
 
 
 class NonFiniteError(FloatingPointError):
@@ -23,7 +25,9 @@ class NonFiniteError(FloatingPointError):
 
 
 class NanGuard(Callback):
-    """Check each update before the optimizer applies it. This waits for the device once a step.
+    """Check each update before the optimizer applies it.
+
+    This waits for the device once a step, unless the optimizer is fused.
 
     Args:
         action: `"raise"` names the step, rank and module, and saves the batch in the run
@@ -36,7 +40,7 @@ class NanGuard(Callback):
         ```
     """
 
-    run_attributes = ("_window", "_statistics", "_healthy_statistics")
+    run_attributes = ("_windows",)
 
     def __init__(self, action: Literal["raise", "skip"] = "raise", max_skips: int = 10) -> None:
         if action not in ("raise", "skip"):
@@ -46,76 +50,45 @@ class NanGuard(Callback):
         self._skips_in_a_row = self._last_skipped_step = 0
 
     def on_train_begin(self, run: Run) -> None:
-        if (deepspeed := run.plan.deepspeed) and deepspeed.why_no_norm:
-            raise ValueError(
-                f"NanGuard cannot check the gradients, because {deepspeed.why_no_norm}. Change "
-                "DeepSpeed's config, or remove NanGuard."
-            )
-        self._window: list[tuple[Any, Replay, dict[str, Any]]] = []
-        # These change in the forward pass, before anything can be checked.
-        self._statistics: list[Tensor] = [
-            buffer
-            for module in run.model.modules()
-            if getattr(module, "track_running_stats", False)
-            for buffer in module.buffers(recurse=False)
-        ]
-        self._healthy_statistics = [buffer.clone() for buffer in self._statistics]
+        run.request_skips("NanGuard", faults=self)
+        self._windows: dict[int, list[_MicroBatch]] = {}
+        """The micro-batches of the steps that may yet end in an error."""
+        self._reported_step = 0
 
     def on_step_begin(self, run: Run) -> None:
-        self._window = []
-        if self._statistics:
-            torch._foreach_copy_(self._healthy_statistics, self._statistics)
+        step = run.step + 1
+        self._windows = {s: kept for s, kept in self._windows.items() if s > self._reported_step}
+        in_a_row = self._skips_in_a_row if self._last_skipped_step >= step - LAG - 1 else 0
+        if self.action == "raise" or in_a_row + LAG >= self.max_skips:
+            self._windows[step] = []
 
     def on_batch_begin(self, batch: Any) -> None:
         run = self.run
-        kept = dict(batch) if hasattr(batch, "keys") else batch
-        self._window.append((kept, run.trainer.replayer(batch), torch_rng_state(run.plan.device)))
+        if (window := self._windows.get(run.step + 1)) is not None:
+            kept = dict(batch) if hasattr(batch, "keys") else batch
+            window.append((kept, run.trainer.replayer(batch), torch_rng_state(run.plan.device)))
 
-    def on_before_update(self, update: Update) -> None:
-        run, scaler = self.run, self.run.plan.scaler
-        if run.updates_in_backward:
-            raise ValueError(
-                "NanGuard cannot hold back an update that is made during the backward pass, as "
-                "layer-wise optimizers and LOMO do. Remove NanGuard, or use an ordinary optimizer."
-            )
-        # Where the row's norm is blank, that of this rank's own gradients tells as much.
-        norm = gradient_norm(update.optimizer) if update.grad_norm is None else update.grad_norm
-        # A sum is finite only if all its terms are.
-        total = 0.0 if norm is None else norm
-        for loss in update.losses:
-            total = total + (loss.item() if loss.is_cpu else loss.float())
-        if math.isfinite(run.ranks.total(total)):
+    def skips_left(self, step: int) -> int:
+        """How many updates in a row may be left out from `step` on."""
+        in_a_row = self._skips_in_a_row if step == self._last_skipped_step + 1 else 0
+        return 0 if self.action == "raise" else max(self.max_skips - in_a_row, 0)
+
+    def report(self, step: int, is_fault: bool, losses: Sequence[Tensor] | None) -> None:
+        """The engine calls it with its verdict on an update."""
+        self._reported_step = step
+        if not is_fault:
             return
-        bad_losses = run.ranks.gather(not all(map(math.isfinite, update.losses)))
-        scaling = scaler is not None and scaler.is_enabled()
-        deepspeed = run.plan.deepspeed
-        overflows = scaler.get_scale() > 1 if scaling else deepspeed and deepspeed.expects_overflows
-        if overflows and not any(bad_losses):
-            # An ordinary overflow: the update is skipped, and the scale lowered.
-            return
-        step = run.step + 1
         if step != self._last_skipped_step:
             in_a_row = self._skips_in_a_row if step == self._last_skipped_step + 1 else 0
             self._skips_in_a_row, self._last_skipped_step = in_a_row + 1, step
-        what = "loss" if any(bad_losses) else "gradient"
-        try:
-            if self.action == "raise" or self._skips_in_a_row > self.max_skips:
-                raise NonFiniteError(self._explain(what, step, bad_losses))
-        finally:
-            if self._statistics:
-                torch._foreach_copy_(self._statistics, self._healthy_statistics)
-        # A scaler skips by itself where it sees bad gradients, and needs them to notice.
-        if not scaling or math.isfinite(run.ranks.total(0.0 if norm is None else norm)):
-            if scaling:
-                # It refuses to step without having looked at any gradient.
-                with contextlib.suppress(RuntimeError):
-                    scaler.unscale_(getattr(update.optimizer, "optimizer", update.optimizer))
-            update.optimizer.zero_grad(set_to_none=True)
-        run.console.warn(f"skipped the update of step {step}: its {what} is not finite")
-        run.event("skip", step=step, cause=what)
+        if self.action == "skip" and self._skips_in_a_row <= self.max_skips:
+            return
+        if losses is None:
+            raise NonFiniteError(f"Step {step} is not finite. The update was not applied.")
+        raise NonFiniteError(self._explain(step, losses))
 
     def on_train_end(self, ending: Ending) -> None:
-        self._window, self._statistics, self._healthy_statistics = [], [], []
+        self._windows = {}
 
     def state_dict(self) -> dict[str, Any]:
         return {"in_a_row": self._skips_in_a_row, "last_step": self._last_skipped_step}
@@ -123,15 +96,17 @@ class NanGuard(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._skips_in_a_row, self._last_skipped_step = state["in_a_row"], state["last_step"]
 
-    def _explain(self, what: str, step: int, bad_losses: list[bool]) -> str:
-        run = self.run
+    def _explain(self, step: int, losses: Sequence[Tensor]) -> str:
+        run, window = self.run, self._windows[step]
+        bad_losses = run.ranks.gather(not all(map(math.isfinite, losses)))
+        what = "loss" if any(bad_losses) else "gradient"
         # Every rank replays every batch, in case the forward pass holds a collective.
         backward = _goes_backward(run.plan, any(bad_losses))
-        findings = [self._replay(replay, rng, backward) for _, replay, rng in self._window]
+        findings = [self._replay(replay, rng, backward) for _, replay, rng in window]
         index = next((i for i, finding in enumerate(findings) if finding.recurred), 0)
         everyone = run.ranks.gather(findings[index])
         rank = max(range(len(everyone)), key=lambda r: (bad_losses[r], everyone[r].recurred))
-        batches = [batch for batch, _, _ in self._window]
+        batches = [batch for batch, _, _ in window]
         saved = ""
         if rank == run.rank:
             saved = self._save(batches[index] if findings[index].recurred else _all(batches), step)

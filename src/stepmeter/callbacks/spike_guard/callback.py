@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from stepmeter.callbacks.spike_guard.skipping import Skipping
 from stepmeter.checks import check_count
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.run import Run
@@ -33,6 +34,8 @@ class SpikeGuard(Callback):
         self.action = action
         self.max_skips = check_count("max_skips", max_skips)
         self._parts: dict[str, Callback] = {}
+        if action != "record":
+            self._parts["skipping"] = Skipping()
 
     def on_train_begin(self, run: Run) -> None:
         run.spike_rule.max_in_a_row = self.max_skips

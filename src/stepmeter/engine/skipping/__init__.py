@@ -1,0 +1,1 @@
+"""Leaves an update out, for `NanGuard` and `SpikeGuard` alike."""

@@ -1,0 +1,70 @@
+"""Hands a flag on the device to torch's fused optimizers, whose kernels then change nothing."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+_TRAINER_WRAPPERS = {"AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"}
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """Any other wrapper may move the weights by itself, so it is left on."""
+    while any(kind.__name__ in _TRAINER_WRAPPERS for kind in type(optimizer).__mro__):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+class FusedOptimizers:
+    """Sets `found_inf` for the length of one update, beside any that a `GradScaler` sets."""
+
+    def __init__(self, optimizers: Sequence[Optimizer], has_scaler: bool) -> None:
+        self._inner = {id(key): unwrapped(o) for o in optimizers for key in (o, unwrapped(o))}
+        self._all = [unwrapped(each) for each in optimizers]
+        # A subclass may do more in its `step` than the kernel does.
+        self._are_stock = all(type(each) in (Adam, AdamW, SGD) for each in self._all)
+        self._flag: Tensor | None = None
+        self._flagged: Any = None
+        self._hooks = contextlib.ExitStack()
+        for each in self._all if has_scaler and self._are_stock else ():
+            # The scaler replaces the flag on its way to the optimizer.
+            self._hooks.enter_context(each.register_step_pre_hook(self._add_flag))
+
+    def can_skip(self, optimizer: Optimizer) -> bool:
+        """If one optimizer needs the wait, the others gain nothing without it."""
+        return self._are_stock and id(optimizer) in self._inner and all(map(_obeys, self._all))
+
+    def set_flag(self, optimizer: Optimizer, flag: Tensor) -> None:
+        inner = self._inner[id(optimizer)]
+        # A scaler deletes its own flag, and fails if that has gone.
+        self._flagged = None if hasattr(inner, "found_inf") else inner
+        self._flag = flag
+        self._add_flag(inner)
+
+    def clear_flag(self) -> None:
+        if self._flagged is not None and hasattr(self._flagged, "found_inf"):
+            del self._flagged.found_inf
+        self._flag = self._flagged = None
+
+    def close(self) -> None:
+        self.clear_flag()
+        self._hooks.close()
+
+    def _add_flag(self, optimizer: Any, *_: Any) -> None:
+        if self._flag is not None:
+            other = getattr(optimizer, "found_inf", None)
+            is_set = isinstance(other, Tensor)
+            optimizer.found_inf = torch.maximum(other, self._flag) if is_set else self._flag
+
+
+def _obeys(optimizer: Optimizer) -> bool:
+    """SGD's first update fills its momentum, which would stay uninitialised if that were skipped."""
+    state = optimizer.state
+    return all(
+        group.get("fused")
+        and not (group.get("momentum") and not any(each in state for each in group["params"]))
+        for group in optimizer.param_groups
+    )

@@ -1,0 +1,38 @@
+"""What the guards ask of the engine, and what it tells them."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from stepmeter.records.types import Step
+
+SpikeReport = Callable[[Step, bool], None]
+"""Is given each step as it arrives, and whether all of its update was left out."""
+
+
+class FaultPolicy(Protocol):
+    """Says how many non-finite updates may be left out before training has to end."""
+
+    def skips_left(self, step: int) -> int:
+        """How many in a row, from `step` on. Every step before it has been reported."""
+
+    def report(self, step: int, is_fault: bool, losses: Sequence[Tensor] | None) -> None:
+        """Raise if there is no skip left. Without this rank's `losses`, run no collective."""
+
+
+class SkipRequest:
+    """Which updates are to be left out."""
+
+    def __init__(self) -> None:
+        self.owner: str | None = None
+        self.faults: FaultPolicy | None = None
+        self.spikes: SpikeReport | None = None
+
+    def refuse_updates_in_backward(self) -> None:
+        if self.owner is not None:
+            raise ValueError(
+                f"{self.owner} cannot hold back an update that is made during the backward pass, "
+                f"as layer-wise optimizers and LOMO do. Remove {self.owner}, or use an ordinary "
+                "optimizer."
+            )

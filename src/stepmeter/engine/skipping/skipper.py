@@ -1,0 +1,232 @@
+"""Judges each update, and keeps a non-finite one or a spike's from the weights.
+
+An ordinary optimizer has its gradients dropped, which takes one wait for the device. A fused one is
+given a flag on the device, which reaches the host with the step's row.
+"""
+
+import contextlib
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from stepmeter.engine.callback import Callback
+from stepmeter.engine.gradients import gradient_norm
+from stepmeter.engine.recorder import Recorder
+from stepmeter.engine.run import Run
+from stepmeter.engine.skipping.foresight import Foresight
+from stepmeter.engine.skipping.fused import FusedOptimizers, unwrapped
+from stepmeter.engine.skipping.statistics import RunningStatistics
+from stepmeter.engine.skipping.verdict import (
+    DeviceChecks,
+    Terms,
+    device_values,
+    is_spike,
+    read_values,
+)
+from stepmeter.engine.step_sums import LOSS, LOSS_WEIGHT, Value
+from stepmeter.records.spikes import Limits
+from stepmeter.records.types import Ending, Step, Update
+
+_NO_LIMITS = Limits()
+
+
+@dataclass
+class _Verdict:
+    """Of one update, or of several that were judged together."""
+
+    skips: bool = False
+    is_fault: bool = False
+    flag: Tensor | None = None
+    """Stands for `skips` on the device, as `fault_flag` does for `is_fault`."""
+    fault_flag: Tensor | None = None
+    slot: Tensor | None = None
+    """Will hold the two flags when the step has arrived."""
+
+
+@dataclass
+class _StepVerdicts:
+    losses: Sequence[Tensor]
+    updates: list[_Verdict] = field(default_factory=list)
+
+
+class Skipper(Callback):
+    """The engine adds it after all other callbacks, if one has called `Run.request_skips`."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        plan = recorder.run.plan
+        self._recorder, self._request = recorder, recorder.skips
+        self._queue = recorder.read_back.queue
+        self._scaler = plan.scaler if plan.scaler and plan.scaler.is_enabled() else None
+        if any(hasattr(unwrapped(each), "fused_backward") for each in plan.optimizers):
+            self._request.refuse_updates_in_backward()
+        # Without a queue the host has the numbers at once, and DeepSpeed updates in its own way.
+        optimizers = () if self._queue is None or plan.deepspeed else plan.optimizers
+        self._fused = FusedOptimizers(optimizers, self._scaler is not None)
+        self._statistics = RunningStatistics(plan.model)
+        self._foresight = Foresight()
+        self._steps: dict[int, _StepVerdicts] = {}
+        """Those that have not arrived yet."""
+        self._free_slots: list[Tensor] = []
+        self.is_after_error = False
+        """Whether the run is ending, so that other ranks may have gone."""
+        self.has_raised_late = False
+        """Whether steps were counted after a fault that ends the run."""
+
+    def on_step_begin(self, run: Run) -> None:
+        self._statistics.save()
+        self._foresight.begin_step()
+
+    def on_before_update(self, update: Update) -> None:
+        run = self.run
+        if run.updates_in_backward:
+            self._request.refuse_updates_in_backward()
+        step = run.step + 1
+        if (verdicts := self._steps.get(step)) is None:
+            verdicts = self._steps[step] = _StepVerdicts(update.losses)
+        on_device = self._fused.can_skip(update.optimizer)
+        is_new = self._foresight.add(update)
+        if is_new or (verdicts.updates[-1].flag is not None and not on_device):
+            verdict = self._judge(update, step, on_device)
+        else:
+            verdict = verdicts.updates[-1]
+        verdicts.updates.append(verdict)
+        if verdict.flag is not None:
+            self._fused.set_flag(update.optimizer, verdict.flag)
+        elif verdict.skips:
+            self._drop_gradients(update)
+
+    def on_after_update(self, run: Run) -> None:
+        self._fused.clear_flag()
+
+    def on_step_close(self, run: Run) -> None:
+        self._foresight.end_step()
+
+    def on_step_end(self, step: Step) -> None:
+        verdicts = self._steps.pop(step.step, None)
+        updates = verdicts.updates if verdicts else []
+        is_late = False
+        for verdict in updates:
+            if (slot := verdict.slot) is not None:
+                skips, is_fault = map(bool, slot.tolist())
+                verdict.skips, verdict.is_fault = skips, is_fault and bool(self._request.faults)
+                verdict.slot, is_late = None, True
+                self._free_slots.append(slot)
+        skipped = sum(verdict.skips for verdict in updates)
+        is_fault = any(verdict.is_fault for verdict in updates)
+        if skipped:
+            self._write_event(step, is_fault, skipped, len(updates))
+        if self.has_raised_late:
+            return
+        if verdicts and is_late:
+            self.has_raised_late = True
+            self._report(step.step, is_fault, None if self.is_after_error else verdicts.losses)
+            self.has_raised_late = False
+        if is_fault:
+            what = f"its {_cause_of_fault(step)} is not finite"
+            self.run.console.warn(f"skipped the update of step {step.step}: {what}")
+        if self._request.spikes is not None:
+            self._request.spikes(step, 0 < skipped == len(updates))
+
+    def on_train_end(self, ending: Ending) -> None:
+        self._fused.close()
+
+    def _judge(self, update: Update, step: int, on_device: bool) -> _Verdict:
+        run, request, sums = self.run, self._request, self._recorder.current.sums
+        norms = self._foresight.norms
+        limits = run.spike_rule.limits(step) if request.spikes else _NO_LIMITS
+        if not self._foresight.has_whole_loss:
+            limits = limits._replace(loss=math.inf)
+        if request.faults is None and limits == _NO_LIMITS:
+            return _Verdict()
+        # Where the row's norm is blank, that of this rank's own gradients shows a fault as well.
+        is_blank = request.faults is not None and update.grad_norm is None
+        if is_blank and (own := gradient_norm(update.optimizer)) is not None:
+            norms, limits = [*norms, own], limits._replace(grad_norm=math.inf)
+        terms = Terms(sums[LOSS], update.losses, sums[LOSS_WEIGHT], norms)
+        return (self._judge_on_device if on_device else self._judge_on_host)(terms, limits, step)
+
+    def _judge_on_host(self, terms: Terms, limits: Limits, step: int) -> _Verdict:
+        recorder = self._recorder
+        if self._fault_flags(step):
+            # The optimizer has ceased to take flags, and faults must be reported in order.
+            while recorder.read_back.in_flight:
+                recorder.receive()
+            recorder.delivery.deliver()
+        loss, norm = values = read_values(terms, self._queue, self.run.ranks)
+        is_fault = self._request.faults is not None and not (
+            math.isfinite(loss) and (math.isfinite(norm) or self._expects_overflows())
+        )
+        self._report(step, is_fault, terms.losses)
+        if skips := is_fault or is_spike(values, limits):
+            self._statistics.restore()
+        return _Verdict(skips, is_fault)
+
+    def _judge_on_device(self, terms: Terms, limits: Limits, step: int) -> _Verdict:
+        assert self._queue is not None
+        checks = DeviceChecks(device_values(terms, self._queue, self.run.ranks))
+        if self._request.faults is None:
+            skips = is_fault = checks.is_spike(limits)
+        else:
+            is_fault = checks.is_fault(self._scaler and self._scaler._get_scale_async())
+            if (has_failed := self._has_failed(step)) is not None:
+                is_fault |= has_failed
+            skips = is_fault if limits == _NO_LIMITS else is_fault | checks.is_spike(limits)
+        self._statistics.restore_if(skips)
+        flags = torch.stack((skips, is_fault)).float()
+        free = self._free_slots
+        slot = free.pop() if free else self._queue.new_slot(2, torch.float32)
+        self._queue.download(flags, slot)
+        return _Verdict(flag=flags[0], fault_flag=is_fault, slot=slot)
+
+    def _has_failed(self, step: int) -> Tensor | None:
+        """Whether the steps in flight have used up the skips, so that no later update may pass."""
+        assert self._request.faults is not None
+        flags = self._fault_flags(step)
+        needed = self._request.faults.skips_left(step - len(flags)) + 1
+        return functools.reduce(operator.and_, flags[-needed:]) if len(flags) >= needed else None
+
+    def _fault_flags(self, before: int) -> list[Tensor]:
+        latest = (each.updates[-1] for step, each in self._steps.items() if step < before)
+        return [verdict.fault_flag for verdict in latest if verdict.fault_flag is not None]
+
+    def _report(self, step: int, is_fault: bool, losses: Sequence[Tensor] | None) -> None:
+        if self._request.faults is not None:
+            try:
+                self._request.faults.report(step, is_fault, losses)
+            except BaseException:
+                # The search for the cause has run the model again.
+                self._statistics.restore()
+                raise
+
+    def _expects_overflows(self) -> bool:
+        if self._scaler is not None:
+            return bool(self._scaler.get_scale() > 1)
+        deepspeed = self.run.plan.deepspeed
+        return deepspeed is not None and deepspeed.expects_overflows
+
+    def _drop_gradients(self, update: Update) -> None:
+        optimizer = update.optimizer
+        if self._scaler is not None:
+            norm: Value | None = update.grad_norm
+            norm = gradient_norm(optimizer) if norm is None else norm
+            if not math.isfinite(self.run.ranks.total(0.0 if norm is None else norm)):
+                # The scaler skips by itself, and needs the gradients to notice.
+                return
+            # It refuses to step without having looked at any gradient.
+            with contextlib.suppress(RuntimeError):
+                self._scaler.unscale_(getattr(optimizer, "optimizer", optimizer))
+        optimizer.zero_grad(set_to_none=True)
+
+    def _write_event(self, step: Step, is_fault: bool, skipped: int, updates: int) -> None:
+        cause = "error" if self.has_raised_late else _cause_of_fault(step) if is_fault else "spike"
+        share = {} if skipped == updates else {"skipped": skipped, "updates": updates}
+        self.run.event("skip", step=step.step, cause=cause, **share)
+
+
+def _cause_of_fault(step: Step) -> str:
+    return "gradient" if step.loss is None or math.isfinite(step.loss) else "loss"
