@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
+from stepmeter.engine.skipping.request import SkipRequest
 from stepmeter.records.rollback import RollbackRequest
 from stepmeter.schedules import Schedule
 
@@ -35,6 +36,7 @@ class Requests:
         self.rate = RateRequest()
         self.rollback: RollbackRequest | None = None
         """Every rank asks for the same, so it needs no vote."""
+        self.skips = SkipRequest()
         self.metrics: list[str] = []
         self.others: deque[object] = deque()
         """Those for `on_request`. Any thread may add one."""

@@ -24,7 +24,11 @@ from stepmeter.store import commit
 from stepmeter.transformers import _internals, model_files
 from stepmeter.transformers._internals import Lasting, Loop, Module, Saving
 from stepmeter.transformers.files import Files
-from stepmeter.transformers.optimizer_loading import read_optimizer, why_no_rollback, why_state_is_unsaved
+from stepmeter.transformers.optimizer_loading import (
+    read_optimizer,
+    why_no_rollback,
+    why_state_is_unsaved,
+)
 from stepmeter.transformers.plan import STATE_KEY, trial_folder
 from stepmeter.transformers.position import Position
 from stepmeter.transformers.subclass_files import redirected

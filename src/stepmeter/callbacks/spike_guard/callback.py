@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from stepmeter.callbacks.spike_guard.rollback import RiseWatch
+from stepmeter.callbacks.spike_guard.skipping import Skipping
 from stepmeter.checks import check_count
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.run import Run
@@ -40,6 +41,8 @@ class SpikeGuard(Callback):
         self.action = action
         self.max_skips = check_count("max_skips", max_skips)
         self._parts: dict[str, Callback] = {}
+        if action != "record":
+            self._parts["skipping"] = Skipping()
         self.max_rollbacks = check_count("max_rollbacks", max_rollbacks)
         self.rollback_margin_steps = check_count("rollback_margin_steps", rollback_margin_steps, 0)
         if action == "rollback":
