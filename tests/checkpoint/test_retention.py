@@ -25,3 +25,16 @@ def test_pruning_after_each_save_keeps_the_union_of_the_rules(scores, rule):
     last = steps if rule.last is None else steps[-rule.last :]
     milestones = steps[rule.every_steps - 1 :: rule.every_steps] if rule.every_steps else ()
     assert [each.step for each in kept] == sorted({*last, *scored[: rule.best], *milestones})
+
+
+def test_only_the_newest_checkpoint_says_which_a_rollback_needs():
+    saved = [
+        Saved(1),
+        Saved(2),
+        Saved(3, best_only=True),
+        Saved(4),
+        Saved(5, holds_from=1, holds_to=5),
+    ]
+    newest = Saved(6, holds_from=2, holds_to=4)
+    assert [each.step for each in Retention(1).kept([*saved, newest])] == [2, 4, 6]
+    assert Retention(1).kept([*saved, newest, Saved(7)]) == [Saved(7)]

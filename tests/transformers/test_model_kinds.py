@@ -12,6 +12,8 @@ from safetensors.torch import load_file
 
 import stepmeter as sm
 from stepmeter.store import commit
+from support.poison import RollsBack, Sees
+from support.processes import on_ranks
 from support.resuming import At, job, path_of
 from support.toy import VOCABULARY, same_weights, sentences
 
@@ -140,3 +142,27 @@ def test_a_prompt_encoder_resumes_exactly(kind, tmp_path):
     whole = trained(kind, tmp_path, sm.Checkpoint(2))
     resumed = trained(kind, tmp_path / "b", sm.Checkpoint(2), resume=str(path_of(whole, 2)))
     assert same_weights(resumed.model, whole.model)
+
+
+def assert_rolls_back_in_place(kind, directory):
+    def look(run):
+        weights = run.model.state_dict()
+        return copy.deepcopy(weights), [(p.data_ptr(), p.requires_grad) for p in weights.values()]
+
+    states = Sees(look)
+    trained(kind, directory, sm.Checkpoint(1), RollsBack(3, 1), states)
+    assert not same_weights(states.seen[2][0], states.seen[1][0])
+    assert same_weights(states.seen[3][0], states.seen[1][0])
+    # CPT replaces its own weights in every forward pass.
+    assert states.seen[3][1] == states.seen[2][1] or kind == "CPT"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_rollback_puts_the_weights_back_in_place(kind, tmp_path):
+    assert_rolls_back_in_place(kind, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_rollback_reaches_the_ranks_that_save_nothing(tmp_path):
+    kinds = ("tied", "LORA with DoRA")
+    on_ranks(lambda rank: [assert_rolls_back_in_place(kind, tmp_path / kind) for kind in kinds])

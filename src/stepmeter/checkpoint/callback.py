@@ -258,7 +258,9 @@ class Checkpoint(Callback):
         is_due = decision.requested or exits or is_timed or self._is_due(boundary)
         if saves := has_rolled_back or self._is_new_best(manager) or bool(is_due and is_new):
             self._saved_place = place
-            manager.save(with_holds(run, record, manager.saved), wait, began, is_last=boundary.final)
+            manager.save(
+                with_holds(run, record, manager.saved), wait, began, is_last=boundary.final
+            )
         if boundary.final and not self.restore_best and not self._state.settings.loads_best:
             self._final.note_last_save(replace=saves)
         # The weights may change before this step's next boundary.

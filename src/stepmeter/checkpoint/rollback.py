@@ -55,8 +55,10 @@ def roll_back(run: Run, state: TrainerState, manager: CheckpointManager) -> bool
             continue
         then = _load(run, state, path)
         rollback = run.record_rollback(then)
-        text = f"rolled back to step {record.step} after step {run.step}, and going on with new data"
-        run.console.warn(text)
+        run.console.warn(
+            f"the loss stayed high, so rolled back to step {record.step} after step {run.step}; "
+            "training goes on with new data"
+        )
         run.event("rollback", to_step=record.step, path=str(path), seconds=rollback.seconds)
         return True
     run.console.warn(f"not rolling back at step {run.step}: {why_not}")

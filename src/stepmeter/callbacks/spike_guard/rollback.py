@@ -93,14 +93,16 @@ class RiseWatch(Callback):
         return len(self.run.totals.rollbacks) >= self._max_rollbacks
 
     def _judge_rise(self, step: Step, usual: float) -> None:
-        """With or without a rollback, the next steps set the usual loss anew."""
-        self._losses.clear()
-        self._high_loss = None
         if step.loss is None or step.step - self._normal_step < self._max_skips:
             # It is the gradient norm that has a new level.
             return
+        # With or without a rollback, the next steps set the usual loss anew.
+        self._losses.clear()
+        self._high_loss = None
         if self._is_capped:
-            reason = f"the run has had its {counted(self._max_rollbacks, 'rollback')} (max_rollbacks)"
+            reason = (
+                f"the run has had its {counted(self._max_rollbacks, 'rollback')} (max_rollbacks)"
+            )
             self.run.console.warn(f"not rolling back at step {step.step}: {reason}")
             self.run.event("no_rollback", step=step.step, reason=reason)
             return
