@@ -183,7 +183,8 @@ def test_a_burst_that_ends_by_itself_is_only_skipped(tmp_path):
     data = poisoned_data(damage=())
     run = guarded("loop", tmp_path, data=data)
     expected = by_hand("loop", tmp_path / "by-hand", {BURST[-1]: BURST[0] - 1}, data=data)
-    assert not rollbacks_of(run) and same_weights(run.model, expected.model)
+    assert not rollbacks_of(run)
+    assert same_weights(run.model, expected.model)
 
 
 def test_few_checkpoints_are_held_however_many_are_saved_during_the_rise(tmp_path):
@@ -201,7 +202,8 @@ def test_an_undone_checkpoint_is_never_a_target_and_the_cap_holds(tmp_path):
     # By the margin alone the second would go to step 32, whose weights are damaged.
     assert rollbacks_of(run) == [(39, 8), (64, 39)]
     [refusal] = run.events("no_rollback")
-    assert refusal["step"] == 88 and "2 rollbacks (max_rollbacks)" in refusal["reason"]
+    assert refusal["step"] == 88
+    assert "2 rollbacks (max_rollbacks)" in refusal["reason"]
     assert run.events("skip")[-1]["step"] <= 90
 
 
@@ -223,8 +225,10 @@ def test_without_a_checkpoint_from_before_the_rise_training_goes_on(every_steps,
 
     run = guarded("loop", tmp_path, At(36, damage_target), saving={"every_steps": every_steps})
     [refusal] = run.events("no_rollback")
-    assert refusal["step"] == ROLLBACK and reason in refusal["reason"]
-    assert not rollbacks_of(run) and not run.events("rollback")
+    assert refusal["step"] == ROLLBACK
+    assert reason in refusal["reason"]
+    assert not rollbacks_of(run)
+    assert not run.events("rollback")
     assert run.summary["ended"]["cause"] == "finished"
 
 
@@ -237,7 +241,8 @@ def test_a_load_that_does_not_take_is_an_error_and_saves_nothing(adapter, tmp_pa
     with pytest.raises(CheckpointError, match=r"Could not roll back.*gain differs"):
         guarded(adapter, tmp_path, model=model)
     run = Job(adapter, tmp_path)
-    assert not run.events("rollback") and steps_in(run.run_dir) == [TARGET, 32]
+    assert not run.events("rollback")
+    assert steps_in(run.run_dir) == [TARGET, 32]
 
 
 def _copy(state, name):
@@ -253,7 +258,8 @@ def test_the_mirror_keeps_the_target_for_a_new_machine(tmp_path, monkeypatch):
     wipe(tmp_path)
     run = guarded("loop", tmp_path, **options)
     assert same_weights(run.model, by_hand("loop", tmp_path / "by-hand").model)
-    assert bucket.steps == steps_in(run.run_dir) and TARGET not in bucket.steps
+    assert bucket.steps == steps_in(run.run_dir)
+    assert TARGET not in bucket.steps
 
 
 def test_the_rollback_is_printed_sent_and_marked(tmp_path, capsys, monkeypatch):
@@ -301,4 +307,5 @@ def test_a_sharded_model_or_optimizer_is_refused(tmp_path):
         return refusal("fsdp", model=sharded), refusal("zero", optimizer=zero)
 
     [(fsdp, zero)] = on_ranks(main, count=1)
-    assert "FSDP" in fsdp and "ZeroRedundancyOptimizer" in zero
+    assert "FSDP" in fsdp
+    assert "ZeroRedundancyOptimizer" in zero

@@ -37,6 +37,6 @@ def retention_of(manifest: Manifest) -> Retention:
 
 
 def best_among(saved: list[Saved], rule: Retention) -> list[Saved]:
-    """Those that a run which resumes from the last of `saved` may load at its end, or roll back to."""
+    """Those that a run which resumes from the last of `saved` may restore or roll back to."""
     best = {*rule.best_of(saved), *[each for each in saved if each.trainers_best][-1:]}
     return [each for each in saved if each in best or each in held(saved)]
