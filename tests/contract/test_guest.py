@@ -30,6 +30,7 @@ CALLBACKS = {
     "many": lambda: [
         sm.Checkpoint(1, monitor="loss"),
         sm.NanGuard(),
+        sm.SpikeGuard(),
         sm.TensorStats(every_steps=1),
         sm.TensorLogger(["input_ids"]),
         sm.LanguageModelStats(),

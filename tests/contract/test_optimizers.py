@@ -131,11 +131,13 @@ def test_a_lightning_module_without_an_optimizer(hooked, tmp_path, monkeypatch):
     assert job.column("lr") == (approx(RATES) if hooked else [None] * 4)
 
 
-def test_nan_guard_refuses_updates_in_backward(adapter, tmp_path):
-    job, _ = hidden_job(adapter, tmp_path, sm.NanGuard())
-    with pytest.raises(ValueError, match="NanGuard cannot hold back"):
+@pytest.mark.parametrize("guard", [sm.NanGuard, sm.SpikeGuard])
+def test_a_guard_refuses_updates_in_backward_before_a_weight_moves(adapter, guard, tmp_path):
+    job, _ = hidden_job(adapter, tmp_path, guard())
+    with pytest.raises(ValueError, match=f"{guard.__name__} cannot hold back"):
         job.run()
     assert job.rows == []
+    assert all(map(torch.equal, job.model.parameters(), Toy().parameters()))
 
 
 def test_a_hook_that_only_looks_changes_nothing(adapter, tmp_path):

@@ -109,6 +109,7 @@ class Hook:
 
     teardown = Patch("teardown")
     optimizer_step = Patch("step")
+    log = Patch("log")
     log_learning_rates = Patch("on_train_epoch_start")
 
 

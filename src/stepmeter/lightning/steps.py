@@ -111,6 +111,8 @@ class Steps:
         Step.optimizer_step.replace(self._trainer, patches, lambda *args, **kwargs: None)
         for optimizer in self._trainer.optimizers:
             Hook.optimizer_step.replace(optimizer, patches, lambda *args, **kwargs: None)
+        # Between two steps Lightning refuses it.
+        Hook.log.replace(self._trainer.lightning_module, patches, lambda *args, **kwargs: None)
         try:
             with strategy.precision_plugin.train_step_context():
                 outputs = self._trainer.lightning_module.training_step(*args)

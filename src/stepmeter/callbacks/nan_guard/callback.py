@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
 
 from stepmeter.callbacks.nan_guard.culprit import Finding, find_culprit
 from stepmeter.checks import check_count
@@ -14,6 +13,7 @@ from stepmeter.engine.callback import Callback
 from stepmeter.engine.plan import Plan
 from stepmeter.engine.rng import set_rng_state, torch_rng_state
 from stepmeter.engine.run import Replay, Run
+from stepmeter.engine.step_sums import Value
 from stepmeter.records.types import LAG, Ending
 
 _MicroBatch = tuple[Any, Replay, dict[str, Any]]
@@ -73,7 +73,7 @@ class NanGuard(Callback):
         in_a_row = self._skips_in_a_row if step == self._last_skipped_step + 1 else 0
         return 0 if self.action == "raise" else max(self.max_skips - in_a_row, 0)
 
-    def report(self, step: int, is_fault: bool, losses: Sequence[Tensor] | None) -> None:
+    def report(self, step: int, is_fault: bool, losses: Sequence[Value] | None) -> None:
         """The engine calls it with its verdict on an update."""
         self._reported_step = step
         if not is_fault:
@@ -83,8 +83,10 @@ class NanGuard(Callback):
             self._skips_in_a_row, self._last_skipped_step = in_a_row + 1, step
         if self.action == "skip" and self._skips_in_a_row <= self.max_skips:
             return
-        if losses is None:
-            raise NonFiniteError(f"Step {step} is not finite. The update was not applied.")
+        if losses is None or not self._windows.get(step):
+            raise NonFiniteError(
+                f"The loss or a gradient is not finite at step {step}. The update was not applied."
+            )
         raise NonFiniteError(self._explain(step, losses))
 
     def on_train_end(self, ending: Ending) -> None:
@@ -96,7 +98,7 @@ class NanGuard(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._skips_in_a_row, self._last_skipped_step = state["in_a_row"], state["last_step"]
 
-    def _explain(self, step: int, losses: Sequence[Tensor]) -> str:
+    def _explain(self, step: int, losses: Sequence[Value]) -> str:
         run, window = self.run, self._windows[step]
         bad_losses = run.ranks.gather(not all(map(math.isfinite, losses)))
         what = "loss" if any(bad_losses) else "gradient"

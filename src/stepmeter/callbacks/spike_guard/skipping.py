@@ -2,7 +2,7 @@
 
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.run import Run
-from stepmeter.records.types import Step
+from stepmeter.records.types import Ending, Step
 
 
 class Skipping(Callback):
@@ -10,19 +10,19 @@ class Skipping(Callback):
 
     def on_train_begin(self, run: Run) -> None:
         run.request_skips("SpikeGuard", spikes=self._report)
-        self._in_a_row = 0
+        self._burst = range(0)
+
+    def on_train_end(self, ending: Ending) -> None:
+        self._end_burst()
 
     def _report(self, step: Step, was_skipped: bool) -> None:
         run = self.run
         if step.spike and was_skipped:
-            self._in_a_row += 1
-            if self._in_a_row == 1:
+            if not self._burst:
                 run.console.warn(f"skipped the update of step {step.step}: it is a spike")
-        else:
-            if self._in_a_row > 1:
-                first, last = step.step - self._in_a_row, step.step - 1
-                run.console.warn(f"skipped the updates of steps {first} to {last}: all are spikes")
-            self._in_a_row = 0
+            self._burst = range(step.step - len(self._burst), step.step + 1)
+        elif self._burst:
+            self._end_burst()
         if step.spike and not was_skipped:
             run.warn_once(
                 "SpikeGuard could not skip all of a spike's update, because an optimizer stepped "
@@ -39,4 +39,11 @@ class Skipping(Callback):
             run.warn(
                 f"SpikeGuard has nothing to check: step {step.step} has no loss and no gradient "
                 "norm. In a Loop, call loop.backward(loss)."
+            )
+
+    def _end_burst(self) -> None:
+        burst, self._burst = self._burst, range(0)
+        if len(burst) > 1:
+            self.run.console.warn(
+                f"skipped the updates of steps {burst[0]} to {burst[-1]}: all are spikes"
             )

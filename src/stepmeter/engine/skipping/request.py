@@ -3,8 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from torch import Tensor
-
+from stepmeter.engine.step_sums import Value
 from stepmeter.records.types import Step
 
 SpikeReport = Callable[[Step, bool], None]
@@ -15,9 +14,9 @@ class FaultPolicy(Protocol):
     """Says how many non-finite updates may be left out before training has to end."""
 
     def skips_left(self, step: int) -> int:
-        """How many in a row, from `step` on. Every step before it has been reported."""
+        """How many in a row from `step` on, going by the steps that have been reported."""
 
-    def report(self, step: int, is_fault: bool, losses: Sequence[Tensor] | None) -> None:
+    def report(self, step: int, is_fault: bool, losses: Sequence[Value] | None) -> None:
         """Raise if there is no skip left. Without this rank's `losses`, run no collective."""
 
 

@@ -9,7 +9,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -46,12 +46,7 @@ class _Verdict:
     fault_flag: Tensor | None = None
     slot: Tensor | None = None
     """Will hold the two flags when the step has arrived."""
-
-
-@dataclass
-class _StepVerdicts:
-    losses: Sequence[Tensor]
-    updates: list[_Verdict] = field(default_factory=list)
+    own_losses: Sequence[Value] = ()
 
 
 class Skipper(Callback):
@@ -69,8 +64,8 @@ class Skipper(Callback):
         self._fused = FusedOptimizers(optimizers, self._scaler is not None)
         self._statistics = RunningStatistics(plan.model)
         self._foresight = Foresight()
-        self._steps: dict[int, _StepVerdicts] = {}
-        """Those that have not arrived yet."""
+        self._steps: dict[int, list[_Verdict]] = {}
+        """The verdicts on the updates of each step that has not arrived yet."""
         self._free_slots: list[Tensor] = []
         self.is_after_error = False
         """Whether the run is ending, so that other ranks may have gone."""
@@ -86,15 +81,13 @@ class Skipper(Callback):
         if run.updates_in_backward:
             self._request.refuse_updates_in_backward()
         step = run.step + 1
-        if (verdicts := self._steps.get(step)) is None:
-            verdicts = self._steps[step] = _StepVerdicts(update.losses)
+        earlier = self._steps.get(step, [])
         on_device = self._fused.can_skip(update.optimizer)
-        is_new = self._foresight.add(update)
-        if is_new or (verdicts.updates[-1].flag is not None and not on_device):
-            verdict = self._judge(update, step, on_device)
-        else:
-            verdict = verdicts.updates[-1]
-        verdicts.updates.append(verdict)
+        if self._foresight.add(update) or not earlier:
+            verdict = self._judge(update, step, on_device, earlier[-1] if earlier else _Verdict())
+        elif (verdict := earlier[-1]).flag is not None and not on_device:
+            verdict = self._judge(update, step, on_device, verdict)
+        self._steps[step] = [*earlier, verdict]
         if verdict.flag is not None:
             self._fused.set_flag(update.optimizer, verdict.flag)
         elif verdict.skips:
@@ -107,24 +100,19 @@ class Skipper(Callback):
         self._foresight.end_step()
 
     def on_step_end(self, step: Step) -> None:
-        verdicts = self._steps.pop(step.step, None)
-        updates = verdicts.updates if verdicts else []
-        is_late = False
-        for verdict in updates:
-            if (slot := verdict.slot) is not None:
-                skips, is_fault = map(bool, slot.tolist())
-                verdict.skips, verdict.is_fault = skips, is_fault and bool(self._request.faults)
-                verdict.slot, is_late = None, True
-                self._free_slots.append(slot)
+        updates = self._steps.pop(step.step, [])
+        late = [verdict for verdict in updates if verdict.flag is not None]
+        for verdict in late:
+            self._read_flags(verdict)
         skipped = sum(verdict.skips for verdict in updates)
         is_fault = any(verdict.is_fault for verdict in updates)
         if skipped:
             self._write_event(step, is_fault, skipped, len(updates))
         if self.has_raised_late:
             return
-        if verdicts and is_late:
+        if late:
             self.has_raised_late = True
-            self._report(step.step, is_fault, None if self.is_after_error else verdicts.losses)
+            self._report(step.step, is_fault, None if self.is_after_error else late[-1].own_losses)
             self.has_raised_late = False
         if is_fault:
             what = f"its {_cause_of_fault(step)} is not finite"
@@ -135,7 +123,8 @@ class Skipper(Callback):
     def on_train_end(self, ending: Ending) -> None:
         self._fused.close()
 
-    def _judge(self, update: Update, step: int, on_device: bool) -> _Verdict:
+    def _judge(self, update: Update, step: int, on_device: bool, earlier: _Verdict) -> _Verdict:
+        """`earlier` is the step's verdict so far, whose fault holds for all later updates."""
         run, request, sums = self.run, self._request, self._recorder.current.sums
         norms = self._foresight.norms
         limits = run.spike_rule.limits(step) if request.spikes else _NO_LIMITS
@@ -148,9 +137,10 @@ class Skipper(Callback):
         if is_blank and (own := gradient_norm(update.optimizer)) is not None:
             norms, limits = [*norms, own], limits._replace(grad_norm=math.inf)
         terms = Terms(sums[LOSS], update.losses, sums[LOSS_WEIGHT], norms)
-        return (self._judge_on_device if on_device else self._judge_on_host)(terms, limits, step)
+        judge = self._judge_on_device if on_device else self._judge_on_host
+        return judge(terms, limits, step, earlier)
 
-    def _judge_on_host(self, terms: Terms, limits: Limits, step: int) -> _Verdict:
+    def _judge_on_host(self, terms: Terms, limits: Limits, step: int, earlier: _Verdict) -> _Verdict:
         recorder = self._recorder
         if self._fault_flags(step):
             # The optimizer has ceased to take flags, and faults must be reported in order.
@@ -158,43 +148,56 @@ class Skipper(Callback):
                 recorder.receive()
             recorder.delivery.deliver()
         loss, norm = values = read_values(terms, self._queue, self.run.ranks)
-        is_fault = self._request.faults is not None and not (
-            math.isfinite(loss) and (math.isfinite(norm) or self._expects_overflows())
+        is_fault = self._request.faults is not None and (
+            earlier.is_fault
+            or not math.isfinite(loss)
+            or not (math.isfinite(norm) or self._expects_overflows())
         )
         self._report(step, is_fault, terms.losses)
         if skips := is_fault or is_spike(values, limits):
             self._statistics.restore()
         return _Verdict(skips, is_fault)
 
-    def _judge_on_device(self, terms: Terms, limits: Limits, step: int) -> _Verdict:
+    def _judge_on_device(self, terms: Terms, limits: Limits, step: int, earlier: _Verdict) -> _Verdict:
         assert self._queue is not None
-        checks = DeviceChecks(device_values(terms, self._queue, self.run.ranks))
+        values, own_loss = device_values(terms, self._queue, self.run.ranks)
+        checks = DeviceChecks(values)
         if self._request.faults is None:
             skips = is_fault = checks.is_spike(limits)
         else:
             is_fault = checks.is_fault(self._scaler and self._scaler._get_scale_async())
-            if (has_failed := self._has_failed(step)) is not None:
-                is_fault |= has_failed
+            for held in (self._has_failed(step), earlier.fault_flag):
+                is_fault = is_fault if held is None else is_fault | held
             skips = is_fault if limits == _NO_LIMITS else is_fault | checks.is_spike(limits)
         self._statistics.restore_if(skips)
         flags = torch.stack((skips, is_fault)).float()
         free = self._free_slots
         slot = free.pop() if free else self._queue.new_slot(2, torch.float32)
         self._queue.download(flags, slot)
-        return _Verdict(flag=flags[0], fault_flag=is_fault, slot=slot)
+        own_losses = terms.host_loss, own_loss
+        return _Verdict(flag=flags[0], fault_flag=is_fault, slot=slot, own_losses=own_losses)
+
+    def _read_flags(self, verdict: _Verdict) -> None:
+        if (slot := verdict.slot) is not None:
+            verdict.skips, is_fault = map(bool, slot.tolist())
+            verdict.is_fault = is_fault and self._request.faults is not None
+            verdict.slot = None
+            self._free_slots.append(slot)
 
     def _has_failed(self, step: int) -> Tensor | None:
         """Whether the steps in flight have used up the skips, so that no later update may pass."""
         assert self._request.faults is not None
         flags = self._fault_flags(step)
-        needed = self._request.faults.skips_left(step - len(flags)) + 1
-        return functools.reduce(operator.and_, flags[-needed:]) if len(flags) >= needed else None
+        for count in range(1, len(flags) + 1):
+            if count > self._request.faults.skips_left(step - count):
+                return functools.reduce(operator.and_, flags[-count:])
+        return None
 
     def _fault_flags(self, before: int) -> list[Tensor]:
-        latest = (each.updates[-1] for step, each in self._steps.items() if step < before)
+        latest = (each[-1] for step, each in self._steps.items() if step < before)
         return [verdict.fault_flag for verdict in latest if verdict.fault_flag is not None]
 
-    def _report(self, step: int, is_fault: bool, losses: Sequence[Tensor] | None) -> None:
+    def _report(self, step: int, is_fault: bool, losses: Sequence[Value] | None) -> None:
         if self._request.faults is not None:
             try:
                 self._request.faults.report(step, is_fault, losses)
@@ -212,8 +215,7 @@ class Skipper(Callback):
     def _drop_gradients(self, update: Update) -> None:
         optimizer = update.optimizer
         if self._scaler is not None:
-            norm: Value | None = update.grad_norm
-            norm = gradient_norm(optimizer) if norm is None else norm
+            norm = gradient_norm(optimizer) if update.grad_norm is None else update.grad_norm
             if not math.isfinite(self.run.ranks.total(0.0 if norm is None else norm)):
                 # The scaler skips by itself, and needs the gradients to notice.
                 return

@@ -32,15 +32,15 @@ class Terms(NamedTuple):
 def read_values(terms: Terms, queue: Queue | None, ranks: Ranks) -> list[float]:
     """The loss and the norm over all ranks, in one wait. One that is not known is 0."""
     if queue is not None:
-        return device_values(terms, queue, ranks).tolist()
+        return device_values(terms, queue, ranks)[0].tolist()
     squares = sum(norm * norm for norm in map(float, terms.norms))
     sums = [terms.host_loss, squares, terms.loss_weight, float(bool(terms.norms))]
     loss, squares, loss_weight, norm_weight = ranks.sum(sums)
     return [loss / (loss_weight or 1), math.sqrt(squares / (norm_weight or 1))]
 
 
-def device_values(terms: Terms, queue: Queue, ranks: Ranks) -> Tensor:
-    """The same on the device, without a wait."""
+def device_values(terms: Terms, queue: Queue, ranks: Ranks) -> tuple[Tensor, Value]:
+    """The same on the device, without a wait, and a copy of the sum of this rank's losses there."""
     losses = [own.reshape(()) for loss in terms.losses if (own := queue.own(loss)) is not None]
     norms, host_squares = [], 0.0
     for norm in terms.norms:
@@ -49,19 +49,21 @@ def device_values(terms: Terms, queue: Queue, ranks: Ranks) -> Tensor:
         else:
             host_squares += float(norm) * float(norm)
     if ranks.world_size == len(terms.losses) == len(losses) == len(terms.norms) == len(norms) == 1:
-        return torch.stack(losses + norms).double()
+        values = torch.stack(losses + norms).double()
+        return values, values[0]
     weights = [terms.loss_weight, float(bool(terms.norms))]
     sums = queue.upload([terms.host_loss, host_squares, *weights])
+    own_loss: Value = 0.0
     if losses or norms:
         stacked = torch.stack(losses + norms).double()
-        sums[0].add_(stacked[: len(losses)].sum())
+        sums[0].add_(own_loss := stacked[: len(losses)].sum())
         sums[1].add_(stacked[len(losses) :].square().sum())
     if ranks.world_size > 1:
         # With NCCL this makes the stream wait, not the host.
         ranks.start_sum(sums).wait()
     values = sums[:2] / sums[2:].clamp(min=1)
     values[1].sqrt_()
-    return values
+    return values, own_loss
 
 
 def is_spike(values: Sequence[float], limits: Limits) -> bool:
