@@ -140,6 +140,24 @@ def test_a_fused_optimizer_on_a_gpu_gets_its_state_back(adapter, precision, tmp_
     assert states.seen[step] == states.seen[to_step]
 
 
+def test_timed_saves_leave_the_step_of_the_rollback_as_it_is(tmp_path):
+    weights = Sees(lambda run: copy.deepcopy(run.model.state_dict()))
+    saving = {"every_steps": None, "every_seconds": 1e-6, "asynchronous": False}
+    run = guarded("loop", tmp_path, weights, saving=saving)
+    [(step, to_step)] = rollbacks_of(run)
+    assert (step, to_step) == (ROLLBACK, 26)
+    assert same_weights(weights.seen[step], weights.seen[to_step])
+
+
+def test_a_new_level_of_the_gradient_norm_alone_is_not_rolled_back(tmp_path):
+    def steepen(run):
+        run.model.head.weight.register_hook(lambda gradient: gradient * 1000)
+
+    run = guarded("loop", tmp_path, At(32, steepen), data=poisoned_data(STEPS, (), ()))
+    assert [event["step"] for event in run.events("new_level")] == [37]
+    assert not rollbacks_of(run)
+
+
 def test_the_scaler_goes_back(tmp_path):
     scalers = Sees(lambda run: run.plan.scaler.state_dict())
     run = guarded("loop", tmp_path, scalers, precision="fp16")
@@ -269,6 +287,7 @@ def test_the_rollback_is_printed_sent_and_marked(tmp_path, capsys, monkeypatch):
         wait_until(lambda: endpoint.titles)
     assert endpoint.titles == [f"{tmp_path.name}/run rolled back from step 39 to 24"]
     printed = "".join(capsys.readouterr())
+    assert "accepting" not in printed
     assert "rolled back to step 24 after step 39" in printed
     assert "rollback    at step 39, to step 24 · 15 steps undone" in printed
     [shown] = Charts({"run": read_run(run.run_dir)}).data()["runs"]

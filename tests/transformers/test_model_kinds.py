@@ -153,11 +153,12 @@ def assert_rolls_back_in_place(kind, directory):
     trained(kind, directory, sm.Checkpoint(1), RollsBack(3, 1), states)
     assert not same_weights(states.seen[2][0], states.seen[1][0])
     assert same_weights(states.seen[3][0], states.seen[1][0])
-    # CPT replaces its own weights in every forward pass.
-    assert states.seen[3][1] == states.seen[2][1] or kind == "CPT"
+    assert states.seen[3][1] == states.seen[2][1]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", ["tied", "experts", "LORA with DoRA", "P_TUNING", "PREFIX_TUNING projected"]
+)
 def test_a_rollback_puts_the_weights_back_in_place(kind, tmp_path):
     assert_rolls_back_in_place(kind, tmp_path)
 

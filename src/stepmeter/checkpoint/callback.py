@@ -236,7 +236,8 @@ class Checkpoint(Callback):
         if decision.after_error and self._has_saved_step(manager):
             # That checkpoint resumes exactly, and this one might not.
             return
-        has_rolled_back = is_rollback_due(run) and roll_back(run, self._state, manager)
+        if has_rolled_back := is_rollback_due(run) and roll_back(run, self._state, manager):
+            began = time.perf_counter()
         caught = self._exit_signal = next(
             filter(None, run.ranks.gather(self._signals.received)), None
         )

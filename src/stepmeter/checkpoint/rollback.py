@@ -61,7 +61,7 @@ def roll_back(run: Run, state: TrainerState, manager: CheckpointManager) -> bool
         )
         run.event("rollback", to_step=record.step, path=str(path), seconds=rollback.seconds)
         return True
-    run.console.warn(f"not rolling back at step {run.step}: {why_not}")
+    run.console.warn(f"accepting the new level at step {run.step} without a rollback: {why_not}")
     run.event("no_rollback", reason=why_not)
     return False
 

@@ -136,7 +136,9 @@ class TransformersState(TrainerState):
         differing = check.differing if check.compared else "the format of the weights"
         differing = differing or load_optimizers(run.plan, [read_optimizer(trainer, path)], scaler)
         saved = json.loads((path / "trainer_state.json").read_bytes())
-        return Loaded(saved["stateful_callbacks"][STATE_KEY]["totals"], differing)
+        # The Trainer's best checkpoint can be from before the run had a Monitor.
+        unrecorded = {"totals": {"last_step": saved["global_step"]}}
+        return Loaded(saved["stateful_callbacks"].get(STATE_KEY, unrecorded)["totals"], differing)
 
     def is_between_steps(self, run: Run) -> bool:
         return bool(self._trainer.state.global_step == run.step + run.step_open)

@@ -28,7 +28,7 @@ class Skipping(Callback):
                 "SpikeGuard could not skip all of a spike's update, because an optimizer stepped "
                 "before the step's loss or gradient norm was complete"
             )
-        if step.new_level:
+        if step.new_level and not (run.rollback_request and run.rollback_request.due_step):
             count = run.spike_rule.max_in_a_row
             run.console.warn(
                 f"accepting the level of step {step.step} as the new one, after {count} spikes in "
