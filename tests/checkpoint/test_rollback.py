@@ -33,6 +33,7 @@ from support.poison import (
 from support.processes import Child, on_ranks, start_ranks, wait_until
 from support.resuming import At, record_of, steps_in, warnings_of
 from support.simulated_device import SimulatedQueue
+from support.skips import with_scaler
 from support.toy import same_weights
 from support.trainers import Job
 
@@ -158,9 +159,9 @@ def test_a_new_level_of_the_gradient_norm_alone_is_not_rolled_back(tmp_path):
     assert not rollbacks_of(run)
 
 
-def test_the_scaler_goes_back(tmp_path):
+def test_the_scaler_goes_back(adapter, tmp_path):
     scalers = Sees(lambda run: run.plan.scaler.state_dict())
-    run = guarded("loop", tmp_path, scalers, precision="fp16")
+    run = with_scaler(poisoned_job(adapter, tmp_path, guard(), sm.Checkpoint(8), scalers)).run()
     [(step, to_step)] = rollbacks_of(run)
     assert scalers.seen[step - 1] != scalers.seen[to_step] == scalers.seen[step]
 

@@ -164,6 +164,16 @@ def test_the_learning_rate_is_the_one_that_moved_the_weights(trainer, tmp_path):
     for_each(cases, check, tmp_path)
 
 
+def test_a_rollback_is_refused_before_step_one(trainer, tmp_path):
+    def check(folder, callback):
+        run = job(trainer, folder, callback, sm.Checkpoint())
+        with pytest.raises(ValueError, match="cannot roll back, because DeepSpeed"):
+            run.run()
+        assert not run.model.batches
+
+    for_each([(sm.SpikeGuard("rollback"),)], check, tmp_path)
+
+
 def test_what_cannot_be_done_is_refused_before_step_one(trainer, tmp_path):
     def check(folder, callback, config, words):
         run = job(trainer, folder, callback, config=config)

@@ -81,7 +81,7 @@ def _differences(optimizer: Optimizer, saved: _Saved) -> Iterator[str]:
         yield from (key for key in keys if not _is_equal(group[key], saved_group[key]))
 
 
-def _by_parameter(optimizer: Optimizer, saved: _Saved) -> Iterator[tuple[_Saved, Tensor, _Saved]]:
+def _by_parameter(optimizer: Optimizer, saved: _Saved) -> Iterator[tuple[Any, Tensor, _Saved]]:
     """A parameter that has joined the optimizer since the save has no saved state."""
     saved_groups = iter(saved["param_groups"])
     for group in optimizer.param_groups:
