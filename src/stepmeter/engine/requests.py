@@ -3,6 +3,8 @@
 from collections import deque
 from dataclasses import dataclass
 
+from stepmeter.engine.skipping.request import SkipRequest
+from stepmeter.records.rollback import RollbackRequest
 from stepmeter.schedules import Schedule
 
 
@@ -32,6 +34,9 @@ class Requests:
         self.pause_reason: str | None = None
         """It travels as a vote to save."""
         self.rate = RateRequest()
+        self.rollback: RollbackRequest | None = None
+        """Every rank asks for the same, so it needs no vote."""
+        self.skips = SkipRequest()
         self.metrics: list[str] = []
         self.others: deque[object] = deque()
         """Those for `on_request`. Any thread may add one."""

@@ -17,10 +17,12 @@ from stepmeter.engine.plan import Plan
 from stepmeter.engine.ranks import Ranks
 from stepmeter.engine.requests import Requests
 from stepmeter.engine.scalars import Scalars
+from stepmeter.engine.skipping.request import FaultPolicy, SpikeReport
 from stepmeter.engine.status import Status
 from stepmeter.engine.step_sums import Value
 from stepmeter.logging import get_logger
 from stepmeter.records.hang import Hang
+from stepmeter.records.rollback import Rollback, RollbackRequest
 from stepmeter.records.spikes import SpikeRule
 from stepmeter.records.totals import Totals
 from stepmeter.records.types import Activity, Evaluation, Part
@@ -256,6 +258,11 @@ class Run:
         return self._status.spike_rule
 
     @property
+    def rollback_request(self) -> RollbackRequest | None:
+        """What `request_rollback` last set."""
+        return self._parts.requests.rollback
+
+    @property
     def can_set_lr(self) -> bool:
         """Whether the weights move by learning rates that a request can change."""
         groups = [group for each in self.plan.optimizers for group in each.param_groups]
@@ -309,6 +316,13 @@ class Run:
         requests.pause_reason = requests.pause_reason or reason
         self.request_save()
 
+    def request_rollback(self, request: RollbackRequest | None) -> None:
+        """Have `Checkpoint` keep what a rollback needs, and roll back. Call it alike on all ranks.
+
+        The request stands until the next, which is due at a `rollback` or `no_rollback` event.
+        """
+        self._parts.requests.rollback = request
+
     def request(self, request: object) -> None:
         """Have `on_request` give this small, picklable object to the callbacks of all ranks.
 
@@ -355,6 +369,25 @@ class Run:
         rate = self._parts.requests.rate
         rate.active, rate.scale = True, scale
 
+    def request_skips(
+        self, owner: str, faults: FaultPolicy | None = None, spikes: SpikeReport | None = None
+    ) -> None:
+        """Have bad updates left out. Call it in `on_train_begin`, on all ranks.
+
+        Args:
+            owner: What an error calls it, if the optimizer cannot leave an update out.
+            faults: Leaves out non-finite updates, and says after how many training ends.
+            spikes: Leaves out those of spikes, and is told of each step whether that was done.
+        """
+        if (deepspeed := self.plan.deepspeed) and deepspeed.why_no_norm:
+            raise ValueError(
+                f"{owner} cannot check the gradients, because {deepspeed.why_no_norm}. Change "
+                f"DeepSpeed's config, or remove {owner}."
+            )
+        skips = self._parts.requests.skips
+        skips.owner = skips.owner or owner
+        skips.faults, skips.spikes = faults or skips.faults, spikes or skips.spikes
+
     def validate(self, evaluate: Evaluate) -> Evaluation:
         """Run a validation that is logged, and decides nothing. Call it in `on_request`."""
         return self._parts.validate(evaluate)
@@ -381,6 +414,13 @@ class Run:
     def record_hang(self, hang: Hang, part: str | None = None) -> None:
         """Put a hang in the summary, and move its time from `part` of the ledger to `hung`."""
         self._status.totals.add_hang(hang, part)
+
+    def record_rollback(self, restored: Totals) -> Rollback:
+        """Charge the steps since a checkpoint's totals to `lost`, and start the spike rule anew."""
+        status, rule = self._status, SpikeRule()
+        # An older model has a higher loss, which the limits so far would take for a spike.
+        rule.max_in_a_row, status.spike_rule = status.spike_rule.max_in_a_row, rule
+        return status.totals.add_rollback(restored)
 
     def record_validation_batch(self, total: int | None, *batch_and_outputs: Any) -> None:
         """Count a batch of the running validation, and show it to the callbacks if it is given."""

@@ -9,9 +9,10 @@ import torch
 from torch import nn
 
 from stepmeter.checkpoint.data_order import DataOrder, say_inexact
+from stepmeter.checkpoint.in_place import load_optimizers
 from stepmeter.checkpoint.portable import save_loadable
 from stepmeter.checkpoint.sharded.shards import Shards
-from stepmeter.checkpoint.trainer_state import SaveSettings, TrainerState, WeightCheck
+from stepmeter.checkpoint.trainer_state import Loaded, SaveSettings, TrainerState, WeightCheck
 from stepmeter.checkpoint.weights import first_difference
 from stepmeter.engine.plan import Plan
 from stepmeter.engine.run import Run
@@ -117,6 +118,11 @@ class LoopState(TrainerState):
         # Read again, since loading a sharded model changes the dict.
         saved, loaded = _read(path, mmap=True)["model"], self._weights()
         return WeightCheck(True, first_difference(saved, loaded) if loaded else None)
+
+    def load_training_state(self, run: Run, path: Path) -> Loaded:
+        differing, saved = self.load_weights(run, path).differing, _read(path, mmap=True)
+        differing = differing or load_optimizers(run.plan, saved["optimizers"], saved["scaler"])
+        return Loaded(saved["stepmeter"]["totals"], differing)
 
     def _unsharded(self, run: Run) -> dict[str, Any]:
         scaler = self._plan.scaler
