@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 import stepmeter as sm
+from stepmeter.engine.logits import logit_sums
 from stepmeter.loop import Loop
-from stepmeter.tensors.logits import logit_sums
 from support.processes import on_ranks
 from support.simulated_device import SimulatedQueue
 from support.toy import VOCABULARY, Toy, same_weights, sentences

@@ -322,6 +322,8 @@ def test_a_push_to_the_hub_leaves_our_files_out(folder, from_checkpoint, tmp_pat
     trainer.train()
     for name in ("non-finite-step-1-rank-0.pt", "tensors.log", ".checkpoint-2.tmp"):
         (root / folder / name).touch()
+    (root / folder / "stepmeter-spikes").mkdir()
+    (root / folder / "stepmeter-spikes/step-1-rank-0.json").touch()
     (root / "mine").mkdir()
     (root / "mine/metrics.csv").touch()
     own = [f"{folder}/metrics.csv"] * (folder != ".")

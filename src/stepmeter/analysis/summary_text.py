@@ -100,6 +100,8 @@ def _results(summary: _Record) -> _Rows:
         yield "non-finite", f"first at step {first} · {count:,} in all, left out of the mean"
     if first := summary["first_spike_step"]:
         yield "spikes", f"first at step {first} · {summary['spikes']:,} in all"
+    if saved := summary["saved_spike_steps"]:
+        yield "bad batches", f"saved for {counted(saved, 'step')} · see them: stepmeter spikes RUN"
     if hang := summary["last_hang"]:
         stuck = f"{duration(hang['seconds'])} at step {hang['step']} ({hang['part']})"
         count = summary["hangs"] > 1 and f"the last of {summary['hangs']:,}"

@@ -184,6 +184,22 @@ def report(
 
 
 @app.command()
+def spikes(
+    run_dir: Annotated[str, typer.Argument(metavar="RUN", help="A run directory.")],
+    step: Annotated[
+        int | None, typer.Option(metavar="N", help="Show all of this step's samples, in full.")
+    ] = None,
+    as_json: _Json = False,
+) -> None:
+    """Show the samples behind the loss spikes that SpikeGuard saved, worst first."""
+    from stepmeter.cli.spikes import read_spikes, render_spikes
+
+    with _one_line_errors():
+        found = read_spikes(run_dir, step, _note)
+        _print(_json(found) if as_json else render_spikes(found, run_dir, step is not None))
+
+
+@app.command()
 def compare(
     run_dirs: Annotated[
         list[str],

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NoReturn
 
+from torch import Tensor
+
 from stepmeter.engine.run import Run
 from stepmeter.records.types import (
     Boundary,
@@ -54,6 +56,9 @@ class Callback:
 
     def on_batch_outputs(self, batch: Any, outputs: Any) -> None:
         """A micro-batch went forward. `self.run.validating` says whether in a validation."""
+
+    def on_before_backward(self, loss: Tensor) -> None:
+        """A loss is about to go backward. The trainer may have divided it for accumulation."""
 
     def on_before_update(self, update: Update) -> None:
         """The gradients are complete and the optimizer is about to use them."""

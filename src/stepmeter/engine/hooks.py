@@ -19,6 +19,7 @@ class Hooks:
     step_begin: list[Hook]
     batch_begin: list[Hook]
     batch_outputs: list[Hook]
+    before_backward: list[Hook]
     before_update: list[Hook]
     after_update: list[Hook]
     step_close: list[Hook]

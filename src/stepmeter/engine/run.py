@@ -39,6 +39,7 @@ _SUMMARY_FIGURES = {"loader_workers", "speed_of_light", "memory", "slow_rank", "
 _SUMMARY_FIGURES |= {"energy_joules", "energy_units", "advice"}
 _SUMMARY_FIGURES |= {"gpu_idle", "stalls"}
 _SUMMARY_FIGURES |= {"setup", "worker_start_seconds"}
+_SUMMARY_FIGURES |= {"saved_spike_steps"}
 _log = get_logger(__name__)
 
 
@@ -54,6 +55,9 @@ class TrainerView(Protocol):
 
     def replayer(self, batch: Any) -> Replay:
         """A function that runs the micro-batch now beginning forward again, updating nothing."""
+
+    def tokenizer(self) -> Any:
+        """The one that the trainer or its data was given, or `None`."""
 
     def validator(self) -> Evaluate | None:
         """For `Run.validate`: the trainer's own validation, if it has one, but deciding nothing."""

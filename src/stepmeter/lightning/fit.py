@@ -132,6 +132,9 @@ class Fit:
     def replayer(self, batch: Any) -> Replay:
         return self._steps.replayer(batch)
 
+    def tokenizer(self) -> Any:
+        return getattr(self.trainer.datamodule, "tokenizer", None)
+
     def validator(self) -> Evaluate | None:
         return self._requested.evaluate if self.trainer.enable_validation else None
 

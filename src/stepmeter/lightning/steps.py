@@ -148,6 +148,8 @@ class Steps:
         return outputs
 
     def _backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        for hook in self._recorder.hooks.before_backward:
+            hook(args[0] if args else kwargs["closure_loss"])
         self._enter(_BACKWARD)
         self._saw_backward = True
         loss = original(*args, **kwargs)

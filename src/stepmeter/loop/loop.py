@@ -183,6 +183,9 @@ class Loop(BaseMonitor):
         assert self._steps is not None
         return self._steps.replayer()
 
+    def tokenizer(self) -> Any:
+        return getattr(getattr(self._loader, "dataset", self._loader), "tokenizer", None)
+
     def validator(self) -> None:
         """A loop validates through `Validation`."""
 

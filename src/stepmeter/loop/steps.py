@@ -65,6 +65,8 @@ class Steps:
         loop, backend = self._loop, self._loop.backend
         if not self._repeating:
             self._recorder.add_loss(loss, is_share=self._saw_backward)
+        for hook in self._recorder.hooks.before_backward:
+            hook(loss)
         self._saw_backward = self._uses_backward = True
         self._enter(_BACKWARD)
         accelerated = hasattr(backend, "sync_gradients")

@@ -168,6 +168,8 @@ class Totals(Struct):
     """The first before this launch that was not exact, or may not have been."""
     pace: Pace = field(default_factory=Pace)
 
+    saved_spike_steps: int = 0
+    """The steps whose batches `SpikeGuard` has on disk."""
     loader_workers: int | None = None
     worker_start_seconds: float = 0.0
     """The waits for an epoch's first batches, from workers that were started anew."""

@@ -20,6 +20,7 @@ from stepmeter.store.marks import Mark, Piece
 from stepmeter.text import size
 
 _TAIL_BYTES = 1 << 20
+_FOLDERS_OF_ONE_RUN = (layout.PROFILES, layout.SPIKES)
 
 
 @dataclass(frozen=True)
@@ -159,7 +160,7 @@ class History:
                 kept.add(own)
         for entry in sorted(self._path.iterdir()):
             name = layout.usual(entry.name)
-            is_of_one_run = layout.FINAL_WEIGHTS.fullmatch(name) or name == layout.PROFILES
+            is_of_one_run = layout.FINAL_WEIGHTS.fullmatch(name) or name in _FOLDERS_OF_ONE_RUN
             if is_of_one_run and not self.continued:
                 self._strays.append(name)
             elif entry.name == layout.MIRROR and not self.continued:

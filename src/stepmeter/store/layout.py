@@ -13,6 +13,7 @@ METRICS_FILES = (".stepmeter.metrics.csv", METRICS)
 EVENTS = "events.jsonl"
 SUMMARY = "summary.json"
 PROFILES = "stepmeter-profiles"
+SPIKES = "stepmeter-spikes"
 ABANDONED = "abandoned"
 SUBDIRECTORY = "stepmeter"
 """Holds the run where the trainer's own directory has a file with one of our names."""

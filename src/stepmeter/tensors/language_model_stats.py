@@ -9,9 +9,7 @@ from torch import Tensor, nn
 from stepmeter.checks import check_count, check_switch
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.layer_hooks import LayerHooks, float_tensors, named_modules
-from stepmeter.engine.run import Run
-from stepmeter.records.types import Ending, Update
-from stepmeter.tensors.logits import (
+from stepmeter.engine.logits import (
     LARGEST,
     find_targets,
     logit_sums,
@@ -19,6 +17,8 @@ from stepmeter.tensors.logits import (
     named_inputs,
     per_position,
 )
+from stepmeter.engine.run import Run
+from stepmeter.records.types import Ending, Update
 
 # What releases of transformers call the cache that `generate` passes to the model.
 _CACHES = frozenset({"past_key_values", "cache", "cache_params"})

@@ -14,6 +14,7 @@ from typing import Any
 from transformers import trainer as trainer_module
 
 from stepmeter.callbacks.nan_guard.callback import NanGuard
+from stepmeter.callbacks.spike_guard.callback import SpikeGuard
 from stepmeter.engine.patches import Patches
 from stepmeter.engine.run import Run
 from stepmeter.store import layout
@@ -22,6 +23,7 @@ from stepmeter.transformers._internals import Hub, Lasting
 _PRIVATE = (
     *(f"{layout.ABANDONED}/*", "non-finite-step-*.pt", "tensors.log", "tensors-rank*.log"),
     f"{layout.PROFILES}/*",
+    f"{layout.SPIKES}/*",
 )
 _ANYWHERE = (*_PRIVATE, ".checkpoint-*", ".stepmeter*", "stepmeter-report.html")
 _GITIGNORE = ".gitignore"
@@ -50,8 +52,8 @@ def guard_later_pushes(run: Run, output_dir: str) -> None:
     root, run_dir = Path(output_dir).resolve(), run.dir.resolve()
     if run.directory is None or not run_dir.is_relative_to(root):
         return
-    # The guard's files come in mid-run, and a kill may follow.
-    expected = any(isinstance(callback, NanGuard) for callback in run.callbacks)
+    # The guards' files come in mid-run, and a kill may follow.
+    expected = any(isinstance(callback, NanGuard | SpikeGuard) for callback in run.callbacks)
     if not expected and not any(path for name in _PRIVATE for path in run_dir.glob(name)):
         return
     folder = Path("/", re.sub(r"([\\*?\[])", r"\\\1", run_dir.relative_to(root).as_posix()))

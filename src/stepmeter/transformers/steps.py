@@ -171,6 +171,8 @@ class Steps:
             self._recorder.add_outputs(self._batch if latest is None else latest, outputs)
 
     def _backward(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        for hook in self._recorder.hooks.before_backward:
+            hook(args[0] if args else kwargs["loss"])
         self._enter(_BACKWARD)
         self._saw_backward = True
         original(*args, **kwargs)

@@ -166,6 +166,10 @@ class Training:
     def replayer(self, batch: Any) -> Replay:
         return self.steps.replayer(batch)
 
+    def tokenizer(self) -> Any:
+        given = self.trainer.processing_class
+        return getattr(self.trainer.data_collator, "tokenizer", None) if given is None else given
+
     def validator(self) -> Evaluate | None:
         return None if self.trainer.eval_dataset is None else self._evaluate_on_request
 

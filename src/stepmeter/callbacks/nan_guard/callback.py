@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from stepmeter.callbacks.batch_files import write_batch_file
 from stepmeter.callbacks.nan_guard.culprit import Finding, find_culprit
 from stepmeter.checks import check_count
 from stepmeter.engine.callback import Callback
@@ -152,11 +153,7 @@ class NanGuard(Callback):
         stem = f"non-finite-step-{step}-rank-{self.run.rank}"
         names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
         path = next(p for name in names if not (p := self.run.dir / f"{name}.pt").exists())
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            torch.save(batch, path)
-        except Exception as error:
-            path.unlink(missing_ok=True)
+        if error := write_batch_file(path, batch):
             return f"The batch could not be saved ({error})."
         return f"The batch is saved in {path}."
 

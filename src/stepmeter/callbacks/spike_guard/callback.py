@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from stepmeter.callbacks.spike_guard.batches.callback import MAX_BYTES, MAX_FILES, SpikeBatches
 from stepmeter.checks import check_count
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.run import Run
@@ -18,6 +19,9 @@ class SpikeGuard(Callback):
         action: `"record"` only saves the batches. `"skip"` also leaves the update out.
             `"rollback"` also goes back to a checkpoint after a lasting rise.
         max_skips: After this many spikes in a row, their level is accepted as the new one.
+        max_files: The most saved batches to keep, one for each step and rank. 0 saves none.
+        max_bytes: The most room that they take together.
+        tokenizer: Its `decode` gives the samples' text. The default is the trainer's or the model's.
 
     Example:
         ```python
@@ -26,13 +30,21 @@ class SpikeGuard(Callback):
     """
 
     def __init__(
-        self, action: Literal["record", "skip", "rollback"] = "skip", max_skips: int = MAX_IN_A_ROW
+        self,
+        action: Literal["record", "skip", "rollback"] = "skip",
+        max_skips: int = MAX_IN_A_ROW,
+        *,
+        max_files: int = MAX_FILES,
+        max_bytes: int = MAX_BYTES,
+        tokenizer: Any = None,
     ) -> None:
         if action not in _ACTIONS:
             raise ValueError(f'action must be "record", "skip" or "rollback"; got {action!r}')
         self.action = action
         self.max_skips = check_count("max_skips", max_skips)
         self._parts: dict[str, Callback] = {}
+        if (batches := SpikeBatches(max_files, max_bytes, tokenizer)).max_files:
+            self._parts["batches"] = batches
 
     def on_train_begin(self, run: Run) -> None:
         run.spike_rule.max_in_a_row = self.max_skips

@@ -21,8 +21,7 @@ def logit_sums(
     logits: Tensor, targets: Tensor | None, real: Tensor | None, places: Tensor | None, first: int
 ) -> Tensor:
     """`real` marks what is not padding. The loss covers the positions before `first`."""
-    normalizers = torch.cat([_logsumexp(chunk).flatten() for chunk in _chunks(logits)])
-    normalizers = normalizers.view(logits.shape[:2])
+    normalizers = log_normalizers(logits)
     real = torch.ones_like(normalizers, dtype=torch.bool) if real is None else real != 0
     loss = count = normalizers.new_zeros((), dtype=torch.float64)
     if targets is not None:
@@ -34,6 +33,12 @@ def logit_sums(
     total = normalizers.masked_fill(~real, 0).double().sum()
     largest = normalizers.masked_fill(~real, -torch.inf).amax()
     return torch.stack([part.double() for part in (loss, count, total, real.sum(), largest)])
+
+
+def log_normalizers(logits: Tensor) -> Tensor:
+    """The log-sum-exp at each position."""
+    sums = torch.cat([_logsumexp(chunk).flatten() for chunk in _chunks(logits)])
+    return sums.view(logits.shape[:2])
 
 
 def merged(sums: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""Keeps the latest batches, and saves those behind a spike with their samples' losses."""

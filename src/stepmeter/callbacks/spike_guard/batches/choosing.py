@@ -1,0 +1,50 @@
+"""Which ranks save a spike's batches, and which files stay within the cap."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+_DEVIATIONS = 6
+
+
+class SavedFile(NamedTuple):
+    """One rank's batches of one step, with the description of their samples."""
+
+    step: int
+    rank: int
+    size_bytes: int
+    burst: int
+    """The first of the spikes in a row that this one belongs to."""
+    ratio: float
+    """The step's loss or gradient norm over its limit."""
+
+
+def ranks_standing_out(losses: Sequence[float | None], limit: float) -> list[int]:
+    """Those whose own loss is above the step's limit, or all if that tells nothing."""
+    known = [loss for loss in losses if loss is not None and math.isfinite(loss)]
+    if len(known) < len(losses):
+        return list(range(len(losses)))
+    limits = [limit]
+    if (middle := statistics.median_low(known)) <= limit:
+        # The limit is for the mean of all ranks, which varies less than one rank's loss does.
+        deviation = statistics.median_low(abs(loss - middle) for loss in known)
+        limits.insert(0, max(limit, middle + _DEVIATIONS * deviation))
+    above = ([rank for rank, loss in enumerate(known) if loss > each] for each in limits)
+    return next(filter(None, above), list(range(len(losses))))
+
+
+def within_cap(files: Iterable[SavedFile], max_files: int, max_bytes: int) -> set[SavedFile]:
+    """Each burst keeps one file before any keeps two, and larger spikes go before smaller ones."""
+    seen: Counter[int] = Counter()
+    turns = []
+    for file in sorted(files, key=lambda file: (-file.ratio, file.step, file.rank)):
+        turns.append((seen[file.burst], len(turns), file))
+        seen[file.burst] += 1
+    kept: set[SavedFile] = set()
+    for *_, file in sorted(turns):
+        if len(kept) < max_files and file.size_bytes <= max_bytes:
+            kept.add(file)
+            max_bytes -= file.size_bytes
+    return kept
