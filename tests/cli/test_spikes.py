@@ -16,8 +16,8 @@ USERS_TEXT = "\x1b[2J\x9b[red]a[/red]\nstep 99\r\u202e"
 
 @pytest.fixture
 def run_dir(tmp_path):
-    write_run(tmp_path)
-    return tmp_path
+    write_run(tmp_path / "run", [10.0] * 9)
+    return tmp_path / "run"
 
 
 def save(run_dir, step, rank, samples):

@@ -44,7 +44,7 @@ class Judge(nn.Module):
         self.losses = {}
 
     def forward(self, input_ids, attention_mask, labels, index):
-        hidden = self.norm(self.embedding(input_ids).transpose(1, 2)).transpose(1, 2)
+        hidden = self.norm(self.embedding(input_ids).flatten(0, 1)).unflatten(0, input_ids.shape)
         logits = self.head(self.dropout(hidden))
         self.note(index, logits.detach(), labels)
         loss = functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())

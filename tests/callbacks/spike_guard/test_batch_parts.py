@@ -7,6 +7,7 @@ import weakref
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import transformers
@@ -122,6 +123,13 @@ def test_batches_that_nothing_writes_to_are_copied_only_in_the_first_steps():
         copied.append(held.batches[0]["ids"].data_ptr() != IDS.data_ptr())
         holder.release(held)
     assert copied == [True] * 8 + [False] * 4
+
+
+def test_the_tensors_of_a_loaders_workers_keep_no_files_open():
+    held, before = HeldBatches(False, 2**20), psutil.Process().num_fds()
+    for _ in range(50):
+        held.add(IDS.clone().share_memory_())
+    assert psutil.Process().num_fds() < before + 25
 
 
 def test_a_tensor_beyond_the_room_is_left_out_and_its_ids_stay():

@@ -95,8 +95,11 @@ def test_on_two_ranks_only_the_rank_with_the_poison_saves(adapter, tmp_path):
     on_both = range(216, 224)
 
     def rank_main(rank):
-        run = job(adapter, tmp_path, {*on_second, *on_both}, count=224).run()
-        return run.model.losses
+        run = job(adapter, tmp_path, {*on_second, *on_both}, count=224)
+        if adapter == "lightning":
+            # Its own sampler would shuffle.
+            run.data, run.trainer_options = run.data[rank::2], {"use_distributed_sampler": False}
+        return run.run().model.losses
 
     truth = on_ranks(rank_main)
     named = named_samples(tmp_path / "run")

@@ -21,7 +21,7 @@ class SpikeGuard(Callback):
         max_skips: After this many spikes in a row, their level is accepted as the new one.
         max_files: The most saved batches to keep, one for each step and rank. 0 saves none.
         max_bytes: The most room that they take together.
-        tokenizer: Its `decode` gives the samples' text. The default is the trainer's or the model's.
+        tokenizer: Its `decode` gives the samples' text. By default the trainer's or model's.
 
     Example:
         ```python

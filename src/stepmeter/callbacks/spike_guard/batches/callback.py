@@ -136,7 +136,7 @@ class SpikeBatches(Callback):
             self.run.warn_once(f"SpikeGuard cannot read samples' losses: {describe_error(error)}")
 
     def _as_if_all_alike(self, value: Any) -> list[Any]:
-        """After an error another rank may be gone. This way each saves, and leaves the rest room."""
+        """After an error another rank may be gone. Each saves, and leaves room for the rest."""
         return [value] * self.run.plan.world_size
 
     def _save_all(self, gather: Gather) -> None:

@@ -45,12 +45,12 @@ class SpikeFolder:
         steps = {file.step for file in new}
         candidates = {file for file in self._files if file.step not in steps}.union(new)
         kept = within_cap(candidates, *self._cap)
-        for file in self._files - (kept - set(new)):
-            # Any rank may see a file of a rank that this launch does not have.
-            if file.rank % self._run.plan.world_size == self._run.rank:
-                for path in reversed(self._paths(file)):
-                    _unlink(path)
         written = [file for file in new if file in kept]
+        replaced = {(file.step, file.rank) for file in written}
+        # Every rank tries, since an earlier launch may have had its ranks on other machines.
+        for file in self._files - kept:
+            if (file.step, file.rank) not in replaced:
+                self._delete(file)
         own = next((file for file in written if file.rank == self._run.rank), None)
         results = gather(own and self._write(own, contents))
         errors = {rank: error for rank, error in enumerate(results) if error}
@@ -70,8 +70,6 @@ class SpikeFolder:
     def _read(self) -> set[SavedFile]:
         files = set()
         for step, rank in spike_files.saved_in(self._run.dir):
-            if rank % self._run.plan.world_size != self._run.rank:
-                continue
             # One that a kill left without its description is the first to go.
             file = SavedFile(step, rank, 0, 0, 0.0)
             with contextlib.suppress(OSError, ValueError):
@@ -83,12 +81,16 @@ class SpikeFolder:
         return files
 
     def _write(self, file: SavedFile, contents: Sequence[bytes]) -> str | None:
-        paths = self._paths(file)
-        for path, content in zip(paths, contents, strict=True):
+        self._delete(file)
+        for path, content in zip(self._paths(file), contents, strict=True):
             if error := write_batch_file(path, content):
-                _unlink(paths[0])
+                self._delete(file)
                 return error
         return None
+
+    def _delete(self, file: SavedFile) -> None:
+        for path in reversed(self._paths(file)):
+            _unlink(path)
 
     def _paths(self, file: SavedFile) -> tuple[Path, Path]:
         return spike_files.paths(self._run.dir, file.step, file.rank)

@@ -12,6 +12,8 @@ from torch import Tensor
 
 _TRIAL_STEPS = 8
 _SMALL_BYTES = 2**20
+# Each tensor from a loader's worker keeps a file open, and a process may have only 1,024.
+_LEAST_SHARED_BYTES = 2**23
 _MOST_DEPTH = 8
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
@@ -32,7 +34,7 @@ class HeldBatches:
         """Writes through NumPy or `.data` leave the version as it is, but show in a copy."""
         return any(
             given._version != version
-            or (kept is not given and _is_comparable(given) and not torch.equal(given, kept))
+            or (kept is not given and _is_on_host(given) and not torch.equal(given, kept))
             for given, version, kept in self._tensors
         )
 
@@ -52,6 +54,8 @@ class HeldBatches:
         given = tensor.detach()
         if given.is_inference():
             # It has no version that would tell of a write.
+            return given.clone()
+        if size < _LEAST_SHARED_BYTES and _is_on_host(given) and given.is_shared():
             return given.clone()
         kept = given.clone() if self._copies else given
         self._tensors.append((given, given._version, kept))
@@ -116,8 +120,9 @@ def _fields(value: Any, is_batch: bool) -> Any:
     return named if named and is_data else None
 
 
-def _is_comparable(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
+def _is_on_host(tensor: Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    return type(tensor) is Tensor and tensor.is_cpu and is_dense
 
 
 def _host_copy(tensor: Tensor) -> Any:

@@ -50,15 +50,16 @@ def describe_samples(
     for row, loss in enumerate(losses):
         cells = {name[:most_chars]: _cell(fields[name][row], most_chars) for name in names}
         sample = Sample(place, row, loss, {k: v for k, v in cells.items() if v is not None})
-        if ids is not None:
-            is_masked = mask is not None and mask.shape == ids.shape
-            real = ids[row].long()[mask[row] != 0] if mask is not None and is_masked else ids[row]
-            sample.token_count = len(real)
-            sample.text = _decoded(tokenizer, real, most_chars)
+        inputs, targets = _real(ids, row, mask), _real(labels, row, None)
+        if inputs is not None:
+            sample.token_count = len(inputs)
+            sample.text = _decoded(tokenizer, inputs, most_chars)
             if sample.text is None:
-                sample.tokens = real[: most_chars // _CHARACTERS_PER_TOKEN].tolist()
-        if labels is not None and (ids is None or not _repeats(labels[row], ids[row])):
-            sample.label_text = _decoded(tokenizer, labels[row], most_chars)
+                sample.tokens = inputs[: most_chars // _CHARACTERS_PER_TOKEN].tolist()
+        if targets is not None and (
+            inputs is None or not _repeats(_real(labels, row, mask), inputs)
+        ):
+            sample.label_text = _decoded(tokenizer, targets, most_chars)
         yield sample
 
 
@@ -88,6 +89,14 @@ def _named(tensors: dict[str, Tensor], ending: str) -> Tensor | None:
     return tensors.get(ending, next(found, None))
 
 
+def _real(tokens: Tensor | None, row: int, mask: Tensor | None) -> Tensor | None:
+    """A row without its padding."""
+    if tokens is None:
+        return None
+    whole = tokens[row].long()
+    return whole if mask is None or mask.shape != tokens.shape else whole[mask[row] != 0]
+
+
 def _cell(value: Any, most_chars: int) -> int | float | str | None:
     if isinstance(value, Tensor):
         return _cell(value.item(), most_chars) if value.numel() == 1 else None
@@ -96,12 +105,15 @@ def _cell(value: Any, most_chars: int) -> int | float | str | None:
     return _cut(str(value), most_chars)
 
 
-def _repeats(labels: Tensor, ids: Tensor) -> bool:
+def _repeats(labels: Tensor | None, ids: Tensor) -> bool:
     """Whether the labels are the inputs over again, shifted by one or not."""
-    labels, ids = labels.long(), ids.long()
-    return labels.shape == ids.shape and any(
-        ((some == same) | (some < 0)).all()
-        for some, same in ((labels, ids), (labels[:-1], ids[1:]))
+    return (
+        labels is not None
+        and labels.shape == ids.shape
+        and any(
+            ((some == same) | (some < 0)).all()
+            for some, same in ((labels, ids), (labels[:-1], ids[1:]))
+        )
     )
 
 
