@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from pytest import approx
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, default_collate
 
 import stepmeter as sm
@@ -183,6 +184,18 @@ def test_a_compiled_loss_has_samples_losses_once_the_burst_is_known(tmp_path):
     named = named_samples(run.run_dir)
     assert named.keys() == of_steps(24, 25)
     assert all(s["loss"] == approx(model.losses[i], rel=1e-5) for i, s in named.items())
+
+
+def test_a_checkpointed_loss_has_samples_losses_from_a_bursts_second_step(tmp_path):
+    class Checkpointed(Judge):
+        def forward(self, **batch):
+            return checkpoint(super().forward, **batch, use_reentrant=False)
+
+    run = job("transformers", tmp_path, of_steps(21, 22), model=Checkpointed())
+    assert saved_steps(run.run()) == [21, 22]
+    named = named_samples(run.run_dir)
+    assert named.keys() == of_steps(22)
+    assert all(s["loss"] == approx(run.model.losses[i], rel=1e-5) for i, s in named.items())
 
 
 def overwriting_model():

@@ -38,7 +38,7 @@ def ranks_standing_out(losses: Sequence[float | None], limit: float) -> list[int
 def within_cap(files: Iterable[SavedFile], max_files: int, max_bytes: int) -> set[SavedFile]:
     """Each burst keeps one file before any keeps two, and larger spikes go before smaller ones."""
     seen: Counter[int] = Counter()
-    turns = []
+    turns: list[tuple[int, int, SavedFile]] = []
     for file in sorted(files, key=lambda file: (-file.ratio, file.step, file.rank)):
         turns.append((seen[file.burst], len(turns), file))
         seen[file.burst] += 1

@@ -40,7 +40,8 @@ class SpikeFolder:
     def save(self, new: Sequence[SavedFile], contents: Sequence[bytes], gather: Gather) -> Outcome:
         """`new` are all ranks' files of one step, and `contents` those of this rank's."""
         if self._files is None:
-            gather(self._move_earlier_run())
+            self._move_earlier_run()
+            gather(None)  # No rank is to list the files before they have moved.
             self._files = set().union(*gather(self._read()))
         steps = {file.step for file in new}
         candidates = {file for file in self._files if file.step not in steps}.union(new)

@@ -4,7 +4,7 @@ Nothing is run again, so the losses are those of the step's own weights and drop
 loss function was called.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ _MOST_EDGES = 4
 _MOST_POSITIONS = 2**20
 _SUM = 2
 _CROSS_ENTROPIES = ("NllLossBackward0", "NllLoss2DBackward0")
-_ELEMENTWISE = {
+_ELEMENTWISE: dict[str, Callable[[Any, Tensor, Tensor], Tensor]] = {
     "BinaryCrossEntropyBackward0": lambda node, outputs, targets: functional.binary_cross_entropy(
         outputs, targets, node._saved_weight, reduction="none"
     ),
