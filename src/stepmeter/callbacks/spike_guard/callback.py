@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from stepmeter.callbacks.spike_guard.batches.callback import MAX_BYTES, MAX_FILES, SpikeBatches
 from stepmeter.callbacks.spike_guard.rollback import RiseWatch
 from stepmeter.callbacks.spike_guard.skipping import Skipping
 from stepmeter.checks import check_count
@@ -22,6 +23,9 @@ class SpikeGuard(Callback):
         max_skips: After this many spikes in a row, their level is accepted as the new one.
         max_rollbacks: After this many rollbacks, a lasting rise is accepted too.
         rollback_margin_steps: A rollback goes at least this far back before the rise began.
+        max_files: The most saved batches to keep, one for each step and rank. 0 saves none.
+        max_bytes: The most room that they take together.
+        tokenizer: Its `decode` gives the samples' text. By default the trainer's or model's.
 
     Example:
         ```python
@@ -33,8 +37,12 @@ class SpikeGuard(Callback):
         self,
         action: Literal["record", "skip", "rollback"] = "skip",
         max_skips: int = MAX_IN_A_ROW,
+        *,
         max_rollbacks: int = 3,
         rollback_margin_steps: int = 10,
+        max_files: int = MAX_FILES,
+        max_bytes: int = MAX_BYTES,
+        tokenizer: Any = None,
     ) -> None:
         if action not in _ACTIONS:
             raise ValueError(f'action must be "record", "skip" or "rollback"; got {action!r}')
@@ -47,6 +55,8 @@ class SpikeGuard(Callback):
         self.rollback_margin_steps = check_count("rollback_margin_steps", rollback_margin_steps, 0)
         if action == "rollback":
             self._parts["rollback"] = RiseWatch(max_skips, max_rollbacks, rollback_margin_steps)
+        if (batches := SpikeBatches(max_files, max_bytes, tokenizer)).max_files:
+            self._parts["batches"] = batches
 
     def on_train_begin(self, run: Run) -> None:
         run.spike_rule.max_in_a_row = self.max_skips
