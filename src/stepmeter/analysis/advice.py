@@ -16,6 +16,8 @@ _FREEZE = (
     "gc.freeze() and gc.set_threshold(50_000) just before training, which make full collections "
     "short and rare"
 )
+_AUTO_SAVES = 'sm.Checkpoint(every_seconds="auto")'
+_WITHIN_BUDGET = "which spends 1% of the time on saves"
 _FREQUENT_LOGGING_STEPS = 50
 _ADVICE = {
     "data": {
@@ -107,10 +109,11 @@ _ADVICE = {
     },
     "checkpoint": {
         "lightning": "ModelCheckpoint(every_n_train_steps={steps}) with no other interval, or "
-        "sm.Checkpoint(every_steps={steps}) in its place, which saves in the background",
-        "transformers": 'save_strategy="steps" with save_steps={steps}, or adding sm.Checkpoint(), '
-        "which saves in the background",
-        _ANY: "sm.Checkpoint(every_steps={steps}) with no other interval, or a faster disk",
+        f"{_AUTO_SAVES} in its place, {_WITHIN_BUDGET}",
+        "transformers": 'save_strategy="steps" with save_steps={steps}, or save_strategy="no" and '
+        f"{_AUTO_SAVES}, {_WITHIN_BUDGET}",
+        _ANY: f"sm.Checkpoint(every_steps={{steps}}) with no other interval, or {_AUTO_SAVES}, "
+        f"{_WITHIN_BUDGET}, or a faster disk",
     },
     "lost": {
         "lightning": "ModelCheckpoint(every_n_train_steps={steps}) with no other interval, or "
@@ -119,6 +122,7 @@ _ADVICE = {
         "sm.Checkpoint(every_steps={steps})",
         _ANY: "sm.Checkpoint(every_steps={steps})",
     },
+    "lost between cheap saves": {_ANY: f"{_AUTO_SAVES}, {_WITHIN_BUDGET}"},
     "lost between slow saves": {
         _ANY: "ending the job with SIGTERM, on which sm.Checkpoint() saves; more of these slow "
         "saves would cost about as much as they save"

@@ -6,7 +6,7 @@ from stepmeter.analysis.advice import advice, stall_advice
 from stepmeter.analysis.cost import Cost
 from stepmeter.analysis.stalls import StallAnalysis
 from stepmeter.records.pace import Times
-from stepmeter.records.totals import PauseTimes, Totals
+from stepmeter.records.totals import PauseTimes, SaveInterval, Totals
 
 FAIR_PAUSE_SHARE = 0.05
 """Of the steps' time, for validations and for saves."""
@@ -183,7 +183,12 @@ class Remedies:
         more_saves = max(totals.last_step / steps - saves.count, 0) * save_seconds
         if (seconds := avoidable - still_lost - more_saves) < _LEAST_REMOVED_SHARE * avoidable:
             return avoidable, self._advice("lost between slow saves")
-        return seconds, self._advice("lost", saves, steps=steps)
+        choices = [self._advice("lost", saves, steps=steps)]
+        auto_interval = max(save_seconds / SaveInterval.BUDGET_SHARE, SaveInterval.LEAST_SECONDS)
+        # A restart loses half an interval on average, so this would at least halve the loss.
+        if not totals.save_interval and restarts * auto_interval < avoidable:
+            choices.append(self._advice("lost between cheap saves"))
+        return seconds, ", or ".join(choices)
 
     def _other(self, avoidable: float) -> _Remedy:
         return avoidable, self._advice("other")

@@ -126,6 +126,7 @@ def _ledger(totals: Totals) -> dict[str, Any]:
         "earlier_resume": msgspec.to_builtins(totals.earlier_resume),
         "validations": totals.validations.count,
         "saves": totals.saves.count,
+        "save_interval": msgspec.to_builtins(totals.save_interval),
         "warmup": {"steps": warmup.steps, "seconds": warmup.step / 1e3},
         "steady": {
             "steps": steady.steps,

@@ -165,9 +165,20 @@ def _time(summary: _Record) -> _Rows:
     parts = [(name, s) for name, s in summary["seconds"].items() if s and s >= 0.005 * wall > 0]
     parts.sort(key=lambda part: -part[1])
     yield "time", join(f"{name} {duration(s)} ({s / wall:.0%})" for name, s in parts)
+    if interval := summary["save_interval"]:
+        yield "saves", join(_interval_fields(interval))
     if steady["steps"]:
         first = f"{counted(warmup['steps'], 'step')} in {duration(warmup['seconds'])}"
         yield "warm-up", f"{first}, then a steady {milliseconds(steady['step_ms'])} ms/step"
+
+
+def _interval_fields(interval: _Record) -> Iterator[str]:
+    yield f"every {duration(interval['seconds'])} (auto)"
+    if (blocked := interval["blocked_seconds"]) is None:
+        yield "their cost is not measured yet"
+    else:
+        yield f"each blocks for {duration(blocked)}"
+        yield f"slows the steps by {duration(interval['slowdown_seconds'] or 0)}"
 
 
 def _verdict(verdict: _Record) -> _Rows:

@@ -17,14 +17,15 @@ from stepmeter.checkpoint.manager import CheckpointManager
 from stepmeter.checkpoint.mirror.callback import Mirroring
 from stepmeter.checkpoint.mirror.publisher import Launch
 from stepmeter.checkpoint.mirror.settings import Mirror
-from stepmeter.checkpoint.policy import SavePolicy
+from stepmeter.checkpoint.policy import SavePolicy, check_interval
 from stepmeter.checkpoint.retention import Retention, Saved, including, resumable
 from stepmeter.checkpoint.scored import ScoredWeights
 from stepmeter.checkpoint.signals import Signals
 from stepmeter.checkpoint.stored_stop import StoredStop
+from stepmeter.checkpoint.timer import SaveTimer
 from stepmeter.checkpoint.torchrun import torchrun_id
 from stepmeter.checkpoint.trainer_state import Kept, SaveSettings, TrainerState
-from stepmeter.checks import Seconds, check_count, check_seconds, check_switch
+from stepmeter.checks import Seconds, check_count, check_switch
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.guard import WarnOnError
 from stepmeter.engine.pause import Paused
@@ -43,6 +44,7 @@ class Checkpoint(Callback):
     Args:
         every_steps: Save at the multiples of this step.
         every_seconds: Save when this long has passed since the last save, such as `"30m"`.
+            `"auto"` saves as often as 1% of the run's time allows.
         keep_last: How many of the newest checkpoints to keep, beside those that the trainer's own
             settings keep. `None` keeps all. `"auto"` keeps two, or follows `save_total_limit`.
         monitor: A validation metric, a logged training metric such as `"reward"`, `"loss"` for
@@ -57,6 +59,7 @@ class Checkpoint(Callback):
             checkpoints and logs in the background.
         mirror_wait_seconds: The longest wait for the last upload. The default depends on whether
             the run ends, pauses or has received a signal.
+        check_disk_space: Whether to check that a checkpoint fits, before it is written.
 
     Example:
         ```python
@@ -74,6 +77,7 @@ class Checkpoint(Callback):
         "_stored_stop",
         "_settle",
         "_mirroring",
+        "_timer",
     )
 
     _manager: CheckpointManager | None = None
@@ -83,7 +87,7 @@ class Checkpoint(Callback):
     def __init__(
         self,
         every_steps: int | None = None,
-        every_seconds: Seconds | None = None,
+        every_seconds: Seconds | Literal["auto"] | None = None,
         keep_last: int | Literal["auto"] | None = "auto",
         monitor: Monitored | None = None,
         mode: Mode | None = None,
@@ -94,10 +98,11 @@ class Checkpoint(Callback):
         signal: int | str | None = None,
         mirror: str | None = None,
         mirror_wait_seconds: Seconds | None = None,
+        check_disk_space: bool = True,
     ) -> None:
         self.policy = SavePolicy(
             _count_or_none("every_steps", every_steps),
-            None if every_seconds is None else check_seconds("every_seconds", every_seconds),
+            check_interval(every_seconds),
             _count_or_none("keep_every_steps", keep_every_steps),
         )
         self.restore_best = check_switch("restore_best", restore_best)
@@ -114,6 +119,7 @@ class Checkpoint(Callback):
         self.monitored = None if monitor is None else (monitor, choose_mode(monitor, mode))
         self.signals = {SIGTERM, *([] if signal is None else [_signal_named(signal)])}
         self.mirror = Mirror.given(mirror, mirror_wait_seconds)
+        self._checks_room = check_switch("check_disk_space", check_disk_space)
         self.kept = Kept()
         """The paths of the `last` and the `best` checkpoint, once training has ended."""
         self._saved: list[Saved] = []
@@ -124,6 +130,7 @@ class Checkpoint(Callback):
         self._pause: list[Any] | None = None
         """The reason for the pause that made the checkpoint, and the torchrun that ran it."""
         self._doubt: str | None = None
+        self._costs: list[list[float]] = []
 
     @property
     def is_saving(self) -> bool:
@@ -154,16 +161,21 @@ class Checkpoint(Callback):
         self._final = FinalWeights(run)
         self._score: float | None = None
         self._exit_signal: int | None = None
-        self._has_requested, self._saved_at, self._settle = False, time.monotonic(), None
+        self._settle = None
         ranked = self._tracker is not None
         self._manager = manager = CheckpointManager(
             run, state, self._retention, self._saved, ranked
         )
+        self._timer = SaveTimer(run, self.policy, manager, self._costs)
+        if self._checks_room:
+            manager.room.begin()
         if self.mirror is not None:
             launch = Launch.of(run, self._retention, self._scored_by, settings.suffix)
             self._mirroring = Mirroring(
                 run, self.mirror, manager, launch, lambda: self._signals.first
             )
+            self._timer.is_uploading = self._mirroring.is_uploading
+            manager.room.drop_upload = self._mirroring.drop_upload
         self._signals = Signals(
             self.signals, run, settings.shield_workers, lambda: manager.is_writing
         )
@@ -199,23 +211,13 @@ class Checkpoint(Callback):
             self._note_score(self._tracker.at_epoch_end(self.run, epoch))
 
     def checkpoint_due(self, boundary: Boundary) -> bool:
-        run, manager = self.run, self._manager
+        manager = self._manager
         assert manager is not None
         if boundary.inside_step:
-            self.on_validations_end(run)
+            self.on_validations_end(self.run)
             return self._is_new_best(manager, best_only=True)
         manager.poll()
-        is_late = self.policy.is_due_by_time(time.monotonic() - self._saved_at)
-        if is_late and run.rank == 0 and not (self._has_requested or manager.is_writing):
-            self._has_requested = True
-            if run.plan.world_size > 1:
-                run.request_save()
-        is_alone = run.plan.world_size == 1
-        return (
-            self._is_due(boundary)
-            or (self._has_requested and is_alone)
-            or self._is_new_best(manager)
-        )
+        return self._timer.poll() or self._is_due(boundary) or self._is_new_best(manager)
 
     def on_checkpoint(self, decision: SaveDecision) -> None:
         run, manager, began = self.run, self._manager, time.perf_counter()
@@ -238,7 +240,8 @@ class Checkpoint(Callback):
         self._pause, self._doubt = None, self._state.doubt
         if decision.pause_reason and not caught:
             self._pause = [decision.pause_reason, run.ranks.on_first(torchrun_id)]
-        wait = boundary.final or exits or decision.after_error or not self.asynchronous
+        manager.room.is_ending = boundary.final or exits or decision.after_error
+        wait = manager.room.is_ending or not self.asynchronous
         began = self._save_scored_weights(manager, began, wait, inside_step=False)
 
         record, replaced = self._record_of_step(manager, decision)
@@ -247,16 +250,15 @@ class Checkpoint(Callback):
         is_new = place != self._saved_place or (
             replaced and record.for_trainer > replaced.for_trainer
         )
-        is_timed = self._has_requested and run.plan.world_size == 1
-        is_due = decision.requested or exits or is_timed or self._is_due(boundary)
+        is_due = self._timer.take() or decision.requested or exits or self._is_due(boundary)
         if saves := self._is_new_best(manager) or bool(is_due and is_new):
             self._saved_place = place
-            manager.save(record, wait, began, is_last=boundary.final)
+            with self._timer.saving():
+                manager.save(record, wait, began, is_last=boundary.final)
         if boundary.final and not self.restore_best and not self._state.settings.loads_best:
             self._final.note_last_save(replace=saves)
         # The weights may change before this step's next boundary.
         self._score = None
-        self._has_requested, self._saved_at = False, time.monotonic()
         if self._mirroring is not None:
             self._mirroring.after_save(exits, boundary.final, caught)
         if decision.after_error and self._has_saved_step(manager):
@@ -275,7 +277,7 @@ class Checkpoint(Callback):
                 self._signals.exit(caught)
         finally:
             self._signals.release()
-            self._saved, self.kept = manager.saved, manager.kept
+            self._saved, self.kept, self._costs = manager.saved, manager.kept, self._timer.costs
         if is_complete and self.restore_best:
             self._restore_best(self.kept)
         elif is_complete and not self._state.settings.loads_best:
@@ -300,6 +302,7 @@ class Checkpoint(Callback):
             "stop": self._stop,
             "pause": self._pause,
             "doubt": self._doubt,
+            "costs": self._costs if self._manager is None else self._timer.costs,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -307,6 +310,7 @@ class Checkpoint(Callback):
         self._scored_by, self._saved_place = state["scored_by"], state["place"]
         self._stop, self._retention = state["stop"], Retention(*state["retention"])
         self._pause, self._doubt = state.get("pause"), state.get("doubt")
+        self._costs = state.get("costs", [])
 
     def _has_saved_step(self, manager: CheckpointManager) -> bool:
         return any(record.step == self.run.step for record in resumable(manager.saved))

@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from stepmeter.checkpoint.retention import Retention, Saved, including, resumable
+from stepmeter.checkpoint.room import DiskRoom
 from stepmeter.checkpoint.storage import Storage
 from stepmeter.checkpoint.trainer_state import Kept, TrainerState
 from stepmeter.checkpoint.writer import Outcome, Writer, failure_error
@@ -47,6 +48,7 @@ class CheckpointManager:
         as_folder = not settings.suffix or bool(settings.own_writer_reason and run.plan.sharded)
         self.saved = run.ranks.on_first(lambda: storage.open(saved, run.plan.checkpoint, as_folder))
         state.point_to(run, self.kept)
+        self.room = DiskRoom(run, settings, storage, self._count_to_come)
 
     @property
     def expected(self) -> list[Saved]:
@@ -85,6 +87,7 @@ class CheckpointManager:
         run, storage, settings = self._run, self.storage, self._state.settings
         self.collect()
         storage.folder, record = run.ranks.on_first(lambda: storage.place(record, self.saved))
+        self.room.before_save()
         write = self._write = _Write(record)
         if not wait and (reason := settings.own_writer_reason or settings.wait_reason):
             wait = True
@@ -137,6 +140,12 @@ class CheckpointManager:
             # A kill can fall between the last commit and its pruning.
             with contextlib.suppress(OSError):
                 self.storage.delete(self._retention.deleted(self.saved))
+
+    def _count_to_come(self) -> int:
+        """How many more checkpoints than now the disk will hold at once, during a later write."""
+        retention = self._retention
+        own = [each for each in retention.kept(self.expected) if each.elsewhere is None]
+        return max((retention.last or 0) + retention.best * self._ranked - len(own), 0) + 1
 
     def _conclude(self, write: _Write, outcome: Outcome) -> None:
         self._write = None

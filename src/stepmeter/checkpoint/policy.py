@@ -1,6 +1,9 @@
-"""When a save is due. It is a pure question: the step and the time are passed in."""
+"""When a save is due. It is a pure question, and `timer.py` has the clock."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+from stepmeter.checks import Seconds, check_seconds
 
 
 @dataclass(frozen=True)
@@ -8,7 +11,7 @@ class SavePolicy:
     """Without `every_steps` and `every_seconds`, a save is due at each epoch's end."""
 
     every_steps: int | None = None
-    every_seconds: float | None = None
+    every_seconds: float | Literal["auto"] | None = None
     keep_every_steps: int | None = None
 
     def is_due_by_count(self, step: int, epoch_ended: bool, saved_step: int) -> bool:
@@ -18,6 +21,11 @@ class SavePolicy:
             return True
         return epoch_ended and self.every_steps is None and self.every_seconds is None
 
-    def is_due_by_time(self, seconds_since_save: float) -> bool:
-        """Ranks' clocks differ, so this can only be a reason to request a save."""
-        return self.every_seconds is not None and seconds_since_save >= self.every_seconds
+
+def check_interval(value: Seconds | None) -> float | Literal["auto"] | None:
+    if value is None:
+        return None
+    try:
+        return "auto" if value == "auto" else check_seconds("every_seconds", value)
+    except ValueError as error:
+        raise ValueError(f'{error}. It can also be "auto".') from None

@@ -42,6 +42,7 @@ class SaveSettings:
     """Why only `write_with_trainer` can save this run."""
     wait_reason: str | None = None
     """Why training has to wait until each checkpoint is in place."""
+    saves_optimizer: bool = True
     saves_on_signal: bool = False
     """Whether the trainer itself would save on SIGTERM."""
     monitored: tuple[str, Mode] | None = None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 from msgspec import Struct, field
@@ -99,6 +99,18 @@ class PauseTimes(Struct):
         return (self.seconds - self.longest_seconds) * self.count / (self.count - 1)
 
 
+class SaveInterval(Struct):
+    """What `every_seconds="auto"` chose, and a usual save's times, once one is measured."""
+
+    BUDGET_SHARE: ClassVar[float] = 0.01
+    LEAST_SECONDS: ClassVar[float] = 5.0
+
+    seconds: float
+    blocked_seconds: float | None = None
+    slowdown_seconds: float | None = None
+    write_seconds: float | None = None
+
+
 class SlowRank(Struct):
     """The rank that the others wait for, by `late_ms` in each step."""
 
@@ -155,6 +167,7 @@ class Totals(Struct):
 
     validations: PauseTimes = field(default_factory=PauseTimes)
     saves: PauseTimes = field(default_factory=PauseTimes)
+    save_interval: SaveInterval | None = None
     last_validation: dict[str, Reading] = {}
     best_validation: dict[str, Reading] = {}
 

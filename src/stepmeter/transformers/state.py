@@ -177,6 +177,7 @@ def _settings(trainer: Any, own_writer_reason: str | None) -> SaveSettings:
         suffix="",
         own_writer_reason=own_writer_reason,
         wait_reason=None if reader is None else f"{type(reader).__name__}.on_save may read them",
+        saves_optimizer=not args.save_only_model,
         saves_on_signal=getattr(args, "enable_jit_checkpoint", False),
         monitored=_best_by(args) if has_best else None,
         loads_best=args.load_best_model_at_end,

@@ -28,6 +28,7 @@ OTHER_SIGNAL_SECONDS = 90.0
 _POLL_SECONDS = 0.25
 _SAVE_POLL_SECONDS, _MOST_SAVE_POLLS = 0.02, 50
 _FIRST_PROGRESS_SECONDS, _PROGRESS_SECONDS = 1.0, 5.0
+_DROP_SECONDS = 30.0
 
 Received = Callable[[], tuple[int, float] | None]
 """Gives the signal that this rank has received, and when by `time.monotonic`."""
@@ -69,6 +70,19 @@ class Mirroring(Callback):
     def on_event(self, event: Mapping[str, Any]) -> None:
         if event["kind"] == "end" and self.run.has_ended:
             self._end(event["cause"])
+
+    def is_uploading(self) -> bool:
+        return self._uploader is not None and self._uploader.transfer is not None
+
+    def drop_upload(self) -> None:
+        """Free the disk of deleted checkpoints that are being uploaded. The newest goes up next."""
+        if self._uploader is not None and (transfer := self._uploader.transfer) is not None:
+            transfer.cancel()
+            # A file that is still open keeps its room.
+            deadline, self._is_waiting = time.monotonic() + _DROP_SECONDS, True
+            while not transfer.is_done and time.monotonic() < deadline:
+                time.sleep(_SAVE_POLL_SECONDS)
+            self._is_waiting = False
 
     def after_trainer(self) -> None:
         """`Checkpoint` has just written the weights that the trainer's last hooks changed."""
