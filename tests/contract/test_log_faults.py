@@ -270,3 +270,18 @@ def test_a_jump_of_the_clock_is_no_lost_work(tmp_path, monkeypatch):
     (tmp_path / "run/checkpoint-6.ckpt").unlink()
     summary = again("loop", tmp_path, sm.Checkpoint(2), epochs=3).summary
     assert 0 < summary["seconds"]["lost"] < summary["wall_seconds"] < 3600
+
+
+def test_a_resumed_run_whose_directory_is_removed_keeps_its_metrics(adapter, tmp_path, capsys):
+    def attempt(steps, *callbacks):
+        resume, saving = sm.latest_checkpoint(tmp_path / "run"), sm.Checkpoint(asynchronous=False)
+        return loud(adapter, tmp_path, saving, *callbacks, resume=resume, steps=steps).run()
+
+    def remove(run):
+        run.flush()
+        shutil.rmtree(run.dir)
+
+    attempt(2, At(1, lambda run: run.record("early", 7)))
+    run = attempt(6, At(5, remove))
+    assert (run.metrics, run.column("step")) == ([(1, "early", 7)], [1, 2, 3, 4, 5, 6])
+    assert "something else writes" not in capsys.readouterr().err

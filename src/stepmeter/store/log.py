@@ -191,7 +191,7 @@ class LogWriter:
                 requests.append(self._requests.get())
             is_last = self._closing
             for name, log in list(self.logs.items()):
-                if log.backlog or is_last:
+                if log.backlog or is_last or log.file.is_to_be_opened:
                     self._attempt(name, self._append)
             for name in list(self._whole_files):
                 self._attempt(name, self._replace)

@@ -23,13 +23,19 @@ class LogFile:
         self._name = ""
         self._given_up = False
 
+    @property
+    def is_to_be_opened(self) -> bool:
+        """Whether it has an earlier launch's rows, which survive a removal only once it is open."""
+        return self._file is None and bool(self.written.length)
+
     def append(self, path: Path, data: bytes | bytearray) -> None:
         """All of `data` or none. `path` may be in another folder than at the last call."""
+        was_removed = self.is_to_be_opened and not os.path.lexists(path)
         if self._file is None:
             self._name = path.name
             self._file = _open(path)
         if not self._given_up:
-            self._check(self._file, path.with_name(self._name))
+            self._check(self._file, path.with_name(self._name), was_removed)
         if self._given_up:
             return
         try:
@@ -52,8 +58,8 @@ class LogFile:
         if self._file is not None:
             self._file.close()
 
-    def _check(self, file: io.FileIO, path: Path) -> None:
-        ours, is_removed = os.fstat(file.fileno()), not os.path.lexists(path)
+    def _check(self, file: io.FileIO, path: Path, was_removed: bool) -> None:
+        ours, is_removed = os.fstat(file.fileno()), was_removed or not os.path.lexists(path)
         if not is_removed and os.path.samestat(ours, path.lstat()):
             is_whole = ours.st_size == self.written.length
             if is_whole and not (ours.st_size and layout.is_foreign(path)):
@@ -66,7 +72,8 @@ class LogFile:
         target = path if is_removed else path.with_name(layout.hidden(path.name))
         is_whole = self._copy_rows(file, target)
         cause = f"{path} was removed" if is_removed else f"something else writes {path} too"
-        rows = "with all its rows" if is_whole else "without the rows that were overwritten"
+        lost = "its earlier rows" if was_removed else "the rows that were overwritten"
+        rows = "with all its rows" if is_whole else f"without {lost}"
         self._warn(f"{cause}. The log goes on in {target}, {rows}.")
 
     def _copy_rows(self, file: io.FileIO, target: Path) -> bool:
