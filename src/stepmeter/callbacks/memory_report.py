@@ -35,6 +35,7 @@ class MemoryReport(Callback):
     """
 
     optional = True
+    keeps_stop = True
 
     def on_train_begin(self, run: Run) -> None:
         self._looked = time.monotonic()

@@ -38,6 +38,7 @@ class SlowRankDetector(Callback):
     """
 
     optional = True
+    keeps_stop = True
 
     def on_train_begin(self, run: Run) -> None:
         if run.plan.world_size > 1:

@@ -9,10 +9,6 @@ from stepmeter.engine.run import Run
 
 # Format version 1 can give this as a reason to stay stopped, which it is not.
 _TRAINERS_STOP = "a callback of the trainer asked to stop"
-# A default that a later release adds must not undo a stored stop.
-_UNCOUNTED = ("Control", "MemoryReport", "SlowRankDetector", "SlowStepDetector", "Watchdog")
-# Nor does a stop depend on how long each launch may take.
-_PER_LAUNCH = ("TimeLimit",)
 
 
 class StoredStop:
@@ -20,8 +16,7 @@ class StoredStop:
 
     def __init__(self, run: Run, trainer_callbacks: Sequence[object]) -> None:
         self._run = run
-        uncounted = (*_UNCOUNTED, *_PER_LAUNCH)
-        ours = [_described(each) for each in run.callbacks if _name(each) not in uncounted]
+        ours = [_described(each) for each in run.callbacks if not each.keeps_stop]
         # A number of a trainer's callback, such as a deadline, may be new at each launch.
         self._digest = _digest(run, [*ours, *map(_name, trainer_callbacks)])
         self._version_1_digest = _digest(run, [*ours, *map(_described, trainer_callbacks)])

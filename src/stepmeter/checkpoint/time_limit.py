@@ -44,6 +44,8 @@ class TimeLimit(Callback):
         ```
     """
 
+    keeps_stop = True
+
     def __init__(self, seconds: Seconds | None = None, margin_seconds: Seconds = 60) -> None:
         self.seconds = None if seconds is None else check_seconds("seconds", seconds)
         self.margin_seconds = check_seconds("margin_seconds", margin_seconds, zero_allowed=True)

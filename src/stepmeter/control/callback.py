@@ -38,6 +38,7 @@ class Control(Callback):
         ```
     """
 
+    keeps_stop = True
     run_attributes = ("_listener", "_later_scales", "_saved")
 
     _listener: Listener | None = None

@@ -37,6 +37,12 @@ class Callback:
     passive: ClassVar[bool] = False
     """If true, `on_step_end` decides nothing, so steps may reach it in cheaper bursts."""
 
+    keeps_stop: ClassVar[bool] = False
+    """If true, a stopped run stays stopped when this callback is added, removed or changed.
+
+    Each new default needs it, or an upgrade would restart the runs that had stopped.
+    """
+
     run_attributes: ClassVar[tuple[str, ...]] = ()
     """The attributes that belong to one run, such as an open file. A copy or pickle omits them."""
 

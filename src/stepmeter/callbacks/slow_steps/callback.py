@@ -42,6 +42,7 @@ class SlowStepDetector(Callback):
     """
 
     optional = True
+    keeps_stop = True
 
     def on_train_begin(self, run: Run) -> None:
         watcher = _Watcher(run)

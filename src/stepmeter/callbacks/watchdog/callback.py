@@ -32,6 +32,7 @@ class Watchdog(Callback):
         ```
     """
 
+    keeps_stop = True
     run_attributes = ("_watcher",)
 
     _watcher: Watcher | None = None
