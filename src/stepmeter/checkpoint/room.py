@@ -102,8 +102,7 @@ class DiskRoom(Callback):
             f"a checkpoint needs {'about' if self._last_bytes else 'at least'} {size(each)}{logs}, "
             f"but the disk of {folder} has {size(free)} free. Nothing was deleted. Free at least "
             f"{size(needed - free)} and run the same command again, or pass Monitor a run_dir on a "
-            "larger disk. If the disk misreports its free space, pass "
-            "Checkpoint(check_disk_space=False)."
+            "larger disk. If these sizes are wrong, pass Checkpoint(check_disk_space=False)."
         )
 
     def _warn_ahead(self, each: int) -> None:
@@ -142,7 +141,8 @@ def state_bytes(plan: Plan, with_optimizer: bool = True) -> int:
     """What every checkpoint holds: the trained weights, and the optimizers' state so far."""
     tensors = [each for each in parameters_of(plan.optimizers) if each.requires_grad]
     for optimizer in plan.optimizers if with_optimizer else ():
-        states = (each for each in optimizer.state.values() if isinstance(each, Mapping))
+        # A wrapper may keep its state elsewhere.
+        states = [s for s in getattr(optimizer, "state", {}).values() if isinstance(s, Mapping)]
         tensors += [value for state in states for value in state.values()]
     return _bytes_of(tensors)
 

@@ -50,7 +50,8 @@ class SaveTimer(Callback):
         self._meter: _CostMeter | None = None
         run.record_summary(save_interval=None)
         if self._seconds == "auto":
-            interval = AutoInterval(state_bytes(run.plan), earlier_costs)
+            # Adam's two moments do not exist yet.
+            interval = AutoInterval(3 * state_bytes(run.plan, with_optimizer=False), earlier_costs)
             self._meter = _CostMeter(
                 run, interval, lambda: manager.is_writing or self.is_uploading()
             )
