@@ -2,8 +2,8 @@
 
 python -m benchmarks.auto_saves [--seconds 75] [--megabytes 100] [--trainer Loop] [--device cuda]
 
-A save's real cost is the wall time of the steps from its start to well after its write, less that of
-as many steps just before and just after. None of the times that `"auto"` goes by enters it.
+A save's real cost is the wall time of the steps from its start to well after its write, less that
+of as many steps just before and just after. It reads the clock itself.
 """
 
 import argparse

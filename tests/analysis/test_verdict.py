@@ -9,7 +9,7 @@ from stepmeter.analysis.slow_rank import PHASES, find_slow_rank
 from stepmeter.analysis.stored import read_summary
 from stepmeter.analysis.verdict import verdict
 from stepmeter.records.hang import Hang
-from stepmeter.records.totals import SlowRank, Throttling, Totals
+from stepmeter.records.totals import SaveInterval, SlowRank, Throttling, Totals
 from stepmeter.records.types import Evaluation, Step
 
 
@@ -84,6 +84,18 @@ def test_each_cost_has_its_gain_and_setting(settings, cause, seconds, setting):
     found = verdict(run_of(**settings), "transformers")
     assert (found["cause"], found["seconds"]) == (cause, approx(seconds, rel=0.05))
     assert setting in found["advice"]
+
+
+@pytest.mark.parametrize(
+    ("save_seconds", "is_auto", "is_advised"),
+    [(0.01, False, True), (0.01, True, False), (0.3, False, False)],
+)
+def test_automatic_saves_are_advised_where_they_would_lose_less(save_seconds, is_auto, is_advised):
+    totals = run_of(saves=[save_seconds] * 2)
+    totals.seconds["lost"], totals.attempts = 20.0, 2
+    totals.save_interval = SaveInterval(5.0) if is_auto else None
+    found = verdict(totals, "loop")
+    assert (found["cause"], '"auto"' in found["advice"]) == ("lost", is_advised)
 
 
 @pytest.mark.parametrize("part", ["validation", "checkpoint", "other"])

@@ -8,15 +8,19 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import default_collate
 
 import stepmeter as sm
 from stepmeter import CheckpointError
 from stepmeter.checkpoint.room import free_bytes
+from stepmeter.loop import Loop
 from stepmeter.store import commit
 from support.mirrors import Bucket
 from support.processes import on_ranks, wait_until
 from support.resuming import At, again, job, path_of, steps_in, warnings_of, weights_in
-from support.toy import Toy, same_weights
+from support.toy import Toy, same_weights, sentences
 
 MIB = 2**20
 WIDTH = 512
@@ -151,6 +155,23 @@ def test_all_ranks_raise_before_the_trainers_own_writer_begins(
 
     assert on_ranks(rank_main) == [(4, 0)] * 2
     assert steps_in(tmp_path / "run") == [2]
+
+
+def test_a_sharded_model_counts_whole(tmp_path, disk_of):
+    def rank_main(rank):
+        disk_of(EACH)
+        model = fully_shard(Toy(width=WIDTH), mesh=init_device_mesh("cpu", (2,)))
+        optimizer, batch = torch.optim.AdamW(model.parameters()), default_collate(sentences(4))
+        with Loop(model, optimizer, sm.Checkpoint(), run_dir=tmp_path / "run") as loop:
+            for _ in loop.batches(range(3)):
+                loop.backward(model(**batch)["loss"])
+                optimizer.step()
+
+    def refused(rank):
+        with pytest.raises(CheckpointError, match=f"at least {EACH / MIB:.1f} MiB"):
+            rank_main(rank)
+
+    on_ranks(refused)
 
 
 def test_an_upload_lets_go_of_a_deleted_checkpoint_for_a_new_one(tmp_path, disk_of, monkeypatch):

@@ -122,6 +122,7 @@ def test_the_slowdown_during_an_upload_counts(tmp_path, monkeypatch):
     assert run.summary["save_interval"]["slowdown_seconds"] == approx(4, rel=0.05)
 
 
+@pytest.mark.slow
 def test_ranks_save_at_the_same_steps_under_auto(adapter, tmp_path, monkeypatch):
     def rank_main(rank):
         costs = Costs(monkeypatch, blocked=0.95 if rank == 0 else 0.01)
@@ -168,7 +169,7 @@ def test_a_save_by_time_never_waits_for_a_write(adapter, tmp_path, monkeypatch):
     assert saved_steps(run)[:2] == [1, 5]
 
 
-def test_nor_for_a_save_that_overtook_its_request(adapter, tmp_path, monkeypatch):
+def test_a_save_by_time_does_not_wait_for_one_that_overtook_it(adapter, tmp_path, monkeypatch):
     def rank_main(rank):
         may_end = hold_writes(monkeypatch)
         # Rank 0 asks after step 1, and the ranks would hear of it after step 4.
@@ -176,13 +177,23 @@ def test_nor_for_a_save_that_overtook_its_request(adapter, tmp_path, monkeypatch
         overtaking = sm.Callback()
         overtaking.checkpoint_due = lambda boundary: overtaking.run.step == 2
         events = [At(2, sm.Run.request_save), overtaking, At(10, lambda run: may_end.set())]
-        return job(adapter, tmp_path, saving, *events, data=sentences(80), epochs=1).run()
+        job(adapter, tmp_path, saving, *events, data=sentences(80), epochs=1).run()
 
-    on_ranks(lambda rank: rank_main(rank) and None)
+    on_ranks(rank_main)
     assert saved_steps(job(adapter, tmp_path)) == [2, 10]
 
 
-def test_nor_for_the_write_of_another_rank(tmp_path, monkeypatch):
+def test_a_request_that_a_finished_save_overtook_is_dropped(tmp_path, monkeypatch):
+    def rank_main(rank):
+        # The time is up after step 5, and the request would arrive after step 8.
+        saving = sm.Checkpoint(6, every_seconds=4.5 * STEP_SECONDS, asynchronous=False)
+        job("loop", tmp_path, saving, Costs(monkeypatch, 0), data=sentences(80), epochs=1).run()
+
+    on_ranks(rank_main)
+    assert saved_steps(job("loop", tmp_path)) == [6, 10]
+
+
+def test_a_save_by_time_does_not_wait_for_another_ranks_write(tmp_path, monkeypatch):
     def rank_main(rank):
         saving = sm.Checkpoint(every_seconds=1e-9, asynchronous=False)
         if rank:
@@ -196,7 +207,7 @@ def test_nor_for_the_write_of_another_rank(tmp_path, monkeypatch):
     assert 9 <= saved_steps(job("loop", tmp_path))[0] < 15
 
 
-def test_nor_for_the_scored_weights_of_its_own_step(tmp_path, monkeypatch):
+def test_a_save_by_time_does_not_wait_for_its_steps_scored_weights(tmp_path, monkeypatch):
     class Averaging(sm.Callback):
         def on_validation(self, evaluation):
             next(self.run.model.parameters()).data += 0.01
