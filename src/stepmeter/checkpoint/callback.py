@@ -20,7 +20,7 @@ from stepmeter.checkpoint.mirror.settings import Mirror
 from stepmeter.checkpoint.policy import SavePolicy, check_interval
 from stepmeter.checkpoint.retention import Retention, Saved, including, resumable
 from stepmeter.checkpoint.scored import ScoredWeights
-from stepmeter.checkpoint.signals import Signals
+from stepmeter.checkpoint.signals import Signals, signal_named
 from stepmeter.checkpoint.stored_stop import StoredStop
 from stepmeter.checkpoint.timer import SaveTimer
 from stepmeter.checkpoint.torchrun import torchrun_id
@@ -117,7 +117,7 @@ class Checkpoint(Callback):
                 'restore_best, keep_best and mode need a value to go by: pass monitor="val_loss"'
             )
         self.monitored = None if monitor is None else (monitor, choose_mode(monitor, mode))
-        self.signals = {SIGTERM, *([] if signal is None else [_signal_named(signal)])}
+        self.signals = {SIGTERM, *([] if signal is None else [signal_named(signal)])}
         self.mirror = Mirror.given(mirror, mirror_wait_seconds)
         self._checks_room = check_switch("check_disk_space", check_disk_space)
         self.kept = Kept()
@@ -480,11 +480,3 @@ def _alike(first: Iterable[str], second: Iterable[str]) -> bool:
 
 def _count_or_none(name: str, value: int | None) -> int | None:
     return None if value is None else check_count(name, value)
-
-
-def _signal_named(name: int | str) -> SignalName:
-    for known in SignalName:
-        spellings = (known.value, known.name, known.name.removeprefix("SIG"))
-        if name in spellings and name is not True and known.name not in ("SIGKILL", "SIGSTOP"):
-            return known
-    raise ValueError(f'signal must be one that can be caught, such as "SIGUSR1"; got {name!r}')

@@ -218,3 +218,11 @@ def _training_frame() -> FrameType | None:
 def _take_default_action(number: int) -> None:
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
+
+
+def signal_named(name: int | str) -> signal.Signals:
+    for known in signal.Signals:
+        spellings = (known.value, known.name, known.name.removeprefix("SIG"))
+        if name in spellings and name is not True and known.name not in ("SIGKILL", "SIGSTOP"):
+            return known
+    raise ValueError(f'signal must be one that can be caught, such as "SIGUSR1"; got {name!r}')
