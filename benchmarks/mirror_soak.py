@@ -36,6 +36,10 @@ MOST_KILLS_A_RUN = 13
 SHARDING_TRAINERS = ("Lightning", "Loop")
 STEP_SECONDS = 0.03
 KILL_WITHIN_SECONDS = 0.6
+OUTAGE_STEP_SECONDS = 0.5
+MID_TRAINING_SHARE = 0.85
+# Files, since a killed process may leave an event locked.
+TRAINING, KILL_HELD = "training", "kill-held"
 
 
 class Pace(sm.Callback):
@@ -50,9 +54,16 @@ class Pace(sm.Callback):
                 print(run.step, file=file)
 
     def on_step_begin(self, run):
-        time.sleep(STEP_SECONDS)
+        if run.rank == 0 and run.step == STEPS - 1:
+            (self.folder / TRAINING).unlink(missing_ok=True)
+        elif run.rank == 0 and run.step > run.first_step:
+            (self.folder / TRAINING).touch()
+        is_held = (self.folder / KILL_HELD).exists()
+        time.sleep(OUTAGE_STEP_SECONDS if is_held else STEP_SECONDS)
 
     def on_event(self, event):
+        if (self.folder / KILL_HELD).exists():
+            return
         # Only then can the next launch be a resume.
         if event["kind"] == "mirror" or (self.run.first_step and event["kind"] == "checkpoint"):
             self.started.set()
@@ -82,37 +93,56 @@ def rank_main(url, trainer, folder, rank, ranks, store, started):
 
 
 class Outages:
-    """Kills the server at a random moment of some attempts, and starts it again."""
+    """Kills the server in some attempts, and starts it again.
+
+    Most stops fall between a launch's first step and its last, and the others in its start. Steps
+    are slow and the kill is held until the server is down, or in half of the cases up again.
+    """
 
     def __init__(self, server, chance, share):
         self._server, self._chance, self._share = server, chance, share
 
     @contextlib.contextmanager
-    def maybe(self, counts):
-        if self._chance.random() >= self._share:
+    def maybe(self, folder, counts):
+        chance, training, held = self._chance, folder / TRAINING, folder / KILL_HELD
+        if chance.random() >= self._share:
             yield
             return
-        after_seconds, for_seconds = self._chance.uniform(0, 3), self._chance.uniform(0, 1)
+        waits_for_training = chance.random() < MID_TRAINING_SHARE
+        is_outlasted = chance.random() < 0.5
+        after_seconds, for_seconds = chance.uniform(0, 3), chance.uniform(0, 1)
+        ended = threading.Event()
 
         def outage():
-            time.sleep(after_seconds)
+            while waits_for_training and not training.exists() and not ended.wait(0.01):
+                pass
+            if ended.wait(after_seconds):
+                return
             self._server.stop()
+            counts["server stops"] += 1
+            counts["in the middle of training"] += training.exists() and not ended.is_set()
+            if not is_outlasted:
+                held.unlink(missing_ok=True)
             time.sleep(for_seconds)
             self._server.start()
+            held.unlink(missing_ok=True)
 
-        counts["server stops"] += 1
+        training.unlink(missing_ok=True)
+        held.touch()
         (thread := threading.Thread(target=outage)).start()
         try:
             yield
         finally:
+            ended.set()
             thread.join()
+            held.unlink(missing_ok=True)
 
 
 def launch(trainer, folder, ranks, url, outages, counts, kill_after_seconds=None):
     """As a scheduler would, it starts again a launch that finds the mirror unreachable."""
     while True:
         try:
-            with outages.maybe(counts):
+            with outages.maybe(folder, counts):
                 return attempt(trainer, folder, ranks, kill_after_seconds, partial(rank_main, url))
         except SystemExit:
             refused = folder / "refused"
