@@ -22,16 +22,17 @@ class Link(LocalFileSystem):
         return super()._strip_protocol(str(path).removeprefix("link://"))
 
 
-def _heard(action, path_index):
+def _heard(action):
     def method(self, *args, **kwargs):
-        Link.before(action, str(args[path_index]))
+        is_upload = action == "open" and args[1] == "wb"
+        Link.before("put_file" if is_upload else action, str(args[0]))
         return getattr(LocalFileSystem(), action)(*args, **kwargs)
 
     return method
 
 
-for _action in ("ls", "pipe_file", "put_file", "cat_file", "get_file", "rm", "rm_file"):
-    setattr(Link, _action, _heard(_action, int(_action == "put_file")))
+for _action in ("ls", "open", "pipe_file", "cat_file", "get_file", "rm", "rm_file"):
+    setattr(Link, _action, _heard(_action))
 fsspec.register_implementation("link", Link, clobber=True)
 
 

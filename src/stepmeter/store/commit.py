@@ -41,7 +41,7 @@ def seal(staged: Path) -> int:
     """List a folder's files, and make all of `staged` durable. Returns its size in bytes."""
     size_bytes = list_files(staged)
     for entry in (*staged.rglob("*"), staged):
-        _sync(entry)
+        sync(entry)
     return size_bytes
 
 
@@ -81,7 +81,7 @@ def publish(staged: Path, target: Path) -> None:
             # No rename replaces a folder. After a kill between the two, `recover` puts it back.
             target.rename(replaced)
         staged.replace(target)
-        _sync(target.parent)
+        sync(target.parent)
     finally:
         _resolve(replaced)
 
@@ -150,7 +150,7 @@ def _resolve(replaced: Path) -> None:
         replaced.rename(target)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     is_folder = path.is_dir()
     try:
         descriptor = os.open(path, os.O_RDONLY if is_folder or os.name == "posix" else os.O_RDWR)

@@ -98,3 +98,12 @@ def test_no_password_is_shown(password):
     url = f"sftp://me:{password}@host/run"
     assert shown(url) == "sftp://host/run"
     assert not set(without_credentials(f"cannot open {url}", url)) & set("XYZ")
+
+
+@pytest.mark.parametrize("url", ["file://me:Zk3-91xq@backup/run", "file://backup?grant=Zk3-91xq"])
+def test_a_credential_that_the_driver_would_take_for_a_name_is_refused(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(sm.CheckpointError, match="takes no password or query") as raised:
+        mirrored("loop", tmp_path, url)
+    assert "Zk3" not in str(raised.value)
+    assert not list(tmp_path.rglob("*Zk3*"))

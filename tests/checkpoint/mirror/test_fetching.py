@@ -1,7 +1,9 @@
 """`latest_checkpoint` with a mirror."""
 
+import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -21,7 +23,7 @@ from stepmeter.loop import Loop
 from stepmeter.store.mirror.manifest import MirroredCheckpoint
 from support.mirrors import mirrored, wipe
 from support.processes import Child, on_ranks, wait_until
-from support.resuming import At, job, record_of, steps_in
+from support.resuming import At, job, record_of, steps_in, weights_in
 from support.toy import Toy, same_weights, sentences
 from support.trainers import Job, read_csv
 
@@ -83,7 +85,7 @@ def test_a_damaged_object_is_passed_over_and_never_means_a_restart(finished, buc
         assert sm.latest_checkpoint(tmp_path / "a", mirror=bucket.url).endswith("-4.ckpt")
     assert steps_in(tmp_path / "a") == [4]
     damage(bucket, "*steps.csv")
-    with pytest.raises(sm.CheckpointError, match=r"steps\.csv does not match"):
+    with pytest.raises(sm.CheckpointError, match=r"steps\.csv does not match.*as checkpoint-4"):
         sm.latest_checkpoint(tmp_path / "b", mirror=bucket.url)
     for path in bucket.folder.glob("objects/*checkpoint-[24].ckpt"):
         path.unlink()
@@ -99,6 +101,31 @@ def test_a_damaged_best_checkpoint_does_not_stop_a_resume(bucket, tmp_path):
     with pytest.warns(UserWarning, match="Passing over"):
         sm.latest_checkpoint(tmp_path / "new", mirror=bucket.url)
     assert steps_in(tmp_path / "new") == [6]
+
+
+def test_a_damaged_best_checkpoint_does_not_keep_the_next_best_out(bucket, tmp_path):
+    saving = {"monitor": lambda run: run.step, "mode": "min", "keep_last": 1, "restore_best": True}
+    settings = {"saving": saving, "val_data": sentences(4)}
+    mirrored("loop", tmp_path / "a", bucket.url, **settings)
+    damage(bucket, "*checkpoint-3.ckpt")
+    with pytest.warns(UserWarning, match="Passing over"):
+        second = mirrored("loop", tmp_path / "b", bucket.url, epochs=3, **settings)
+    third = mirrored("loop", tmp_path / "c", bucket.url, epochs=4, **settings)
+    assert same_weights(third.model, weights_in(second.run_dir / "checkpoint-6.ckpt"))
+
+
+def test_checkpoints_without_a_manifest_mean_no_fresh_start_and_stay(finished, bucket, tmp_path):
+    shutil.rmtree(bucket.folder / "manifests")
+    before = bucket.contents()
+    with pytest.raises(sm.CheckpointError, match="manifests/ is missing"):
+        job("loop", tmp_path, sm.Checkpoint(mirror=bucket.url)).run()
+    with pytest.raises(sm.CheckpointError, match="manifests/ is missing") as raised:
+        sm.latest_checkpoint(tmp_path / "run", mirror=bucket.url)
+    assert bucket.contents() == before
+
+    source, name = re.search(r"download link://(\S+) .* as (\S+),", str(raised.value)).groups()
+    shutil.copy(source, tmp_path / "run" / name)
+    assert mirrored("loop", tmp_path, f"file://{tmp_path}/other", epochs=3).column("step")[-1] == 9
 
 
 def test_half_a_manifest_leaves_the_one_before_it(finished, bucket, tmp_path):
@@ -193,7 +220,9 @@ def test_nodes_need_no_shared_disk_even_when_rank_0_is_ahead(adapter, bucket, tm
         bucket.is_down = False
         torch.distributed.barrier()
         assert rank or steps_in(tmp_path / "nodes/0/run") == [2, 4]
-        return whole, launch(rank, "nodes", bucket.url)
+        warns = pytest.warns(UserWarning, match="checkpoint-4.*other nodes cannot read it")
+        with contextlib.nullcontext() if rank else warns:
+            return whole, launch(rank, "nodes", bucket.url)
 
     for (_, whole), (steps, resumed) in on_ranks(main):
         assert steps == 4

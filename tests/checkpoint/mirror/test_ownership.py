@@ -1,9 +1,11 @@
 """Two writers, and launches that do not continue what the mirror holds."""
 
 import re
+import threading
 
 import pytest
 import torch
+from fsspec.implementations.local import LocalFileSystem
 
 import stepmeter as sm
 from stepmeter.checkpoint.mirror.ownership import FencedError, Ownership
@@ -11,8 +13,8 @@ from stepmeter.store.mirror.manifest import Manifest, MirroredCheckpoint, Part, 
 from stepmeter.store.mirror.remote import Remote
 from support.mirrors import mirrored
 from support.processes import Child, wait_until
-from support.resuming import At, job, path_of, warnings_of
-from support.toy import same_weights
+from support.resuming import At, job, path_of, steps_in, warnings_of
+from support.toy import same_weights, sentences
 
 SYNC = {"asynchronous": False}
 
@@ -120,3 +122,76 @@ def test_a_manifest_is_refused_if_its_number_is_taken_or_passed(number, tmp_path
     with pytest.raises(sm.CheckpointError, match="FileExistsError"):
         remote.commit(Manifest(number=number, run="second"))
     assert remote.newest().run == "first"
+
+
+def test_a_mounted_disk_has_no_gap_between_looking_for_a_manifest_and_writing_it(
+    tmp_path, monkeypatch
+):
+    remote = Remote(f"file://{tmp_path}")
+    remote.commit(Manifest(number=1, run="first"))
+    # What the second writer saw a moment earlier.
+    monkeypatch.setattr(LocalFileSystem, "exists", lambda self, path: False)
+    with pytest.raises(sm.CheckpointError, match="FileExistsError"):
+        remote.commit(Manifest(number=1, run="second"))
+    assert remote.newest().run == "first"
+
+
+def test_a_launch_that_starts_slowly_does_not_take_the_mirror_back_from_a_live_one(
+    bucket, tmp_path
+):
+    mirrored("loop", tmp_path / "a", bucket.url, epochs=1)
+    resume = sm.latest_checkpoint(tmp_path / "b/run", mirror=bucket.url)
+    mirrored("loop", tmp_path / "a", bucket.url, epochs=3)
+    second = job("loop", tmp_path / "b", sm.Checkpoint(mirror=bucket.url), resume=resume).run()
+    assert ["fenced off" in text for text in warnings_of(second)] == [True]
+    assert step_in(bucket.url, tmp_path / "new") == 9
+
+
+def test_a_run_that_was_killed_with_only_its_best_weights_up_can_start_again(bucket, tmp_path):
+    remote, name = Remote(bucket.url), "checkpoint-2-best.ckpt"
+    files = {name: remote.put_bytes(f"1-0123abcd-{name}", b"weights")}
+    best = MirroredCheckpoint(name, files, 0, score=1.0)
+    logs = {"events.jsonl": [remote.put_bytes("1-0123abcd-events.jsonl", b"{}\n")]}
+    remote.commit(Manifest(number=2, run="killed", checkpoints=[best], logs=logs))
+    run = mirrored("loop", tmp_path, bucket.url)
+    assert len(run.truth) == 6
+    assert "step 2 stays at" in warnings_of(run)[0]
+
+
+class Diverging:
+    """Two machines go on from step 3, with other scores and weights. `a` reaches no mirror."""
+
+    def __init__(self, bucket, folder, a_steps, b_steps):
+        self.bucket, self.folder = bucket, folder
+        self.launch("a", 3, {})
+        cut = At(4, lambda run: setattr(bucket, "is_down", True))
+        self.a = self.launch("a", a_steps, {5: 2}, cut, mirror_wait_seconds=0)
+        wait_until(lambda: not any("stepmeter-mirror" in t.name for t in threading.enumerate()))
+        bucket.is_down = False
+        self.b = self.launch("b", b_steps, {4: 1})
+
+    def launch(self, machine, steps, scores, *callbacks, **saving):
+        saving |= {"monitor": lambda run: scores.get(run.step, 9), "mode": "min", **SYNC}
+        saving |= {"every_steps": 1, "keep_last": 3}
+        settings = {"steps": steps, "val_data": sentences(4), "val_every_steps": 1}
+        directory = self.folder / machine
+        return mirrored("loop", directory, self.bucket.url, *callbacks, saving=saving, **settings)
+
+
+def test_a_disk_that_is_ahead_on_another_branch_sets_the_mirrors_aside(bucket, tmp_path):
+    runs = Diverging(bucket, tmp_path, a_steps=8, b_steps=6)
+    back = runs.launch("a", 9, {})
+    (url,) = re.findall(r"stays at (\S+)", " ".join(warnings_of(back)))
+    for source, owner, steps in ((bucket.url, back, [5, 9]), (url, runs.b, [4, 6])):
+        sm.latest_checkpoint(new := tmp_path / f"new-{steps[0]}", mirror=source)
+        assert steps_in(new) == steps
+        for path in new.glob("checkpoint-*"):
+            assert path.read_bytes() == (owner.run_dir / path.name).read_bytes()
+
+
+def test_a_disk_that_is_behind_on_another_branch_sets_its_own_aside(bucket, tmp_path):
+    runs = Diverging(bucket, tmp_path, a_steps=6, b_steps=7)
+    sm.latest_checkpoint(runs.a.run_dir, mirror=bucket.url)
+    assert steps_in(runs.a.run_dir) == [4, 7]
+    (aside,) = runs.a.run_dir.glob("abandoned/*")
+    assert steps_in(aside) == [4, 5, 6]

@@ -30,7 +30,8 @@ def url(server, monkeypatch):
     # The driver's own retries would only make a failure slow.
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
-    return f"s3://bucket/{uuid.uuid4().hex}/run"
+    # A sweep may name a run so, and to fsspec it looks like a pattern.
+    return f"s3://bucket/{uuid.uuid4().hex}/layers=[2,4]"
 
 
 @pytest.mark.parametrize("adapter", ["loop", "transformers"], ids=["file", "folder"])
@@ -46,7 +47,7 @@ def test_a_paused_run_goes_on_from_the_bucket_on_an_empty_disk(adapter, url, tmp
     assert sm.read_run(url).summary["status"] == "finished"
 
     bucket = s3fs.S3FileSystem(skip_instance_cache=True)
-    objects = bucket.cat(bucket.find(url))
+    objects = {key: bucket.cat_file(key) for key in bucket.find(url)}
     assert {key.split("checkpoint-")[1][0] for key in objects if "checkpoint-" in key} == {"6"}
     local = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
     assert not any(s3.SECRET.encode() in content for content in (*objects.values(), *local))
@@ -80,6 +81,7 @@ def test_a_bad_bucket_or_credential_fails_before_step_1(fault, url, tmp_path, mo
         url = "s3://no-such-bucket/run"
     elif fault == "login":
         url = f"s3://dummy-access-id:{s3.SECRET}@bucket/run"
+        cause = "takes no password"
     elif fault == "no credentials":
         del os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
         cause = "credentials"

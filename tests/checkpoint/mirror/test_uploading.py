@@ -1,15 +1,19 @@
 """What reaches a mirror, when, and what stays there."""
 
+import errno
 import os
 import pickle
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 import torch
 
 import stepmeter as sm
+from stepmeter.checkpoint.mirror import uploader
 from stepmeter.store.mirror import logs
+from stepmeter.store.mirror.manifest import Manifest
 from stepmeter.store.mirror.remote import Remote
 from support.mirrors import Link, mirrored, wipe
 from support.processes import Child, on_ranks, wait_until
@@ -150,16 +154,16 @@ def test_an_outage_warns_once_and_is_made_up_for(bucket, tmp_path):
 def test_a_manifest_whose_answer_is_lost_is_not_taken_for_another_writers(
     bucket, tmp_path, monkeypatch
 ):
-    write = Link.pipe_file
+    commit = Remote.commit
     lost = []
 
-    def lose_answers(self, path, content, **options):
-        write(self, path, content, **options)
-        if b"checkpoint-" in content and "manifests" in path and not lost:
-            lost.append(path)
+    def lose_answers(self, manifest):
+        commit(self, manifest)
+        if manifest.checkpoints and not lost:
+            lost.append(manifest)
             raise TimeoutError
 
-    monkeypatch.setattr(Link, "pipe_file", lose_answers)
+    monkeypatch.setattr(Remote, "commit", lose_answers)
     run = mirrored("loop", tmp_path, bucket.url)
     assert lost
     assert warnings_of(run) == []
@@ -297,3 +301,76 @@ def test_it_pickles_after_a_run_and_leaves_no_thread(bucket, tmp_path):
     job("loop", tmp_path, saving).run()
     assert pickle.loads(pickle.dumps(saving)).mirror == saving.mirror
     wait_until(lambda: not any("stepmeter-mirror" in t.name for t in threading.enumerate()))
+
+
+def test_a_checkpoint_that_is_up_counts_although_the_last_wait_gave_it_up(
+    bucket, tmp_path, monkeypatch
+):
+    """There is time for one upload but not for two, with a driver that cannot be interrupted."""
+    put_file, first_goes, second_goes = Remote.put_file, threading.Event(), threading.Event()
+
+    def in_one_request(self, key, path, on_bytes):
+        started.append(key)
+        bucket.is_held.set()
+        assert (first_goes if "checkpoint-2" in key else second_goes).wait(60)
+        return put_file(self, key, path, lambda sent: None)
+
+    def release(transfer):
+        transfer.is_cancelled = True
+        first_goes.set()
+        return False
+
+    def watch():
+        try:
+            wait_until(lambda: any("checkpoint-6" in key for key in started))
+            seen.extend(bucket.steps)
+        finally:
+            second_goes.set()
+
+    started, seen = [], []
+    monkeypatch.setattr(Remote, "put_file", in_one_request)
+    monkeypatch.setattr(uploader.Transfer, "is_past_half", property(release))
+    (watcher := threading.Thread(target=watch)).start()
+    mirrored("loop", tmp_path, bucket.url, At(3, lambda run: bucket.is_held.wait(60)), saving=SYNC)
+    watcher.join()
+    assert seen == [2]
+
+
+def test_a_full_mirror_is_retried_ever_more_slowly_and_keeps_no_remains(
+    bucket, tmp_path, monkeypatch
+):
+    waits, remains = [], []
+
+    class Wake(threading.Event):
+        def wait(self, seconds):
+            waits.append(seconds)
+            return super().wait(seconds)
+
+    def fill_up(action, path):
+        if action == "put_file" and len(remains) < 4:
+            remains.append(bucket.stored_steps)
+            Path(path).write_bytes(b"half")
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Link, "before", fill_up)
+    saving = sm.Checkpoint(every_steps=2, mirror=bucket.url, **SYNC)
+    listen = At(1, lambda run: setattr(saving._mirroring._uploader, "_wake", Wake()))
+    run = job("loop", tmp_path, saving, listen, uploaded(bucket, 2)).run()
+    assert remains == [[]] * 4
+    assert [seconds for seconds in waits if 0 < seconds < 1][:4] == [0.01, 0.02, 0.04, 0.08]
+    assert "No space left" in warnings_of(run)[0]
+
+
+def test_a_mounted_disk_tells_of_progress_and_is_synced_before_anything_is_deleted(
+    tmp_path, monkeypatch
+):
+    remote, sent, synced = Remote(f"file://{tmp_path}/bucket"), [], []
+    remote.commit(Manifest(number=1))
+    older = tmp_path / "bucket/manifests/000000000001.json"
+    monkeypatch.setattr(os, "fsync", lambda file: older.exists() and synced.append(os.fstat(file)))
+    (tmp_path / "weights").write_bytes(bytes(9_000_000))
+    remote.put_file("1-0123abcd-checkpoint-2/weights", tmp_path / "weights", sent.append)
+    remote.commit(Manifest(number=2))
+    assert any(0 < count < 9_000_000 for count in sent)
+    for path in (tmp_path / "bucket").rglob("*"):
+        assert any(os.path.samestat(path.stat(), each) for each in synced), path

@@ -1,5 +1,6 @@
 """The training thread's side of a mirror: the checks before step 1, the news, and the last wait."""
 
+import dataclasses
 import os
 import signal
 import time
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from stepmeter.checkpoint.manager import CheckpointManager
+from stepmeter.checkpoint.mirror.fetch import number_at_lookup
+from stepmeter.checkpoint.mirror.lineage import continued
 from stepmeter.checkpoint.mirror.note import Note
 from stepmeter.checkpoint.mirror.ownership import Ownership
 from stepmeter.checkpoint.mirror.publisher import Launch
@@ -91,13 +94,16 @@ class Mirroring(Callback):
         remote = self._mirror.connect()
         if remote.set_aside_number is not None:
             raise MirrorError(f"{remote.name} was set aside and is read-only. Use another mirror.")
-        seen, resumed = remote.newest(), run.plan.checkpoint if run.step else None
-        identity = resumed and Note.read(run.dir if launch.is_in_place else resumed.parent).run
-        ownership = Ownership(remote.name, seen, identity or os.urandom(8).hex())
+        seen, resumed = remote.newest_or_empty(), run.plan.checkpoint if run.step else None
+        known = Note.read(run.dir if launch.is_in_place else resumed.parent) if resumed else Note()
+        identity = known.run or os.urandom(8).hex()
+        ownership = Ownership(remote.name, seen, identity, number_at_lookup(remote, resumed))
         ownership.check_start(seen, self._mirror.starts_over)
         remote.probe()
         remote.before_request = self._let_save_pass
-        note, noted = Note(ownership.run, is_disk_shared=is_disk_shared), set()
+        lineage = continued(known.lineage, run.step, ownership.writer.launch)
+        launch = dataclasses.replace(launch, saved=list(self._manager.saved), lineage=lineage)
+        note, noted = Note(identity, is_disk_shared=is_disk_shared, lineage=lineage), set()
 
         def prepare() -> Path:
             if (folder := directory.prepare()) not in noted:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from filelock import Timeout
 
+from stepmeter.checkpoint.mirror.lineage import last_shared_step, up_to
 from stepmeter.checkpoint.mirror.note import Note
 from stepmeter.checkpoint.mirror.records import best_among, record_of, retention_of
 from stepmeter.store import aside, commit, layout
@@ -28,10 +29,26 @@ from stepmeter.store.mirror.remote import DamagedError, Remote
 
 _FETCHING = ".stepmeter.fetching"
 
+_lookups: dict[tuple[str, Path | None], int] = {}
+"""The manifest's number, by the mirror and the checkpoint found, until a run starts from that."""
+
 
 def fetch_latest(remote: Remote, run_dir: Path, find: Callable[[], str | None]) -> Path | None:
     """The checkpoint to resume from. `find` gives the newest whole one on the disk."""
-    manifest = remote.newest()
+    manifest = remote.newest_or_empty()
+    latest = _latest(remote, manifest, run_dir, find)
+    _lookups[remote.name, latest and latest.resolve()] = manifest.number
+    return latest
+
+
+def number_at_lookup(remote: Remote, checkpoint: Path | None) -> int | None:
+    """A model can take minutes to build. A writer that has added a manifest since then is live."""
+    return _lookups.pop((remote.name, checkpoint and checkpoint.resolve()), None)
+
+
+def _latest(
+    remote: Remote, manifest: Manifest, run_dir: Path, find: Callable[[], str | None]
+) -> Path | None:
     if not manifest.number:
         remote.probe()
         return _as_path(find())
@@ -87,6 +104,10 @@ class _Fetch:
             )
         # Nodes without a shared disk can agree only on what the mirror has.
         follows = is_fetched or (not note.is_disk_shared and manifest.run == note.run)
+        if follows and local is not None and step_of(local) > manifest.step:
+            why = "the mirror no longer has it" if is_fetched else "the other nodes cannot read it"
+            instead = f"its step {manifest.step}" if manifest.step else "none, so the run restarts"
+            warnings.warn(f"Passing over {local}: {why}. The mirror has {instead}.", stacklevel=2)
         if not manifest.resumable:
             return None if follows else local
         least_step = 0 if follows or local is None else step_of(local) + 1
@@ -116,7 +137,7 @@ class _Fetch:
                 self._remote.get_file(part, self._staging / name)
         except DamagedError as damage:
             commit.discard(self._staging / checkpoint.name)
-            if self._remote.newest().number != manifest.number:
+            if self._remote.newest() != manifest:
                 raise
             self._damages.append(str(damage))
             return False
@@ -129,8 +150,15 @@ class _Fetch:
         checkpoints = [c for c in best if c != newest and self._download(manifest, c)] + [newest]
         if not any((self._staging / each.name).exists() for each in checkpoints):
             return
-        for name, parts in manifest.logs.items():
-            download_log(self._remote, parts, self._staging / name, [])
+        try:
+            for name, parts in manifest.logs.items():
+                download_log(self._remote, parts, self._staging / name, [])
+        except DamagedError as damage:
+            raise DamagedError(
+                f"{damage} To go on without the logs, download "
+                f"{self._remote.url_of(next(iter(newest.files.values())).top)} into the run "
+                f"directory as {newest.name}, and use another mirror."
+            ) from None
         try:
             lock = DirectoryLock(self._home)
         except Timeout:
@@ -146,14 +174,18 @@ class _Fetch:
         new_folder = functools.cache(lambda: aside.new_folder(home))
         is_same_run = manifest.run == self._note.run
         staged = [each for each in checkpoints if (self._staging / each.name).exists()]
+        shared_step = last_shared_step(self._note.lineage, manifest.lineage)
         for path in checkpoints_in(home):
             made = index.maker_of(path)
+            is_wanted = any(path.name == each.name for each in checkpoints)
+            # The run would take it for the mirror's checkpoint of that step.
+            has_diverged = step_of(path) > shared_step and not is_wanted
             is_replaced = any(path.name == each.name for each in staged)
             if is_same_run and made and self._note.fetched.get(path.name) == signature(path):
                 # No run prunes on the other nodes.
-                if is_replaced or all(path.name != each.name for each in checkpoints):
+                if is_replaced or not is_wanted:
                     commit.discard(path, made.files)
-            elif made and (is_replaced or not is_same_run):
+            elif made and (is_replaced or has_diverged or not is_same_run):
                 commit.move(path, new_folder() / path.name, made.files)
             elif is_replaced:
                 self._make_way(path, index, new_folder)
@@ -166,7 +198,8 @@ class _Fetch:
                 path.rename(new_folder() / path.name)
             (self._staging / name).replace(path)
         fetched = {each.name: each.signature for each in checkpoints}
-        Note(manifest.run, fetched, self._note.is_disk_shared).write(home)
+        lineage = up_to(manifest.lineage, checkpoints[-1].step)
+        Note(manifest.run, fetched, self._note.is_disk_shared, lineage).write(home)
         index.resumed = None
         for checkpoint in staged:
             commit.seal(path := self._staging / checkpoint.name)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 
+from stepmeter.checkpoint.mirror.lineage import Lineage
 from stepmeter.store import layout
 from stepmeter.store.files import replace_file
 
@@ -18,6 +19,7 @@ class Note(msgspec.Struct, frozen=True):
     """The signatures of checkpoints that were downloaded here, and that no run here has used."""
     is_disk_shared: bool = True
     """Whether all the ranks of the last launch saw this directory."""
+    lineage: Lineage = {}
 
     @classmethod
     def read(cls, run_dir: Path) -> "Note":

@@ -1,8 +1,8 @@
 """Which launch may write to a mirror.
 
-A launch takes over from the manifest that it saw before step 1, with no wait. If another process
-adds a manifest first, that one is live and keeps the mirror. The launch that is fenced off takes
-over later only if the other has gone, and has left nothing newer than this one has.
+A launch takes over, with no wait, from the manifest that it saw when it looked for its checkpoint.
+If another process adds a manifest first, that one is live and keeps the mirror. The launch that is
+fenced off takes over later only if the other has gone, and has left nothing newer than it has.
 """
 
 import contextlib
@@ -23,12 +23,13 @@ class FencedError(MirrorError):
 class Ownership:
     """The rule for one launch. It touches no network."""
 
-    def __init__(self, url: str, seen: Manifest, run: str) -> None:
+    def __init__(self, url: str, seen: Manifest, run: str, first_number: int | None = None) -> None:
+        """`first_number` is that of a manifest which it saw before `seen`."""
         self.run = run
         began = psutil.Process().create_time()
         self.writer = Writer(os.urandom(8).hex(), socket.gethostname(), os.getpid(), began)
         self._url = url
-        self._first = seen.number
+        self._first = seen.number if first_number is None else first_number
         self._seen = seen.number, time.monotonic()
 
     def check_start(self, seen: Manifest, starts_over: bool) -> None:
@@ -38,9 +39,9 @@ class Ownership:
                 f"Another live run, process {seen.writer.pid}, is writing to the mirror "
                 f"{self._url}. Wait for it to end, or give this run another mirror."
             )
-        if seen.checkpoints and seen.run != self.run and not starts_over:
+        if seen.resumable and seen.run != self.run and not starts_over:
             raise MirrorError(
-                f"The mirror {self._url} holds a run at step {seen.checkpoints[-1].step}, which "
+                f"The mirror {self._url} holds a run at step {seen.step}, which "
                 "this launch does not continue. To resume it, start from "
                 "sm.latest_checkpoint(run_dir, mirror=...). For a new run, use another mirror."
             )
@@ -52,7 +53,7 @@ class Ownership:
         if newest.writer is None or newest.number == self._first:
             return
         is_gone = newest.has_ended or time.monotonic() - self._seen[1] > SILENT_SECONDS
-        is_behind = not newest.checkpoints or (newest.run == self.run and newest.step <= step)
+        is_behind = not newest.resumable or (newest.run == self.run and newest.step <= step)
         if not (is_gone and is_behind):
             raise FencedError(
                 f"Another launch, process {newest.writer.pid} on {newest.writer.host}, writes to "

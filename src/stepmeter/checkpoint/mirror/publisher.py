@@ -7,10 +7,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from stepmeter.checkpoint.mirror.lineage import Lineage, last_shared_step
 from stepmeter.checkpoint.mirror.ownership import Ownership
 from stepmeter.checkpoint.mirror.records import best_among, record_of, retention_of, with_record
 from stepmeter.checkpoint.mirror.transfer import Local
-from stepmeter.checkpoint.retention import Retention, resumable
+from stepmeter.checkpoint.retention import Retention, Saved, resumable
 from stepmeter.engine.run import Run
 from stepmeter.store.mirror.logs import upload_logs
 from stepmeter.store.mirror.manifest import Manifest, MirroredCheckpoint
@@ -21,17 +22,19 @@ from stepmeter.store.mirror.remote import Remote
 class Launch:
     """What a launch knows before step 1."""
 
-    first_step: int
     is_in_place: bool
     """Whether it goes on in the directory of the checkpoint that it resumed."""
     retention: Retention
     scored_by: list[str] | None
     suffix: str
+    saved: Sequence[Saved] = ()
+    """The checkpoints that it has found on the disk."""
+    lineage: Lineage = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, run: Run, rule: Retention, scored_by: list[str] | None, suffix: str) -> "Launch":
         is_in_place = run.directory is not None and run.directory.history.continued
-        return cls(run.step, is_in_place, rule, scored_by, suffix)
+        return cls(is_in_place, rule, scored_by, suffix)
 
 
 class Publisher:
@@ -49,7 +52,7 @@ class Publisher:
         self._set_aside: set[str] = set()
         self._present: dict[str, bool] = {}
         self._outdated: list[MirroredCheckpoint] = []
-        """Checkpoints of steps that this launch takes again."""
+        """Checkpoints of steps that this launch, or one that it builds on, took again."""
         self._has_checked_logs = False
 
     def claim(self, step: int) -> bool:
@@ -58,11 +61,13 @@ class Publisher:
         newest = remote.newest()
         if changes_hands := newest.writer != self._ownership.writer:
             self._ownership.check_takeover(newest, step)
-            self._outdated = [each for each in newest.checkpoints if each.step > launch.first_step]
+            shared = last_shared_step(launch.lineage, newest.lineage)
+            self._outdated = [each for each in newest.checkpoints if each.step > shared]
             if newest.logs and (newest.run != run or self._outdated or not launch.is_in_place):
                 url = remote.set_aside(newest)
                 if newest.checkpoints:
-                    self._warn(f"the mirror's run at step {newest.step} stays at {url}")
+                    last = newest.checkpoints[-1].step
+                    self._warn(f"the mirror's run at step {last} stays at {url}")
             self._set_aside, self._has_checked_logs = remote.objects_set_aside(), False
             if newest.run != run:
                 newest, self._outdated = Manifest(number=newest.number, run=run), []
@@ -117,7 +122,7 @@ class Publisher:
             self._remote, manifest, run_dir, self._present, not self._has_checked_logs
         )
         kept.sort(key=lambda each: (each.step, each.is_resumable))
-        self._commit(replace(manifest, checkpoints=kept, logs=logs))
+        self._commit(replace(manifest, checkpoints=kept, logs=logs, lineage=self._launch.lineage))
         self._outdated, self._has_checked_logs = [], True
 
     def prune(self, under_way: Collection[str]) -> None:
@@ -143,13 +148,21 @@ class Publisher:
         rescored = manifest.scored_by not in (None, scored_by)
         saved = list(map(record_of, manifest.checkpoints))
         spared = own.after(retention_of(manifest), saved, rescored).spared
+        current = [each for each in manifest.checkpoints if each not in self._outdated]
+        unranked = current if rescored else list(filter(self._is_lost_best, current))
+        spared += [] if rescored else [each.step for each in unranked]
         self._rule = dataclasses.replace(own, spared=sorted({*own.spared, *spared}))
         checkpoints = [
-            replace(each, score=None) if rescored and each not in self._outdated else each
-            for each in manifest.checkpoints
+            replace(each, score=None) if each in unranked else each for each in manifest.checkpoints
         ]
         retention = dataclasses.asdict(self._rule)
         return replace(manifest, checkpoints=checkpoints, retention=retention, scored_by=scored_by)
+
+    def _is_lost_best(self, held: MirroredCheckpoint) -> bool:
+        """The run goes on without it, as after damage, so it must not keep the run's best out."""
+        record, saved = record_of(held), self._launch.saved
+        is_known = any(each.place == record.place for each in saved)
+        return not is_known and record in self._launch.retention.best_of([record, *saved])
 
     def _commit(self, manifest: Manifest) -> None:
         writer, number = self._ownership.writer, manifest.number + 1

@@ -3,6 +3,7 @@
 It reads hard links to them, since retention may delete the originals meanwhile.
 """
 
+import contextlib
 import os
 import shutil
 import threading
@@ -17,6 +18,7 @@ from stepmeter.checkpoint.mirror.records import with_record
 from stepmeter.checkpoint.retention import Saved
 from stepmeter.store import commit
 from stepmeter.store.damage import find_damage
+from stepmeter.store.errors import MirrorError
 from stepmeter.store.index import Index, signature
 from stepmeter.store.mirror.manifest import Manifest, MirroredCheckpoint
 from stepmeter.store.mirror.remote import Remote, new_key
@@ -66,12 +68,19 @@ class Transfer:
         self.projected_seconds = 0.0
         """For all of it, at the speed so far."""
         self.is_done = self.is_cancelled = False
+        self._start = self._end = 0
+        """Where the checkpoint that is being sent lies in `total_bytes`."""
         self._remote = remote
         self._on_change = on_change
         self._began = time.monotonic()
         run_dir = next(iter(self.keys)).path.parent
         self._links = commit.staging_path(run_dir / f"checkpoint-{os.urandom(4).hex()}").parent
         threading.Thread(target=self._serve, name="stepmeter-upload", daemon=True).start()
+
+    @property
+    def is_past_half(self) -> bool:
+        """Of the checkpoint that is being sent."""
+        return self._start < self._end and 2 * self.sent_bytes >= self._start + self._end
 
     def cancel(self) -> None:
         self.is_cancelled = True
@@ -80,7 +89,8 @@ class Transfer:
     def _serve(self) -> None:
         try:
             for checkpoint in list(filter(self._link, self.keys)):
-                self._upload(checkpoint)
+                if not self.is_cancelled:
+                    self._upload(checkpoint)
         except Exception as error:
             self.error = None if self.is_cancelled else error
         finally:
@@ -104,25 +114,35 @@ class Transfer:
 
     def _upload(self, checkpoint: Local) -> None:
         name, began, parts = checkpoint.path.name, time.monotonic(), {}
+        top = self.keys[checkpoint]
         # It would push a whole checkpoint out of the mirror.
         if (damage := find_damage(self._links / name)) is not None:
             if not self.is_cancelled:
                 self.damaged[checkpoint] = damage
             return
-        for file in sorted(checkpoint.files):
-            key, before = self.keys[checkpoint] + file.removeprefix(name), self.sent_bytes
-            parts[file] = self._remote.put_file(
-                key, self._links / file, partial(self._sent, before)
-            )
-            self._sent(before, parts[file].size)
+        self._end += sum((self._links / file).stat().st_size for file in checkpoint.files)
+        try:
+            for file in sorted(checkpoint.files):
+                key, before = top + file.removeprefix(name), self.sent_bytes
+                parts[file] = self._remote.put_file(
+                    key, self._links / file, partial(self._sent, before)
+                )
+                self._sent(before, parts[file].size)
+        except MirrorError:
+            # On a full disk, the remains would leave no room for the manifest that prunes them.
+            with contextlib.suppress(MirrorError):
+                self._remote.delete(top, is_folder=name not in checkpoint.files)
+            raise
+        self._start = self._end
         mirrored = MirroredCheckpoint(name, parts, checkpoint.signature)
         self.arrived.append((with_record(mirrored, checkpoint.record), time.monotonic() - began))
         self._on_change()
 
     def _sent(self, before: int, of_file: int) -> None:
-        if self.is_cancelled:
-            raise InterruptedError
         self.sent_bytes = before + of_file
+        # Some drivers report a file only once it is up, and then nothing is saved by giving up.
+        if self.is_cancelled and self.sent_bytes < self._end:
+            raise InterruptedError
         if self.sent_bytes:
             seconds = time.monotonic() - self._began
             self.projected_seconds = seconds * self.total_bytes / self.sent_bytes

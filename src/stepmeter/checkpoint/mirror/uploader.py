@@ -102,7 +102,8 @@ class Uploader:
                 seconds, retry_seconds = retry_seconds, min(2 * retry_seconds, HEARTBEAT_SECONDS)
             else:
                 seconds = self._published_at + HEARTBEAT_SECONDS - time.monotonic()
-                retry_seconds = RETRY_SECONDS
+                # To have begun a transfer again is not yet a success.
+                retry_seconds = RETRY_SECONDS if self.fault is None else retry_seconds
             if waiter is not None and is_complete:
                 waiter.set()
             elif waiter is not None and not waiter.is_set() and self.fault is not None:
@@ -128,7 +129,7 @@ class Uploader:
             self._publish(run_dir)
         elif transfer is not None and is_awaited and missing and missing[0] not in transfer.keys:
             # Time is short, and a newer checkpoint is worth more than half of an older one.
-            transfer.is_cancelled |= transfer.sent_bytes < transfer.total_bytes / 2
+            transfer.is_cancelled |= not transfer.is_past_half
         is_complete = self.transfer is None and not missing
         if is_complete:
             self._note_recovery()

@@ -76,6 +76,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     number: int = 0
     run: str = ""
     """The same over all launches of one run."""
+    lineage: dict[str, int] = {}
+    """The launches that led to the checkpoints and logs, each with its last step that counts."""
     writer: Writer | None = None
     time: float = 0.0
     has_ended: bool = False

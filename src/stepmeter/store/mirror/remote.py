@@ -12,15 +12,16 @@ import re
 import threading
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, wait
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
-from stepmeter.store import layout
+from stepmeter.store import commit, layout
 from stepmeter.store.errors import MirrorError
 from stepmeter.store.mirror.manifest import FORMAT_VERSION, OBJECT, Manifest, Part
-from stepmeter.store.mirror.url import check_url, shown, without_credentials
+from stepmeter.store.mirror.url import check_path, check_url, shown, without_credentials
 from stepmeter.text import duration, printable
 
 T = TypeVar("T")
@@ -45,10 +46,13 @@ class Remote:
         self.before_request: Callable[[], None] = lambda: None
         with self._explained():
             import fsspec
+            from fsspec.implementations.local import LocalFileSystem
 
             # A cached listing would hide what other processes write.
             options = {"use_listings_cache": False, "skip_instance_cache": True}
             self._fs, root = self._within(lambda: fsspec.core.url_to_fs(url, **options))
+            check_path(root, url)
+        self._is_mounted = isinstance(self._fs, LocalFileSystem)
         self._root: str = root.rstrip("/")
         self.set_aside_number = None
         """Of the manifest in `abandoned/`, if the URL names one."""
@@ -66,6 +70,25 @@ class Remote:
         with self._explained():
             return self._within(self._newest)
 
+    def newest_or_empty(self) -> Manifest:
+        """For a launch, which would take checkpoints without a manifest for remains to delete."""
+        if (manifest := self.newest()).number:
+            return manifest
+        with self._explained():
+            orphans = [top for top in self._within(self.objects) if "-checkpoint-" in top]
+        # A first launch may have begun between the two listings.
+        if orphans and not (manifest := self.newest()).number:
+            last = max(orphans, key=lambda top: int(top.partition("-")[0]))
+            raise DamagedError(
+                f"The mirror {self.name} has checkpoints, but its {_MANIFESTS}/ is missing. To go "
+                f"on, download {self.url_of(last)} into the run directory as "
+                f"{last.split('-', 2)[2]}, and use another mirror. To start over, delete the rest."
+            )
+        return manifest
+
+    def url_of(self, key: str) -> str:
+        return printable(f"{self.name}/{_OBJECTS}/{key}")
+
     def probe(self) -> None:
         """Write and delete. An empty listing alone may also mean that there is no such bucket."""
         name = f"{_OBJECTS}/0-{os.urandom(4).hex()}-probe"
@@ -82,7 +105,7 @@ class Remote:
         """It fails unless `manifest` is now the newest. Then the older ones are deleted."""
         with self._explained():
             name = _numbered(_MANIFESTS, manifest.number)
-            self._write(name, msgspec.json.encode(manifest), mode="create")
+            self._write(name, msgspec.json.encode(manifest), is_new=True)
             # The number may have been free only because a later writer has deleted its manifest.
             numbers = self._numbers(_MANIFESTS)
             if numbers[-1:] != [manifest.number]:
@@ -117,7 +140,11 @@ class Remote:
     def delete(self, top: str, is_folder: bool) -> None:
         with self._explained(), contextlib.suppress(FileNotFoundError):
             path = self._path(f"{_OBJECTS}/{top}")
-            self._fs.rm(path, recursive=True) if is_folder else self._fs.rm_file(path)
+            # `rm` alone would take a URL such as `layers=[2,4]` for a pattern, and find nothing.
+            for file in self._fs.find(path) if is_folder else [path]:
+                self._fs.rm_file(file)
+            if is_folder and not self._fs.async_impl:
+                self._fs.rm(path, recursive=True)
 
     def put_bytes(self, key: str, content: bytes) -> Part:
         with self._explained():
@@ -126,12 +153,16 @@ class Remote:
 
     def put_file(self, key: str, path: Path, on_bytes: Callable[[int], None]) -> Part:
         """`on_bytes` hears how much has been sent so far, and may raise to give up."""
-        from fsspec.callbacks import Callback
+        from fsspec import AbstractFileSystem, Callback
 
+        # The driver for a mounted disk copies in one call, which tells of no progress.
+        in_pieces = partial(AbstractFileSystem.put_file, self._fs)
+        put = in_pieces if self._is_mounted else self._fs.put_file
         progress = Callback(hooks={"sent": lambda size, sent, **_: on_bytes(sent)})
         with self._explained():
             part = Part(key, path.stat().st_size, _sha256(path))
-            self._fs.put_file(os.fspath(path), self._place(f"{_OBJECTS}/{key}"), callback=progress)
+            with self._placing(f"{_OBJECTS}/{key}") as target:
+                put(os.fspath(path), target, callback=progress)
         return part
 
     def get_bytes(self, part: Part) -> bytes:
@@ -153,7 +184,7 @@ class Remote:
             try:
                 return read(manifest)
             except DamagedError:
-                if (newer := self.newest()).number == manifest.number:
+                if (newer := self.newest()) == manifest:
                     raise
                 manifest = newer
         return read(manifest)
@@ -200,15 +231,26 @@ class Remote:
         kinds = {entry["name"].rstrip("/"): entry["type"] == "directory" for entry in entries}
         return {name.rpartition("/")[2]: kind for name, kind in kinds.items() if name != path}
 
-    def _write(self, name: str, content: bytes, **options: Any) -> None:
-        self._fs.pipe_file(self._place(name), content, **options)
+    def _write(self, name: str, content: bytes, is_new: bool = False) -> None:
+        with self._placing(name) as path:
+            if is_new and self._is_mounted:
+                # There `pipe_file` first looks and then writes, which two can do at once.
+                with self._fs.open(path, "xb") as file:
+                    file.write(content)
+            else:
+                self._fs.pipe_file(path, content, **({"mode": "create"} if is_new else {}))
 
-    def _place(self, name: str) -> str:
+    @contextlib.contextmanager
+    def _placing(self, name: str) -> Iterator[str]:
         path = self._path(name)
         # Object stores, whose drivers are asynchronous, have no folders and would make a bucket.
         if not self._fs.async_impl:
             self._fs.makedirs(path.rpartition("/")[0], exist_ok=True)
-        return path
+        yield path
+        if self._is_mounted:
+            # Or a machine that loses power could keep a deletion, and not what came before it.
+            for each in (name, *Path(name).parents):
+                commit.sync(Path(self._root, each))
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}".rstrip("/")
@@ -218,7 +260,7 @@ class Remote:
             raise self._damaged(part, "does not match its checksum")
 
     def _damaged(self, part: Part, how: str) -> DamagedError:
-        return DamagedError(printable(f"{self.name}/{_OBJECTS}/{part.key} {how}."))
+        return DamagedError(f"{self.url_of(part.key)} {how}.")
 
     @contextlib.contextmanager
     def _expecting(self, part: Part) -> Iterator[None]:

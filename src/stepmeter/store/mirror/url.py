@@ -32,6 +32,17 @@ def shown(url: str) -> str:
     return _LOGIN.sub("", url).partition("?")[0].rstrip("/")
 
 
+def check_path(path: str, url: str) -> None:
+    """`path` is what the driver has made of `url`. It would name files with what it left in."""
+    login, query = _LOGIN.search(url), _query_of(url)
+    is_left_in = (login and f":{login[1]}@" in path) or (query and f"?{query}" in path)
+    if is_left_in and not is_url(path):
+        raise ValueError(
+            "its driver takes no password or query in the URL. Give it the credentials in its "
+            "environment variables or in fsspec's configuration"
+        )
+
+
 def without_credentials(text: str, url: str) -> str:
     """A driver's error may quote any piece of the URL."""
     pieces = (piece for secret in _secrets_in(url) for piece in (secret, *secret.split("/")))
@@ -40,8 +51,11 @@ def without_credentials(text: str, url: str) -> str:
     return hide_secrets(text)
 
 
+def _query_of(url: str) -> str:
+    return _LOGIN.sub("", url).partition("?")[2].rstrip("/")
+
+
 def _secrets_in(url: str) -> set[str]:
     found = {login[1]} if (login := _LOGIN.search(url)) else set()
-    query = _LOGIN.sub("", url).partition("?")[2]
-    found.update(pair.partition("=")[2] or pair for pair in query.split("&"))
+    found.update(pair.partition("=")[2] or pair for pair in _query_of(url).split("&"))
     return {form for secret in found if secret for form in (secret, unquote(secret))}
