@@ -51,6 +51,21 @@ def test_a_mirror_can_be_added_to_a_run(bucket, tmp_path):
     assert step_in(bucket.url, tmp_path / "new") == 9
 
 
+def test_a_second_fit_goes_on_in_the_same_mirror(bucket, tmp_path):
+    run = mirrored("lightning", tmp_path, bucket.url)
+    run.trainer.fit_loop.max_epochs = 3
+    run.trainer.fit(run.module, run.loader(run.data, True))
+    assert bucket.steps == bucket.stored_steps == [8, 9]
+    assert len(sm.read_run(bucket.url).steps) == 9
+
+
+def test_a_log_that_only_the_mirror_still_has_is_kept(bucket, tmp_path):
+    (mirrored("loop", tmp_path, bucket.url).run_dir / "steps.csv").unlink()
+    resumed = mirrored("loop", tmp_path, bucket.url, epochs=3)
+    (url,) = re.findall(r"stays at (\S+)", " ".join(warnings_of(resumed)))
+    assert [len(sm.read_run(each).steps) for each in (url, bucket.url)] == [6, 3]
+
+
 def test_going_back_to_an_earlier_checkpoint_keeps_the_later_ones(bucket, tmp_path):
     first = mirrored("loop", tmp_path, bucket.url, saving={"keep_last": None})
     saving = sm.Checkpoint(mirror=bucket.url, keep_last=1)

@@ -95,7 +95,9 @@ class Mirroring(Callback):
         if remote.set_aside_number is not None:
             raise MirrorError(f"{remote.name} was set aside and is read-only. Use another mirror.")
         seen, resumed = remote.newest_or_empty(), run.plan.checkpoint if run.step else None
-        known = Note.read(run.dir if launch.is_in_place else resumed.parent) if resumed else Note()
+        # A second `fit` goes on in place, from no checkpoint.
+        home = run.dir if launch.is_in_place else resumed and resumed.parent
+        known = Note.read(home) if home else Note()
         identity = known.run or os.urandom(8).hex()
         ownership = Ownership(remote.name, seen, identity, number_at_lookup(remote, resumed))
         ownership.check_start(seen, self._mirror.starts_over)

@@ -13,6 +13,7 @@ from stepmeter.checkpoint.mirror.records import best_among, record_of, retention
 from stepmeter.checkpoint.mirror.transfer import Local
 from stepmeter.checkpoint.retention import Retention, Saved, resumable
 from stepmeter.engine.run import Run
+from stepmeter.store import layout
 from stepmeter.store.mirror.logs import upload_logs
 from stepmeter.store.mirror.manifest import Manifest, MirroredCheckpoint
 from stepmeter.store.mirror.remote import Remote
@@ -24,6 +25,8 @@ class Launch:
 
     is_in_place: bool
     """Whether it goes on in the directory of the checkpoint that it resumed."""
+    has_steps_log: bool
+    """Whether it has found the rows of the steps before it."""
     retention: Retention
     scored_by: list[str] | None
     suffix: str
@@ -33,8 +36,10 @@ class Launch:
 
     @classmethod
     def of(cls, run: Run, rule: Retention, scored_by: list[str] | None, suffix: str) -> "Launch":
-        is_in_place = run.directory is not None and run.directory.history.continued
-        return cls(is_in_place, rule, scored_by, suffix)
+        history = None if run.directory is None else run.directory.history
+        is_in_place = history is not None and history.continued
+        has_steps_log = history is not None and layout.STEPS in history.marks
+        return cls(is_in_place, has_steps_log, rule, scored_by, suffix)
 
 
 class Publisher:
@@ -63,7 +68,9 @@ class Publisher:
             self._ownership.check_takeover(newest, step)
             shared = last_shared_step(launch.lineage, newest.lineage)
             self._outdated = [each for each in newest.checkpoints if each.step > shared]
-            if newest.logs and (newest.run != run or self._outdated or not launch.is_in_place):
+            loses_log = layout.STEPS in newest.logs and not launch.has_steps_log
+            goes_on = newest.run == run and launch.is_in_place and not (self._outdated or loses_log)
+            if newest.logs and not goes_on:
                 url = remote.set_aside(newest)
                 if newest.checkpoints:
                     last = newest.checkpoints[-1].step
