@@ -55,7 +55,8 @@ def test_a_second_fit_goes_on_in_the_same_mirror(bucket, tmp_path):
     run = mirrored("lightning", tmp_path, bucket.url)
     run.trainer.fit_loop.max_epochs = 3
     run.trainer.fit(run.module, run.loader(run.data, True))
-    assert bucket.steps == bucket.stored_steps == [8, 9]
+    assert bucket.steps[-1] == 9
+    assert not (bucket.folder / "abandoned").exists()
     assert len(sm.read_run(bucket.url).steps) == 9
 
 

@@ -249,7 +249,7 @@ class Remote:
         yield path
         if self._is_mounted:
             # Or a machine that loses power could keep a deletion, and not what came before it.
-            for each in (name, *Path(name).parents):
+            for each in (Path(name), *Path(name).parents):
                 commit.sync(Path(self._root, each))
 
     def _path(self, name: str) -> str:
