@@ -7,11 +7,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from stepmeter.checkpoint.mirror.lineage import Lineage, last_shared_step
 from stepmeter.checkpoint.mirror.ownership import Ownership
 from stepmeter.checkpoint.mirror.records import best_among, record_of, retention_of, with_record
 from stepmeter.checkpoint.mirror.transfer import Local
-from stepmeter.checkpoint.retention import Retention, resumable
+from stepmeter.checkpoint.retention import Retention, Saved, resumable
 from stepmeter.engine.run import Run
+from stepmeter.store import layout
 from stepmeter.store.mirror.logs import upload_logs
 from stepmeter.store.mirror.manifest import Manifest, MirroredCheckpoint
 from stepmeter.store.mirror.remote import Remote
@@ -21,17 +23,23 @@ from stepmeter.store.mirror.remote import Remote
 class Launch:
     """What a launch knows before step 1."""
 
-    first_step: int
     is_in_place: bool
     """Whether it goes on in the directory of the checkpoint that it resumed."""
+    has_steps_log: bool
+    """Whether it has found the rows of the steps before it."""
     retention: Retention
     scored_by: list[str] | None
     suffix: str
+    saved: Sequence[Saved] = ()
+    """The checkpoints that it has found on the disk."""
+    lineage: Lineage = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, run: Run, rule: Retention, scored_by: list[str] | None, suffix: str) -> "Launch":
-        is_in_place = run.directory is not None and run.directory.history.continued
-        return cls(run.step, is_in_place, rule, scored_by, suffix)
+        history = None if run.directory is None else run.directory.history
+        is_in_place = history is not None and history.continued
+        has_steps_log = history is not None and layout.STEPS in history.marks
+        return cls(is_in_place, has_steps_log, rule, scored_by, suffix)
 
 
 class Publisher:
@@ -49,7 +57,7 @@ class Publisher:
         self._set_aside: set[str] = set()
         self._present: dict[str, bool] = {}
         self._outdated: list[MirroredCheckpoint] = []
-        """Checkpoints of steps that this launch takes again."""
+        """Checkpoints of steps that this launch, or one that it builds on, took again."""
         self._has_checked_logs = False
 
     def claim(self, step: int) -> bool:
@@ -58,11 +66,15 @@ class Publisher:
         newest = remote.newest()
         if changes_hands := newest.writer != self._ownership.writer:
             self._ownership.check_takeover(newest, step)
-            self._outdated = [each for each in newest.checkpoints if each.step > launch.first_step]
-            if newest.logs and (newest.run != run or self._outdated or not launch.is_in_place):
+            shared = last_shared_step(launch.lineage, newest.lineage)
+            self._outdated = [each for each in newest.checkpoints if each.step > shared]
+            loses_log = layout.STEPS in newest.logs and not launch.has_steps_log
+            goes_on = newest.run == run and launch.is_in_place and not (self._outdated or loses_log)
+            if newest.logs and not goes_on:
                 url = remote.set_aside(newest)
                 if newest.checkpoints:
-                    self._warn(f"the mirror's run at step {newest.step} stays at {url}")
+                    last = newest.checkpoints[-1].step
+                    self._warn(f"the mirror's run at step {last} stays at {url}")
             self._set_aside, self._has_checked_logs = remote.objects_set_aside(), False
             if newest.run != run:
                 newest, self._outdated = Manifest(number=newest.number, run=run), []
@@ -117,7 +129,7 @@ class Publisher:
             self._remote, manifest, run_dir, self._present, not self._has_checked_logs
         )
         kept.sort(key=lambda each: (each.step, each.is_resumable))
-        self._commit(replace(manifest, checkpoints=kept, logs=logs))
+        self._commit(replace(manifest, checkpoints=kept, logs=logs, lineage=self._launch.lineage))
         self._outdated, self._has_checked_logs = [], True
 
     def prune(self, under_way: Collection[str]) -> None:
@@ -143,13 +155,21 @@ class Publisher:
         rescored = manifest.scored_by not in (None, scored_by)
         saved = list(map(record_of, manifest.checkpoints))
         spared = own.after(retention_of(manifest), saved, rescored).spared
+        current = [each for each in manifest.checkpoints if each not in self._outdated]
+        unranked = current if rescored else list(filter(self._is_lost_best, current))
+        spared += [] if rescored else [each.step for each in unranked]
         self._rule = dataclasses.replace(own, spared=sorted({*own.spared, *spared}))
         checkpoints = [
-            replace(each, score=None) if rescored and each not in self._outdated else each
-            for each in manifest.checkpoints
+            replace(each, score=None) if each in unranked else each for each in manifest.checkpoints
         ]
         retention = dataclasses.asdict(self._rule)
         return replace(manifest, checkpoints=checkpoints, retention=retention, scored_by=scored_by)
+
+    def _is_lost_best(self, held: MirroredCheckpoint) -> bool:
+        """The run goes on without it, as after damage, so it must not keep the run's best out."""
+        record, saved = record_of(held), self._launch.saved
+        is_known = any(each.place == record.place for each in saved)
+        return not is_known and record in self._launch.retention.best_of([record, *saved])
 
     def _commit(self, manifest: Manifest) -> None:
         writer, number = self._ownership.writer, manifest.number + 1
