@@ -44,6 +44,7 @@ bench: peers
 
 bench-gpu: peers
 	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/python -m benchmarks.gpu --fused
 	$(BIN)/python -m benchmarks.gpu_verdicts
 	$(BIN)/python -m benchmarks.step_cost --device cuda
 	$(BIN)/python -m benchmarks.saves --device cuda

@@ -23,7 +23,12 @@ import stepmeter as sm
 
 WARM_UP = 9
 """Past the steps that `Mfu` watches at the start."""
-VARIANTS = {"bare": lambda: None, "Monitor": list, "NanGuard": lambda: [sm.NanGuard()]}
+VARIANTS = {
+    "bare": lambda: None,
+    "Monitor": list,
+    "NanGuard": lambda: [sm.NanGuard()],
+    "guards": lambda: [sm.NanGuard(), sm.SpikeGuard()],
+}
 
 
 def milliseconds_a_step(job: Job, trainer: str, directory: Path) -> float:
@@ -44,14 +49,16 @@ def milliseconds_a_step(job: Job, trainer: str, directory: Path) -> float:
 def measure(untrained: torch.nn.Module, trainer: str, options: argparse.Namespace) -> None:
     ids = torch.randint(untrained.config.vocab_size, (16, 1024), device="cuda")
     batch = {"input_ids": ids, "labels": ids}
-    optimizer = partial(torch.optim.AdamW, lr=1e-5)
+    optimizer = partial(torch.optim.AdamW, lr=1e-5, fused=options.fused or None)
+    # Under mixed precision, Lightning refuses to clip for a fused optimizer.
+    clip = None if options.fused and trainer == "Lightning" else 1.0
     rounds = []
     for index in range(options.rounds):
         figures = {}
         for name in ["bare", *options.variants][:: -1 if index % 2 else 1]:
             # A new model, since Accelerate gives mixed precision only to one that it has not seen.
             model = copy.deepcopy(untrained)
-            job = Job(model, batch, options.steps, optimizer, "cuda", bf16=True, clip=1.0)
+            job = Job(model, batch, options.steps, optimizer, "cuda", bf16=True, clip=clip)
             job.monitor = VARIANTS[name]()
             with tempfile.TemporaryDirectory() as directory, redirect_stdout(io.StringIO()):
                 figures[name] = milliseconds_a_step(job, trainer, Path(directory))
@@ -68,9 +75,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=46)
     parser.add_argument("--trainers", nargs="+", default=list(TRAINERS), choices=TRAINERS)
-    parser.add_argument("--variants", nargs="+", default=["Monitor", "NanGuard"], choices=VARIANTS)
+    parser.add_argument("--variants", nargs="+", default=list(VARIANTS)[1:], choices=VARIANTS)
+    parser.add_argument("--fused", action="store_true", help="the guards then do not wait")
     options = parser.parse_args()
-    print(f"{torch.cuda.get_device_name()}; target for Monitor: at most +0.5%", flush=True)
+    targets = "Monitor: at most +0.5%" + ("; for the guards: +0.2%" if options.fused else "")
+    print(f"{torch.cuda.get_device_name()}; target for {targets}", flush=True)
     with torch.device("cuda"):
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False))
     for trainer in options.trainers:

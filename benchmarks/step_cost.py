@@ -37,7 +37,7 @@ TRACEML = {
     "Hugging Face": ("huggingface", "TraceMLTrainerCallback"),
 }
 LEFT_OUT = {"no-stalls": sm.SlowStepDetector, "no-hangs": sm.Watchdog}
-VARIANTS = ("bare", "Monitor", "steered", "NanGuard", "TraceML", "stock", *LEFT_OUT)
+VARIANTS = ("bare", "Monitor", "steered", "NanGuard", "guards", "TraceML", "stock", *LEFT_OUT)
 
 
 class TwoLayers(nn.Module):
@@ -71,6 +71,8 @@ def microseconds_a_step(trainer: str, variant: str, steps: int, device: str, pat
         ]
     elif variant == "NanGuard":
         job.monitor = [sm.NanGuard()]
+    elif variant == "guards":
+        job.monitor = [sm.NanGuard(), sm.SpikeGuard()]
     elif variant == "TraceML":
         name, callback = TRACEML[trainer]
         integration = importlib.import_module(f"traceml_ai.integrations.{name}")

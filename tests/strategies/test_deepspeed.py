@@ -12,6 +12,7 @@ from pytest import approx
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import stepmeter as sm
+from stepmeter.records.spikes import Limits, SpikeRule
 from support.processes import on_ranks, start_ranks
 from support.resuming import At, record_of, warnings_of
 from support.simulated_device import SimulatedQueue
@@ -176,6 +177,7 @@ def test_what_cannot_be_done_is_refused_before_step_one(trainer, tmp_path):
     if hasattr(deepspeed.runtime.engine.DeepSpeedEngine, "zero_compute_grad_norm"):
         without_norm = {"zero_optimization": {"stage": 2, "compute_grad_norm": False}}
         cases.append((sm.NanGuard(), without_norm, "NanGuard .* compute_grad_norm is off"))
+        cases.append((sm.SpikeGuard(), without_norm, "SpikeGuard .* compute_grad_norm is off"))
     for_each(cases, check, tmp_path)
 
 
@@ -225,6 +227,22 @@ def test_the_guard_keeps_the_weights_healthy(trainer, action, tmp_path):
     cases += [(2, "bf16", "gradient", OFFLOAD)]
     cases += [] if HAS_TINY_UPDATES else [(1, "bf16", "gradient", FP32_SUMS)]
     for_each(cases, check, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_spikes_update_is_left_out(trainer, tmp_path, monkeypatch):
+    def check(folder, stage):
+        model, weights = Witness(), []
+        notes = [At(step, lambda run: weights.append(whole_weights(model))) for step in (1, 2, 3)]
+        run = job(trainer, folder, sm.SpikeGuard(), *notes, model=model, stage=stage).run()
+        assert [event["step"] for event in run.events("skip")] == [2]
+        assert not same_weights(*weights[:2])
+        assert same_weights(*weights[1:])
+
+    monkeypatch.setattr(
+        SpikeRule, "limits", lambda rule, step: Limits(0.0 if step == 2 else math.inf)
+    )
+    for_each([(0,), (2,)], check, tmp_path)
 
 
 def test_an_ordinary_overflow_is_a_row_and_no_fault(trainer, tmp_path):

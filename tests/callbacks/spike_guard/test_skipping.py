@@ -1,10 +1,13 @@
 import copy
+import os
 import pickle
 import shutil
 
 import lightning.pytorch as pl
 import pytest
 import torch
+from accelerate import Accelerator
+from lightning.fabric import Fabric
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
@@ -187,33 +190,43 @@ def test_a_resume_inside_a_burst_is_the_unbroken_run(adapter, fused, tmp_path):
     assert repeated == [step for step in skips(whole) if step > 20] != []
 
 
+def on_two_ranks(kind, directory, *callbacks, harms):
+    # Lightning removes it from the environment after a fit.
+    os.environ["WORLD_SIZE"] = "2"
+    run = job(kind, directory, *callbacks, harms=harms, steps=26, batch_size=2, clip=1.0)
+    if kind == "lightning":
+        sampler = torch.utils.data.DistributedSampler(run.data, shuffle=False)
+        run.loader = lambda data, shuffle: DataLoader(data, 2, sampler=sampler)
+    return {name: weight.detach() for name, weight in run.run().model.named_parameters()}
+
+
 @pytest.mark.slow
 def test_a_spike_on_one_rank_is_skipped_on_both(adapter, tmp_path, monkeypatch):
     def on_rank(rank):
-        def run(name, *callbacks, harms=HARMS):
-            made = job(adapter, tmp_path / name, *callbacks, harms=harms, batch_size=2, clip=1.0)
-            if adapter == "lightning":
-                sampler = torch.utils.data.DistributedSampler(made.data, 2, rank, shuffle=False)
-                made.loader = lambda data, shuffle: DataLoader(data, 2, sampler=sampler)
-            return dict(made.run().model.named_parameters())
+        waiting = on_two_ranks(adapter, tmp_path / "waiting", *guards(), harms=HARMS)
+        SimulatedQueue(seed=rank).install(monkeypatch)
+        return waiting, on_two_ranks(adapter, tmp_path / "late", *guards(), harms=HARMS)
 
-        waiting, plain = run("waiting", *guards()), run("plain", harms={})
-        assert same_weights(run("clean", *guards(), harms={}), plain)
-        device = WatchedDevice(monkeypatch, seed=rank)
-        with device.reads:
-            run("unguarded")
-            usual = device.reads.count
-            late = run("late", *guards())
-        assert device.reads.count == 2 * usual
-        assert same_weights(late, waiting)
-        assert same_weights(run("late-clean", *guards(), harms={}), plain)
-        return {name: weight.detach() for name, weight in late.items()}
-
-    assert same_weights(*on_ranks(on_rank))
+    (first, *others), second = on_ranks(on_rank)
+    assert all(same_weights(first, each) for each in (*others, *second))
     assert skips(job(adapter, tmp_path / "late")) == SKIPS
     assert skips(job(adapter, tmp_path / "waiting")) == SKIPS
 
 
+@pytest.mark.slow
+def test_two_ranks_without_a_spike_are_unchanged_and_do_not_wait(adapter, tmp_path, monkeypatch):
+    def on_rank(rank):
+        device = WatchedDevice(monkeypatch, seed=rank)
+        with device.reads:
+            plain = on_two_ranks(adapter, tmp_path / "plain", harms={})
+            usual = device.reads.count
+            guarded = on_two_ranks(adapter, tmp_path / "guarded", *guards(), harms={})
+        return same_weights(guarded, plain), device.reads.count - 2 * usual
+
+    assert on_ranks(on_rank) == [(True, 0)] * 2
+
+
+@pytest.mark.slow
 def test_sharded_weights_obey_the_flag(tmp_path, monkeypatch):
     def train(name, rank, *callbacks, by_hand=()):
         run = job("loop", tmp_path / name, harms=HARMS)
@@ -236,6 +249,10 @@ def test_sharded_weights_obey_the_flag(tmp_path, monkeypatch):
     assert skips(job("loop", tmp_path / "late")) == SKIPS
 
 
+def constant(optimizer):
+    return torch.optim.lr_scheduler.ExponentialLR(optimizer, 1.0)
+
+
 def two_optimizers(model, fused):
     first, *rest = model.parameters()
     return [torch.optim.AdamW(part, 0.003, fused=fused) for part in (rest[2:], [first, *rest[:2]])]
@@ -256,7 +273,7 @@ def test_optimizers_that_share_a_backward_pass_skip_together(
                 optimizer.zero_grad()
     assert device.reads.count == waits
     assert skips(run) == SKIPS
-    run.scheduler = lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 1.0)
+    run.scheduler = constant
     assert_as_by_hand(run, HARMS)
 
 
@@ -294,8 +311,30 @@ def test_manual_optimization_is_judged_by_its_gradients(fused, tmp_path):
     lightning_trainer(tmp_path, [monitor], max_epochs=1).fit(Manual(), run.loader(run.data))
     assert list(skips(run)) == [18, 19, 25]
     assert ["could not skip all" in text for text in warnings_of(run)] == [True]
-    run.scheduler = lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 1.0)
+    run.scheduler = constant
     assert_as_by_hand(run, [18, 19, 25])
+
+
+@pytest.mark.parametrize("backend", ["accelerate", "fabric"])
+def test_the_flag_passes_through_a_backends_optimizer(backend, tmp_path, monkeypatch):
+    device, run = WatchedDevice(monkeypatch), job("loop", tmp_path, harms=HARMS)
+    if backend == "fabric":
+        backend = Fabric(accelerator="cpu")
+        model, optimizer = backend.setup(run.model, run.make_optimizer())
+    else:
+        backend = Accelerator(cpu=True)
+        model, optimizer = backend.prepare(run.model, run.make_optimizer())
+    with (
+        device.reads,
+        Loop(model, optimizer, *guards(), backend=backend, run_dir=run.run_dir) as loop,
+    ):
+        for batch in loop.batches(run.loader(run.data)):
+            loop.backward(model(**batch)["loss"])
+            optimizer.step()
+            optimizer.zero_grad()
+    assert device.reads.count == 0
+    run.scheduler = constant
+    assert_as_by_hand(run, HARMS)
 
 
 def test_a_loop_that_shows_no_loss_is_told(tmp_path):

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import stepmeter as sm
 from stepmeter.engine.ranks import Ranks
@@ -11,7 +12,7 @@ from stepmeter.engine.skipping.statistics import RunningStatistics
 from stepmeter.engine.skipping.verdict import DeviceChecks, Terms, device_values, is_spike
 from stepmeter.records.spikes import Limits, SpikeRule
 from support.simulated_device import SimulatedQueue
-from support.skips import job, skips
+from support.skips import Fragile, job, skips
 
 _RANKS = Ranks(0, 1, torch.device("cpu"))
 
@@ -71,3 +72,37 @@ def test_statistics_go_back_without_spoiling_a_graph(flag):
     loss.backward()
     assert model.num_batches_tracked == (flag is False)
     assert model.running_mean.isnan().any() == (flag is False)
+
+
+def test_both_guards_add_few_kernels_to_a_step(tmp_path, monkeypatch):
+    class Kernels(TorchDispatchMode):
+        def __init__(self):
+            super().__init__()
+            self.count = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            self.count += last_step.is_on and not function.is_view
+            return function(*args, **kwargs or {})
+
+    class LastStep(sm.Callback):
+        is_on = False
+
+        def on_step_begin(self, run):
+            self.is_on = run.step + 1 == 30
+
+        def on_step_close(self, run):
+            self.is_on = False
+
+    def kernels(name, *guards):
+        model = Fragile()
+        model.head = model.head[1]
+        with Kernels() as mode:
+            job("loop", tmp_path / name, last_step, *guards, model=model).run()
+        return mode.count
+
+    SimulatedQueue().install(monkeypatch)
+    monkeypatch.setattr("stepmeter.engine.gradients._FEW_TENSORS", 0)
+    last_step = LastStep()
+    added = kernels("guarded", sm.SpikeGuard(), sm.NanGuard()) - kernels("plain")
+    # Three of them simulate the one copy to the host.
+    assert 0 < added <= 16

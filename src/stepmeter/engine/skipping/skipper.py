@@ -114,11 +114,11 @@ class Skipper(Callback):
             self.has_raised_late = True
             self._report(step.step, is_fault, None if self.is_after_error else late[-1].own_losses)
             self.has_raised_late = False
+        if self._request.spikes is not None:
+            self._request.spikes(step, 0 < skipped == len(updates))
         if is_fault:
             what = f"its {_cause_of_fault(step)} is not finite"
             self.run.console.warn(f"skipped the update of step {step.step}: {what}")
-        if self._request.spikes is not None:
-            self._request.spikes(step, 0 < skipped == len(updates))
 
     def on_train_end(self, ending: Ending) -> None:
         self._fused.close()
@@ -140,7 +140,9 @@ class Skipper(Callback):
         judge = self._judge_on_device if on_device else self._judge_on_host
         return judge(terms, limits, step, earlier)
 
-    def _judge_on_host(self, terms: Terms, limits: Limits, step: int, earlier: _Verdict) -> _Verdict:
+    def _judge_on_host(
+        self, terms: Terms, limits: Limits, step: int, earlier: _Verdict
+    ) -> _Verdict:
         recorder = self._recorder
         if self._fault_flags(step):
             # The optimizer has ceased to take flags, and faults must be reported in order.
@@ -158,7 +160,9 @@ class Skipper(Callback):
             self._statistics.restore()
         return _Verdict(skips, is_fault)
 
-    def _judge_on_device(self, terms: Terms, limits: Limits, step: int, earlier: _Verdict) -> _Verdict:
+    def _judge_on_device(
+        self, terms: Terms, limits: Limits, step: int, earlier: _Verdict
+    ) -> _Verdict:
         assert self._queue is not None
         values, own_loss = device_values(terms, self._queue, self.run.ranks)
         checks = DeviceChecks(values)
