@@ -56,12 +56,12 @@ class FusedOptimizers:
     def _add_flag(self, optimizer: Any, *_: Any) -> None:
         if self._flag is not None:
             other = getattr(optimizer, "found_inf", None)
-            is_set = isinstance(other, Tensor)
-            optimizer.found_inf = torch.maximum(other, self._flag) if is_set else self._flag
+            flag = torch.maximum(other, self._flag) if isinstance(other, Tensor) else self._flag
+            optimizer.found_inf = flag
 
 
 def _obeys(optimizer: Optimizer) -> bool:
-    """SGD's first update fills its momentum, which would stay uninitialised if that were skipped."""
+    """SGD's first update fills its momentum, which a flag would leave uninitialised."""
     state = optimizer.state
     return all(
         group.get("fused")
