@@ -2,7 +2,7 @@
 
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.run import Run
-from stepmeter.records.types import Ending, Step
+from stepmeter.records.types import LAG, Ending, Step
 
 
 class Skipping(Callback):
@@ -28,8 +28,10 @@ class Skipping(Callback):
                 "SpikeGuard could not skip all of a spike's update, because an optimizer stepped "
                 "before the step's loss or gradient norm was complete"
             )
+        if step.new_level:
+            self._end_burst()
         if step.new_level and not (run.rollback_request and run.rollback_request.due_step):
-            count = run.spike_rule.max_in_a_row
+            count = max(run.spike_rule.max_in_a_row, LAG + 1)
             run.console.warn(
                 f"accepting the level of step {step.step} as the new one, after {count} spikes in "
                 "a row"

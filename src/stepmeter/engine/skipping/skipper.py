@@ -114,11 +114,11 @@ class Skipper(Callback):
             self.has_raised_late = True
             self._report(step.step, is_fault, None if self.is_after_error else late[-1].own_losses)
             self.has_raised_late = False
+        if self._request.spikes is not None:
+            self._request.spikes(step, 0 < skipped == len(updates))
         if is_fault:
             what = f"its {_cause_of_fault(step)} is not finite"
             self.run.console.warn(f"skipped the update of step {step.step}: {what}")
-        if self._request.spikes is not None:
-            self._request.spikes(step, 0 < skipped == len(updates))
 
     def on_train_end(self, ending: Ending) -> None:
         self._fused.close()
