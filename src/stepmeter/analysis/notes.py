@@ -24,7 +24,7 @@ NOTABLE = {
 
 
 def is_notable(event: Event) -> bool:
-    return event["kind"] in NOTABLE or is_pause(event)
+    return (event["kind"] in NOTABLE and not event.get("repeat")) or is_pause(event)
 
 
 def is_pause(event: Event) -> bool:

@@ -78,6 +78,7 @@ def _losses(totals: Totals) -> dict[str, Any]:
         "non_finite_steps": totals.non_finite_steps,
         "first_spike_step": totals.first_spike_step,
         "spikes": totals.spikes,
+        "largest_spikes": msgspec.to_builtins(totals.bursts.largest),
         "validation": {
             name: {
                 "last": last.value,

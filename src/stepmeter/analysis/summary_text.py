@@ -20,6 +20,7 @@ from stepmeter.text import (
     plural,
     rate,
     size,
+    step_range,
 )
 
 _Record = Mapping[str, Any]
@@ -98,8 +99,8 @@ def _results(summary: _Record) -> _Rows:
     if first := summary["first_non_finite_step"]:
         count = summary["non_finite_steps"]
         yield "non-finite", f"first at step {first} · {count:,} in all, left out of the mean"
-    if first := summary["first_spike_step"]:
-        yield "spikes", f"first at step {first} · {summary['spikes']:,} in all"
+    if summary["spikes"]:
+        yield "spikes", join(_spike_fields(summary))
     if hang := summary["last_hang"]:
         stuck = f"{duration(hang['seconds'])} at step {hang['step']} ({hang['part']})"
         count = summary["hangs"] > 1 and f"the last of {summary['hangs']:,}"
@@ -114,6 +115,17 @@ def _results(summary: _Record) -> _Rows:
         if metric["best"] is not None:
             last = join([last, f"best {number(metric['best'])} at step {metric['best_step']}"])
         yield "validation", last
+
+
+def _spike_fields(summary: _Record) -> Iterator[str]:
+    largest = summary["largest_spikes"]
+    for burst in largest:
+        first, last, steps = burst["first_step"], burst["last_step"], burst["steps"]
+        some = f"{steps:,} of " if steps <= last - first else ""
+        rise = f"{burst['name']} {number(burst['usual'])} to {number(burst['value'])}"
+        yield f"{rise} at {some}{step_range(first, last)}"
+    if summary["spikes"] > len(largest):
+        yield f"{summary['spikes']:,} in all, the first at step {summary['first_spike_step']}"
 
 
 def _speed(summary: _Record) -> _Rows:

@@ -11,6 +11,7 @@ from stepmeter.engine.run import Run
 from stepmeter.engine.scalars import Scalars
 from stepmeter.engine.status import Status
 from stepmeter.engine.step_sums import Means, StepSums, count_repeats
+from stepmeter.records.spikes import Spike
 from stepmeter.records.types import GENERATION_METRIC, Step
 from stepmeter.text import number
 
@@ -98,7 +99,7 @@ class Delivery:
     def _report_anomalies(self, step: Step) -> None:
         loss, norm = step.loss, step.grad_norm
         for spike in self._status.spike_rule.add(step):
-            self._report_spike(*spike)
+            self._report_spike(spike)
         if loss is not None:
             if not math.isfinite(loss) and self._run.totals.first_non_finite_step == step.step:
                 self._run.console.warn(f"the loss is {loss} at step {step.step}")
@@ -107,14 +108,15 @@ class Delivery:
             self._reports_bad_norm = False
             self._run.warn(f"the gradient norm is {norm} at step {step.step}")
 
-    def _report_spike(self, step: int, name: str, value: float, usual: float) -> None:
-        totals = self._run.totals
-        totals.spikes += 1
-        totals.first_spike_step = totals.first_spike_step or step
-        self._run.event("spike", step=step, name=name, value=value, usual=usual)
-        if totals.spikes <= _MOST_SPIKE_WARNINGS:
-            last = totals.spikes == _MOST_SPIKE_WARNINGS
-            self._run.console.warn(
+    def _report_spike(self, spike: Spike) -> None:
+        run, (step, name, value, usual) = self._run, spike
+        begins_burst = run.totals.add_spike(spike)
+        run.event("spike", **spike._asdict(), repeat=not begins_burst)
+        if begins_burst and run.totals.spikes <= _MOST_SPIKE_WARNINGS:
+            last = run.totals.spikes == _MOST_SPIKE_WARNINGS
+            run.console.warn(
                 f"{name} spiked to {number(value)} at step {step}, from about {number(usual)}"
                 + ("; further spikes go to the event log and the summary" if last else "")
             )
+        if self._status.spike_rule.spikes_recur:
+            run.warn_once("spikes are so frequent that their values now count as usual")

@@ -3,17 +3,16 @@
 import math
 import statistics
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from stepmeter.records.spike_limit import WINDOW, History, Margin
 from stepmeter.records.types import LAG, Step
 
-WINDOW = 100
-DEVIATIONS = 10
 MAX_IN_A_ROW = 50
-_LEAST_HISTORY = 8
-# A flat history has no deviation, and a change in the last digits is no spike.
-_LEAST_DEVIATION = 1e-2
+RECURRING_STEPS = 1000
+"""Twice `max_in_a_row` spikes within so many steps, and at least 100, are no longer outliers."""
+_MARGINS = {"loss": Margin(changes=3, factor=1.1), "grad_norm": Margin(changes=5, factor=3)}
 
 
 class Limits(NamedTuple):
@@ -34,50 +33,131 @@ class SpikeRule:
     """A step's limits come from the steps more than `LAG` before it.
 
     They are then known before its update without a wait for the device, and do not depend on when
-    the steps reach the host.
+    the steps reach the host. For the same reason, a `max_in_a_row` below `LAG + 1` counts as that.
     """
 
     def __init__(self, state: Mapping[str, Any] | None = None) -> None:
         state = state or {}
         self.max_in_a_row = MAX_IN_A_ROW
-        self._windows = [deque(state.get(name, ()), WINDOW) for name in Limits._fields]
-        self._limits = {step: Limits(*limits) for step, limits in state.get("limits", ())}
-        self._in_a_row = state.get("in_a_row", 0)
+        held = state.get("held", {})
+        self._histories = {
+            name: History(margin, state.get(name, ()), tuple(held.get(name, (0.0, 0))))
+            for name, margin in _MARGINS.items()
+        }
+        self._losses, self._norms = (each.values for each in self._histories.values())
+        self._limits = _load_limits(state["limits"]) if "limits" in state else self._compute(0)
+        self._coming = deque((step, _load_limits(each)) for step, each in state.get("coming", ()))
+        """Later limits, each with its first step."""
+        self._usual: dict[str, float] = dict(state.get("usual", {}))
+        self._until_update: int = state.get("until_update", 0)
+        self._in_a_row: int = state.get("in_a_row", 0)
+        self._spike_steps: deque[int] = deque(state.get("spike_steps", ()))
+        self._epoch, self._epoch_start = state.get("epoch", (None, 0))
+
+    @property
+    def spikes_recur(self) -> bool:
+        """Whether the latest spike was one of so many that their values now count as usual."""
+        return len(self._spike_steps) >= 2 * max(self.max_in_a_row, MAX_IN_A_ROW)
 
     def limits(self, step: int) -> Limits:
-        return self._limits.get(step, Limits())
+        """Of the step that was added last, or of one of the `LAG + 1` after it."""
+        for first_step, limits in reversed(self._coming):
+            if first_step <= step:
+                return limits
+        return self._limits
 
     def add(self, step: Step) -> list[Spike]:
         """Take the next step, and set its `spike` and `new_level`."""
-        values, limits = (step.loss, step.grad_norm), self._limits.pop(step.step, Limits())
-        spikes = [
-            Spike(step.step, name, value, statistics.median(window) if window else limit)
-            for name, value, limit, window in zip(
-                Limits._fields, values, limits, self._windows, strict=True
-            )
-            if value is not None and limit < value < math.inf
-        ]
-        step.spike = bool(spikes)
-        self._in_a_row = self._in_a_row + 1 if spikes else 0
-        step.new_level = self._in_a_row == self.max_in_a_row
-        for value, window in zip(values, self._windows, strict=True):
-            if step.new_level:
-                window.clear()
-            elif not spikes and value is not None and 0 < value < math.inf:
-                window.append(value)
-        self._limits[step.step + LAG + 1] = Limits(*map(_limit, self._windows))
+        while self._coming and self._coming[0][0] <= step.step:
+            self._limits = self._coming.popleft()[1]
+        loss, norm, spikes = step.loss, step.grad_norm, []
+        if loss is not None and self._limits.loss < loss < math.inf:
+            spikes.append(self._spike(step, "loss", loss))
+        if norm is not None and self._limits.grad_norm < norm < math.inf:
+            spikes.append(self._spike(step, "grad_norm", norm))
+        if step.epoch != self._epoch:
+            self._begin_epoch(step)
+        if (spikes or self._in_a_row) and self._leaves_out(step):
+            return spikes
+        if loss and math.isfinite(loss):
+            self._losses.append(loss)
+        if norm and math.isfinite(norm):
+            self._norms.append(norm)
+        self._until_update -= 1
+        if self._until_update <= 0:
+            self._until_update = max(len(self._losses), len(self._norms)) // 8
+            self._schedule(step, self._compute(step.step))
         return spikes
 
     def state_dict(self) -> dict[str, Any]:
-        limits = [[step, list(limits)] for step, limits in self._limits.items()]
-        windows = dict(zip(Limits._fields, map(list, self._windows), strict=True))
-        return {**windows, "limits": limits, "in_a_row": self._in_a_row}
+        return {
+            **{name: [*history.values] for name, history in self._histories.items()},
+            "held": {name: [*history.held] for name, history in self._histories.items()},
+            "limits": _dump_limits(self._limits),
+            "coming": [[step, _dump_limits(limits)] for step, limits in self._coming],
+            "usual": dict(self._usual),
+            "until_update": self._until_update,
+            "in_a_row": self._in_a_row,
+            "spike_steps": [*self._spike_steps],
+            "epoch": [self._epoch, self._epoch_start],
+        }
+
+    def _spike(self, step: Step, name: str, value: float) -> Spike:
+        step.spike = True
+        # Limits outlast a cleared history by `LAG` steps.
+        if window := self._histories[name].window():
+            self._usual[name] = statistics.median_low(window[: max(len(window) // 4, 5)])
+        return Spike(step.step, name, value, self._usual.get(name, getattr(self._limits, name)))
+
+    def _begin_epoch(self, step: Step) -> None:
+        """Ordered data or a restarted schedule can make each epoch begin above the last one's end.
+
+        The window covers that only if epochs are short.
+        """
+        if step.spike and self._epoch is not None and step.step - self._epoch_start > WINDOW:
+            self._start_over(step)
+        self._epoch, self._epoch_start = step.epoch, step.step
+
+    def _leaves_out(self, step: Step) -> bool:
+        """Follow a burst, and say whether this step stays out of the histories."""
+        most = max(self.max_in_a_row, LAG + 1)
+        if step.spike:
+            self._spike_steps.append(step.step)
+            while self._spike_steps[0] <= step.step - RECURRING_STEPS:
+                self._spike_steps.popleft()
+        elif all(math.isfinite(value or 0.0) for value in (step.loss, step.grad_norm)):
+            if self._in_a_row >= most - LAG:
+                self._until_update = 0
+            self._in_a_row = 0
+            return False
+        self._in_a_row += 1
+        if self._in_a_row >= most:
+            step.new_level, self._in_a_row = True, 0
+            self._start_over(step)
+        elif self._in_a_row >= most - LAG:
+            # The step after the last one allowed gets its limits now.
+            self._schedule(step, Limits())
+        elif step.spike and self.spikes_recur:
+            return False
+        return True
+
+    def _start_over(self, step: Step) -> None:
+        for history in self._histories.values():
+            history.clear()
+        self._spike_steps.clear()
+        self._until_update = 0
+        self._schedule(step, Limits())
+
+    def _schedule(self, step: Step, limits: Limits) -> None:
+        self._coming.append((step.step + LAG + 1, limits))
+
+    def _compute(self, step: int) -> Limits:
+        return Limits(*[history.limit(step) for history in self._histories.values()])
 
 
-def _limit(window: deque[float]) -> float:
-    if len(window) < _LEAST_HISTORY:
-        return math.inf
-    logs = [math.log(value) for value in window if value > 0] or [math.inf]
-    middle = statistics.median(logs)
-    deviation = statistics.median(abs(value - middle) for value in logs)
-    return math.exp(min(middle + DEVIATIONS * max(deviation, _LEAST_DEVIATION), 700))
+def _dump_limits(limits: Limits) -> list[float | None]:
+    return [limit if limit < math.inf else None for limit in limits]
+
+
+def _load_limits(stored: Sequence[float | None]) -> Limits:
+    return Limits(*(math.inf if limit is None else limit for limit in stored))

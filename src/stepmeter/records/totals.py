@@ -15,6 +15,8 @@ from stepmeter.records.pace import Pace
 from stepmeter.records.reward import Reward, reward_name
 from stepmeter.records.sections import Section
 from stepmeter.records.setup import Setup
+from stepmeter.records.spike_bursts import Bursts
+from stepmeter.records.spikes import Spike
 from stepmeter.records.stalls import Stalls
 from stepmeter.records.types import Evaluation, Step
 
@@ -149,6 +151,8 @@ class Totals(Struct):
     non_finite_steps: int = 0
     first_spike_step: int | None = None
     spikes: int = 0
+    """A burst counts once."""
+    bursts: Bursts = field(default_factory=Bursts)
     hangs: int = 0
     last_hang: Hang | None = None
     reward: Reward | None = None
@@ -224,6 +228,13 @@ class Totals(Struct):
         if (seconds := self.seconds["checkpoint"] - self.saves.seconds) > 0:
             self.saves.add(seconds)
         self.saves.seconds = self.seconds["checkpoint"]
+
+    def add_spike(self, spike: Spike) -> bool:
+        """Return whether it begins a burst."""
+        begins_burst = self.bursts.add(spike)
+        self.spikes += begins_burst
+        self.first_spike_step = self.first_spike_step or spike.step
+        return begins_burst
 
     def add_hang(self, hang: Hang, part: str | None = None) -> None:
         """`part` is where the ledger has its time so far, unless that is `other`."""

@@ -120,7 +120,7 @@ class Notify(Callback):
             case {"kind": "skip", "cause": "loss" | "gradient" as cause}:
                 text = f"The {cause} is not finite, so the update was skipped."
                 self._put("nan", "warning", f"has a NaN at step {step}", text)
-            case {"kind": "spike", "name": name, "value": value, "usual": usual}:
+            case {"kind": "spike", "name": name, "value": value, "usual": usual, "repeat": False}:
                 text = f"{name} rose to {number(value)}, from about {number(usual)}."
                 self._put("spike", "warning", f"has a spike at step {step}", text)
             # Only now is it known whether each callback's `on_train_end` has worked.

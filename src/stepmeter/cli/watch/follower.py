@@ -105,5 +105,6 @@ class Follower:
         for event in self._events.read():
             self.latest[event["kind"]] = event
             # A profile has an event of its own.
-            if event["kind"] in NOTABLE and event.get("command") != "profile":
+            is_new = event.get("command") != "profile" and not event.get("repeat")
+            if event["kind"] in NOTABLE and is_new:
                 self.notes.append(event)

@@ -1,0 +1,48 @@
+"""Joins spikes that follow each other closely into one, and keeps the largest for the summary."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from stepmeter.records.spikes import Spike
+
+MOST_STEPS_APART = 10
+MOST_KEPT = 3
+
+
+class Burst(Struct, frozen=True):
+    """It had `steps` spikes. The other fields are those of its highest one."""
+
+    first_step: int
+    last_step: int
+    steps: int
+    step: int
+    name: str
+    value: float
+    usual: float
+
+
+class Bursts(Struct):
+    """The latest burst, which may still grow, and the largest of all, in descending order."""
+
+    latest: Burst | None = None
+    largest: list[Burst] = []
+
+    def add(self, spike: Spike) -> bool:
+        """Return whether it begins a burst."""
+        burst, before = Burst(spike.step, spike.step, 1, *spike), self.latest
+        if before is not None and spike.step - before.last_step <= MOST_STEPS_APART:
+            burst = replace(
+                max(before, burst, key=_size),
+                first_step=before.first_step,
+                last_step=spike.step,
+                steps=before.steps + (spike.step != before.last_step),
+            )
+        others = [each for each in self.largest if each.first_step != burst.first_step]
+        self.largest = sorted([*others, burst], key=_size, reverse=True)[:MOST_KEPT]
+        self.latest = burst
+        return before is None or before.first_step != burst.first_step
+
+
+def _size(burst: Burst) -> tuple[bool, float]:
+    """The two have no common scale, and a rise of the loss matters more than one of the norm."""
+    return burst.name == "loss", burst.value - burst.usual
