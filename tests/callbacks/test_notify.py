@@ -91,11 +91,13 @@ def test_a_nan_is_sent_while_the_run_goes_on(adapter, endpoint, tmp_path):
     assert endpoint.titles == ["gpt has a NaN at step 2"]
 
 
-def test_a_spike_is_sent_with_its_values(endpoint, tmp_path):
+def test_a_burst_of_spikes_is_sent_once_with_its_values(endpoint, tmp_path):
     notify = sm.Notify(endpoint.url, on=["spike"], name="gpt")
-    run = train("loop", tmp_path, notify, model=loss_at(55, 50), data=sentences(220))
-    assert set(endpoint.titles) == {"gpt has a spike at step 55"}
-    spike = run.events("spike")[-1]
+    model = Toy(lambda model, loss: loss * 50 if model.step >= 50 else loss)
+    run = train("loop", tmp_path, notify, model=model, data=sentences(220))
+    assert endpoint.titles == ["gpt has a spike at step 50"]
+    spike, *repeats = run.events("spike")
+    assert repeats[-1]["step"] == 55
     assert f"{spike['name']} rose to {spike['value']:.4f}" in endpoint.messages[-1]["message"]
 
 

@@ -7,6 +7,7 @@ import torch
 from pytest import approx
 
 import stepmeter as sm
+from stepmeter.analysis.notes import is_notable
 from stepmeter.store.layout import STEP_COLUMNS
 from support.simulated_device import SimulatedQueue
 from support.toy import Stream, Toy, same_weights, sentences
@@ -92,6 +93,28 @@ def test_a_spike_is_reported_and_summarized(adapter, tmp_path, capsys):
     assert [(e["step"], e["name"]) for e in job.events("spike")] == [(33, "loss")]
     assert job.summary["first_spike_step"] == 33
     assert "at step 33" in capsys.readouterr().err
+
+
+def test_a_burst_is_reported_once_and_the_summary_has_the_largest_first(adapter, tmp_path, capsys):
+    rises = {14: 20, **dict.fromkeys(range(31, 61), 50), 45: 70}
+    model = Toy(lambda model, loss: loss + rises.get(model.step, 0))
+    job = train(adapter, tmp_path, model=model, data=sentences(280))
+    events = job.events("spike")
+    assert [event["step"] for event in events] == sorted(rises)
+    assert [event["step"] for event in events if is_notable(event)] == [14, 31]
+    burst, single = job.summary["largest_spikes"]
+    assert (job.summary["spikes"], burst["steps"], burst["step"], single["step"]) == (2, 30, 45, 14)
+    assert burst["value"] == approx(job.truth[44].loss)
+    printed = capsys.readouterr()
+    assert printed.err.count("spiked") == 2
+    assert f"to {burst['value']:.4f} at steps 31 to 60 · loss " in printed.out
+
+
+def test_spikes_that_keep_coming_become_usual_with_one_warning(tmp_path):
+    model = Toy(lambda model, loss: loss + 50 * (model.step > 20 and model.step % 2))
+    job = train("loop", tmp_path, model=model, steps=280, data=sentences(400))
+    assert job.events("spike")[-1]["step"] < 250
+    assert sum("count as usual" in event["text"] for event in job.events("warning")) == 1
 
 
 def test_scalars_beside_the_loss_are_averaged_over_the_window(adapter, tmp_path):

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from stepmeter.engine.gradients import gradient_norm
 from stepmeter.records.distribution import Distribution
 from stepmeter.records.improvement import find_metric, plain_mode
-from stepmeter.records.spikes import SpikeDetector
 
 
 @given(st.lists(st.floats(0.01, 1e6), min_size=1, max_size=200))
@@ -24,23 +23,6 @@ def test_percentiles_are_within_half_a_percent_of_numpys_across_a_resume(values)
     for fraction in (0.5, 0.95):
         assert distribution.quantile(fraction) == pytest.approx(np.quantile(values, fraction), 5e-3)
     assert (distribution.min, distribution.max) == (min(values), max(values))
-
-
-@pytest.mark.parametrize("height", [3, 100, 1e20, 1e200])
-def test_spikes_match_a_direct_computation(height):
-    values = np.random.default_rng(0).normal(2, 0.05, 1000)
-    values[[150, 400, 420, 900]] = [height, 3, 3, 2.7]
-    detector = SpikeDetector()
-    assert [i for i, value in enumerate(values.tolist()) if detector.check(value)] == [
-        150,
-        400,
-        900,
-    ]
-
-
-def test_a_flat_or_falling_loss_has_no_spike():
-    detector = SpikeDetector()
-    assert not any(map(detector.check, [1.5] * 50 + [1.5000001] + [0.1] * 50))
 
 
 @pytest.mark.parametrize("layers", [1, 20])
