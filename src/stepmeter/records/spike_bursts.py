@@ -3,9 +3,8 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stepmeter.records.spikes import Spike
+from stepmeter.records.spikes import MOST_STEPS_APART, Spike
 
-MOST_STEPS_APART = 10
 MOST_KEPT = 3
 
 

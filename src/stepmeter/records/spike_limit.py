@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable
 from itertools import islice
 from operator import sub
+from statistics import median_high
 from typing import NamedTuple
 
 WINDOW = 100
@@ -40,30 +41,37 @@ class History:
         """The newer half, newest first, so that a run's first losses soon cease to count."""
         return [*islice(reversed(self.values), max(len(self.values) // 2, _LEAST_VALUES))]
 
-    def limit(self, step: int) -> float:
+    def limit(self, step: int, in_burst: bool) -> float:
         """A margin above the high values, which unlike a median allow for skew and for two modes.
 
         The margin follows the change from one step to the next, which a trend hardly widens.
+        In a burst it is halved, since the next batch is then likely to be bad too.
         """
         window = self.window()
         if (count := len(window)) < _LEAST_VALUES:
             return math.inf
         ordered = sorted(window)
-        # Up to two strays may lie above it.
-        levels = ordered[-1 - count // 40], ordered[count // 2], sorted(window[:5])[2]
+        # Up to two strays may lie above the high value.
+        levels = (
+            ordered[-1 - count // 40],
+            ordered[count // 2],
+            median_high(window[: count // 2]),
+            median_high(window[:5]),
+        )
         changes, factor = self._margin
         if is_positive := ordered[0] > 0:
             window = [*map(math.log2, window)]
-            high, middle, latest = map(math.log2, levels)
+            high, middle, newer, latest = map(math.log2, levels)
             least = math.log2(factor)
         else:
             # Without logarithms the tails are longer. A loss about zero gives no scale of its own.
-            high, middle, latest = levels
+            high, middle, newer, latest = levels
             changes, least = 2 * changes, (factor - 1) * max(abs(high), 1)
         change = sorted(map(abs, map(sub, window, window[1:])))[count // 2]
-        # The last term lets a steady rise go on, and the factor allows for having few values.
-        margin = max(changes * change, least, 2 * (latest - middle))
-        limit = high + margin * max(2 * _LEAST_VALUES / count, 1)
+        # The last term lets a steady rise go on.
+        margin = max(changes * change, least, 2 * (newer - middle))
+        uncertainty = max(2 * _LEAST_VALUES / count, 1)
+        limit = high + margin * uncertainty / (2 if in_burst else 1)
         if is_positive:
             limit = 2 ** min(limit, 128)
         if not limit < _LARGEST_FLOAT32:

@@ -10,6 +10,8 @@ from stepmeter.records.spike_limit import WINDOW, History, Margin
 from stepmeter.records.types import LAG, Step
 
 MAX_IN_A_ROW = 50
+MOST_STEPS_APART = 10
+"""Of two spikes in one burst."""
 RECURRING_STEPS = 1000
 """Twice `max_in_a_row` spikes within so many steps, and at least 100, are no longer outliers."""
 _MARGINS = {"loss": Margin(changes=3, factor=1.1), "grad_norm": Margin(changes=5, factor=3)}
@@ -45,6 +47,7 @@ class SpikeRule:
             for name, margin in _MARGINS.items()
         }
         self._losses, self._norms = (each.values for each in self._histories.values())
+        self._burst_steps_left: int = state.get("burst_steps_left", 0)
         self._limits = _load_limits(state["limits"]) if "limits" in state else self._compute(0)
         self._coming = deque((step, _load_limits(each)) for step, each in state.get("coming", ()))
         """Later limits, each with its first step."""
@@ -77,14 +80,14 @@ class SpikeRule:
             spikes.append(self._spike(step, "grad_norm", norm))
         if step.epoch != self._epoch:
             self._begin_epoch(step)
-        if (spikes or self._in_a_row) and self._leaves_out(step):
+        if (spikes or self._in_a_row or self._burst_steps_left) and self._leaves_out(step):
             return spikes
         if loss and math.isfinite(loss):
             self._losses.append(loss)
         if norm and math.isfinite(norm):
             self._norms.append(norm)
         self._until_update -= 1
-        if self._until_update <= 0:
+        if self._until_update <= 0 and not self._burst_steps_left:
             self._until_update = max(len(self._losses), len(self._norms)) // 8
             self._schedule(step, self._compute(step.step))
         return spikes
@@ -98,6 +101,7 @@ class SpikeRule:
             "usual": dict(self._usual),
             "until_update": self._until_update,
             "in_a_row": self._in_a_row,
+            "burst_steps_left": self._burst_steps_left,
             "spike_steps": [*self._spike_steps],
             "epoch": [self._epoch, self._epoch_start],
         }
@@ -115,44 +119,47 @@ class SpikeRule:
         The window covers that only if epochs are short.
         """
         if step.spike and self._epoch is not None and step.step - self._epoch_start > WINDOW:
-            self._start_over(step)
+            self._start_over()
         self._epoch, self._epoch_start = step.epoch, step.step
 
     def _leaves_out(self, step: Step) -> bool:
-        """Follow a burst, and say whether this step stays out of the histories."""
-        most = max(self.max_in_a_row, LAG + 1)
+        """Follow a burst, and say whether this step stays out of the histories.
+
+        Those between its spikes do too. They may be bad ones that were just under the limit.
+        """
         if step.spike:
+            # Early on, a spike may as well be the start of a change that the histories must follow.
+            if max(len(self._losses), len(self._norms)) >= WINDOW:
+                self._burst_steps_left = MOST_STEPS_APART
             self._spike_steps.append(step.step)
             while self._spike_steps[0] <= step.step - RECURRING_STEPS:
                 self._spike_steps.popleft()
-        elif all(math.isfinite(value or 0.0) for value in (step.loss, step.grad_norm)):
-            if self._in_a_row >= most - LAG:
-                self._until_update = 0
+        is_finite = all(math.isfinite(value or 0.0) for value in (step.loss, step.grad_norm))
+        if step.spike or (self._in_a_row and not is_finite):
+            self._in_a_row += 1
+        else:
             self._in_a_row = 0
-            return False
-        self._in_a_row += 1
-        if self._in_a_row >= most:
-            step.new_level, self._in_a_row = True, 0
-            self._start_over(step)
-        elif self._in_a_row >= most - LAG:
-            # The step after the last one allowed gets its limits now.
-            self._schedule(step, Limits())
-        elif step.spike and self.spikes_recur:
-            return False
-        return True
+            self._burst_steps_left = max(self._burst_steps_left - 1, 0)
+        to_go = max(self.max_in_a_row, LAG + 1) - self._in_a_row
+        if to_go <= 0:
+            step.new_level = True
+            self._start_over()
+        # The step after the last spike that is allowed gets its limits `LAG` steps before that one.
+        self._schedule(step, self._compute(step.step) if to_go > LAG else Limits())
+        return (step.spike or self._burst_steps_left > 0) and not self.spikes_recur
 
-    def _start_over(self, step: Step) -> None:
+    def _start_over(self) -> None:
         for history in self._histories.values():
             history.clear()
         self._spike_steps.clear()
-        self._until_update = 0
-        self._schedule(step, Limits())
+        self._until_update = self._in_a_row = self._burst_steps_left = 0
 
     def _schedule(self, step: Step, limits: Limits) -> None:
         self._coming.append((step.step + LAG + 1, limits))
 
     def _compute(self, step: int) -> Limits:
-        return Limits(*[history.limit(step) for history in self._histories.values()])
+        in_burst = self._burst_steps_left > 0
+        return Limits(*[history.limit(step, in_burst) for history in self._histories.values()])
 
 
 def _dump_limits(limits: Limits) -> list[float | None]:
