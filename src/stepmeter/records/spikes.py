@@ -63,7 +63,7 @@ class SpikeRule:
         return len(self._spike_steps) >= 2 * max(self.max_in_a_row, MAX_IN_A_ROW)
 
     def limits(self, step: int) -> Limits:
-        """Of the step that was added last, or of one of the `LAG + 1` after it."""
+        """`step` is the one that was added last, or one of the `LAG + 1` after it."""
         for first_step, limits in reversed(self._coming):
             if first_step <= step:
                 return limits
