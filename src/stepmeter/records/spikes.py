@@ -49,7 +49,9 @@ class SpikeRule:
         self._losses, self._norms = (each.values for each in self._histories.values())
         self._burst_steps_left: int = state.get("burst_steps_left", 0)
         self._limits = _load_limits(state["limits"]) if "limits" in state else self._compute(0)
-        self._coming = deque((step, _load_limits(each)) for step, each in state.get("coming", ()))
+        self._coming: deque[tuple[int, Limits]] = deque(
+            (step, _load_limits(limits)) for step, limits in state.get("coming", ())
+        )
         """Later limits, each with its first step."""
         self._usual: dict[str, float] = dict(state.get("usual", {}))
         self._until_update: int = state.get("until_update", 0)
