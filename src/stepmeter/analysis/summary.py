@@ -79,6 +79,7 @@ def _losses(totals: Totals) -> dict[str, Any]:
         "first_spike_step": totals.first_spike_step,
         "spikes": totals.spikes,
         "saved_spike_steps": totals.saved_spike_steps,
+        "largest_spikes": msgspec.to_builtins(totals.bursts.largest),
         "validation": {
             name: {
                 "last": last.value,
