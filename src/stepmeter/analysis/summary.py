@@ -53,6 +53,18 @@ def summarize(state: RunState) -> dict[str, Any]:
     }
 
 
+def validation_results(totals: Totals) -> dict[str, dict[str, Any]]:
+    return {
+        name: {
+            "last": last.value,
+            "last_step": last.step,
+            "best": (best := totals.best_validation.get(name)) and best.value,
+            "best_step": best and best.step,
+        }
+        for name, last in totals.last_validation.items()
+    }
+
+
 def _work(totals: Totals) -> dict[str, Any]:
     work = {"samples": totals.samples, "units": totals.units, "source_units": totals.source_units}
     samples = totals.samples.total
@@ -78,15 +90,7 @@ def _losses(totals: Totals) -> dict[str, Any]:
         "non_finite_steps": totals.non_finite_steps,
         "first_spike_step": totals.first_spike_step,
         "spikes": totals.spikes,
-        "validation": {
-            name: {
-                "last": last.value,
-                "last_step": last.step,
-                "best": (best := totals.best_validation.get(name)) and best.value,
-                "best_step": best and best.step,
-            }
-            for name, last in totals.last_validation.items()
-        },
+        "validation": validation_results(totals),
     }
 
 

@@ -1,6 +1,9 @@
 """The `stepmeter` command. Each command imports what it needs, so that `--help` stays quick."""
 
 import contextlib
+import os
+import shutil
+import sys
 from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
@@ -38,8 +41,28 @@ class Command(StrEnum):
     SCALE_LR = "scale-lr"
 
 
+class Direction(StrEnum):
+    """Whether `stepmeter list` puts the lowest or the highest value first."""
+
+    MIN = "min"
+    MAX = "max"
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        typer.echo(f"stepmeter {version('stepmeter')}")
+        raise typer.Exit
+
+
 @app.callback()
-def main() -> None:
+def main(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version."),
+    ] = False,
+) -> None:
     """A true record of every training step."""
 
 
@@ -89,6 +112,37 @@ def summary(run_dir: _RunDir, as_json: _Json = False) -> None:
     _print(_json(result) if as_json else render_summary(result))
     if profile and not as_json:
         _print(render_profile(profile))
+
+
+@app.command("list")
+def list_runs(
+    folders: Annotated[
+        list[str],
+        typer.Argument(metavar="FOLDER...", help="Folders of runs, runs, or a mirror's URL."),
+    ],
+    sort: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="A validation metric, an option, or run, status, steps, throughput or verdict.",
+        ),
+    ] = None,
+    mode: Annotated[
+        Direction | None,
+        typer.Option(help="Whether the lowest or the highest value of --sort comes first."),
+    ] = None,
+    as_json: _Json = False,
+) -> None:
+    """Print a table of runs with the options that differ, best validation result first."""
+    from stepmeter.analysis import listing
+    from stepmeter.analysis.listing_text import render_listing
+    from stepmeter.store.finding import all_runs
+
+    with _one_line_errors():
+        found = listing.list_runs(all_runs(*folders), sort, mode and mode.value)
+    has_width = sys.stdout.isatty() or "COLUMNS" in os.environ
+    width = shutil.get_terminal_size().columns if has_width else None
+    _print(_json(found.runs) if as_json else render_listing(found, width))
 
 
 @app.command()

@@ -243,8 +243,11 @@ class Totals(Struct):
         self.validations.add(evaluation.seconds)
         self.validations.by_stepmeter = evaluation.source != "trainer"
         self.loss_since_validation = Mean()
-        for name, value in evaluation.metrics.items():
-            reading = self.last_validation[name] = Reading(value, evaluation.step)
+        self.add_validation(evaluation.step, evaluation.metrics)
+
+    def add_validation(self, step: int, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            reading = self.last_validation[name] = Reading(value, step)
             best = self.best_validation.get(name)
             if (mode := plain_mode(name)) and improves(value, best.value if best else None, mode):
                 self.best_validation[name] = reading

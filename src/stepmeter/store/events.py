@@ -1,15 +1,17 @@
 """Reads `events.jsonl`."""
 
 import codecs
+import contextlib
 import functools
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from stepmeter.store import layout
-from stepmeter.store.limits import MOST_LINE_BYTES, check_depth, is_too_deep
+from stepmeter.store.limits import MOST_LINE_BYTES, check_depth, is_too_deep, open_regular
 from stepmeter.store.tail import Tail
 
 Event = dict[str, Any]
@@ -37,7 +39,17 @@ class EventReader:
             # One look at a whole block costs far less than one at each line.
             parse, path = _parse_checked if is_too_deep(block) else _parse, self.tail.path
             events += [parse(line, number, path) for number, line in numbered if line.strip()]
+        if is_whole_record(self.tail.torn):
+            events.append(_parse(self.tail.take(self.tail.torn), self._lines + 1, self.tail.path))
         return events
+
+
+def is_whole_record(line: bytes) -> bool:
+    """Of a last line without a line end, which a kill may have cut short or an editor saved so."""
+    if line.rstrip().endswith(b"}") and not is_too_deep(line):
+        with contextlib.suppress(msgspec.DecodeError, UnicodeError):
+            return bool(_decode(line.removeprefix(codecs.BOM_UTF8)))
+    return False
 
 
 def check_format(path: Path) -> None:
@@ -54,14 +66,32 @@ def launches(run_dir: Path) -> list[Event]:
 
 
 def events_of_kinds(run_dir: Path, kinds: Iterable[str]) -> list[Event]:
-    starts = tuple(f'{{"kind":"{kind}",'.encode() for kind in kinds)
     for home in (run_dir / layout.SUBDIRECTORY, run_dir):
         if (path := layout.locate(home, layout.EVENTS)).is_file():
-            with path.open("rb") as file:
-                lines = iter(functools.partial(file.readline, MOST_LINE_BYTES), b"")
-                ours = (line for line in lines if line.startswith(starts) and line.endswith(b"\n"))
-                return [_decode(line) for line in ours if not is_too_deep(line)]
+            return list(stream_events(path, kinds))
     return []
+
+
+def stream_events(
+    path: Path, kinds: Iterable[str], most_lines: int | None = None
+) -> Iterator[Event]:
+    """It parses only the lines of these kinds. A missing file has none."""
+    starts = _starts(tuple(kinds))
+    with contextlib.suppress(FileNotFoundError), open_regular(path) as file:
+        if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
+            file.seek(0)
+        lines = iter(functools.partial(file.readline, MOST_LINE_BYTES), b"")
+        for number, line in enumerate(itertools.islice(lines, most_lines), 1):
+            if not line.startswith(starts) or is_too_deep(line):
+                continue
+            if line.endswith(b"\n") or is_whole_record(line):
+                yield _parse(line, number, path)
+
+
+@functools.cache
+def _starts(kinds: tuple[str, ...]) -> tuple[bytes, ...]:
+    """Python's `json` writes a space after the colon."""
+    return tuple(f'{{"kind":{gap}"{kind}",'.encode() for gap in ("", " ") for kind in kinds)
 
 
 def saved_names(run_dir: Path) -> set[str]:

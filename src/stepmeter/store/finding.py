@@ -1,6 +1,8 @@
 """Finds the run that a user's path means."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from stepmeter.store import layout
@@ -11,6 +13,9 @@ from stepmeter.store.mirror.copies import copy_runs, has_run
 from stepmeter.store.mirror.url import is_url
 
 _MOST_SUGGESTIONS = 3
+_MOST_DEPTH = 5
+_SIGNS = (layout.SUMMARY, layout.STEPS, layout.EVENTS)
+_NO_RUNS_IN = (layout.ABANDONED, layout.PROFILES)
 
 
 def find_run(run_dir: str | os.PathLike[str]) -> Path:
@@ -26,12 +31,32 @@ def find_run(run_dir: str | os.PathLike[str]) -> Path:
 
 
 def find_runs(folder: str | os.PathLike[str]) -> list[Path]:
-    """The run in `folder`, or else the runs in its subdirectories. It may be a URL."""
+    """The run in `folder`, or else the runs in its subdirectories or below. It may be a URL."""
     if is_url(folder):
         return list(map(find_run, copy_runs(str(folder), or_inside=True)))
     path = Path(folder).expanduser()
-    inside = [] if _run_at(path) else _runs_inside(path)
+    inside = [] if _run_at(path) else _runs_inside(path) or list(_walk(path, _MOST_DEPTH))
     return [find_run(each) for each in inside or [path]]
+
+
+def all_runs(*folders: str | os.PathLike[str]) -> list[Path]:
+    """Each run in or below these folders or URLs once, even if its files are damaged.
+
+    That includes the later fits and trials inside a run's directory.
+    """
+    found: dict[object, Path] = {}
+    for folder in folders:
+        if is_url(folder):
+            runs = copy_runs(str(folder), or_inside=True)
+        elif not (runs := list(_walk(path := Path(folder).expanduser(), _MOST_DEPTH))):
+            if not path.is_dir():
+                raise not_a_run(path)
+            raise FileNotFoundError(f"{path} holds no run, down to {_MOST_DEPTH} folders deep")
+        for run in runs:
+            status = run.stat()
+            # Some mounts of buckets number no files.
+            found.setdefault((status.st_dev, status.st_ino) if status.st_ino else run, run)
+    return list(found.values())
 
 
 def is_yet_to_begin(run_dir: str | os.PathLike[str]) -> bool:
@@ -65,6 +90,28 @@ def _run_at(path: Path) -> Path | None:
     names = (layout.STEPS, layout.SUMMARY)
     files = (layout.locate(place, name) for name in names for place in places)
     return next((file.parent for file in files if file.is_file()), None)
+
+
+def _walk(path: Path, depth: int) -> Iterator[Path]:
+    names, folders = set(), []
+    with contextlib.suppress(OSError), os.scandir(path) as entries:
+        for entry in entries:
+            names.add(entry.name)
+            if not entry.name.startswith((".", "checkpoint-")) and entry.is_dir():
+                folders.append(entry.name)
+    signs = (each for name in _SIGNS for each in (layout.hidden(name), name) if each in names)
+    if any(_may_be_ours(path / name) for name in signs):
+        yield path
+    for name in sorted(folders) if depth else ():
+        if name not in _NO_RUNS_IN:
+            yield from _walk(path / name, depth - 1)
+
+
+def _may_be_ours(file: Path) -> bool:
+    try:
+        return not layout.is_foreign(file)
+    except OSError:
+        return True
 
 
 def _runs_inside(path: Path) -> list[Path]:

@@ -133,6 +133,7 @@ class RunLog(Callback):
         run.event(
             "options",
             **settings,
+            optimizer=facts.optimizer_settings(run.plan.optimizers),
             model=type(run.model).__name__,
             parameters=sum(map(facts.elements, parameters)),
             trained_parameters=sum(facts.elements(p) for p in parameters if p.requires_grad),

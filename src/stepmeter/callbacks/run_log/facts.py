@@ -6,11 +6,12 @@ import os
 import platform
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from stepmeter.engine.counting import length_of
@@ -49,6 +50,20 @@ def git_commit() -> str | None:
     except (OSError, subprocess.SubprocessError):
         return None
     return done.stdout.strip()
+
+
+def optimizer_settings(optimizers: Sequence[Optimizer]) -> dict[str, Any] | None:
+    """Of the first parameter group. A sweep varies them, and a trainer may not know them."""
+    if not optimizers or not optimizers[0].param_groups:
+        return None
+    group = optimizers[0].param_groups[0]
+    values = {
+        "lr": group.get("initial_lr", group.get("lr")),
+        "weight_decay": group.get("weight_decay"),
+    }
+    # Reading a tensor would wait for its device.
+    numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
+    return {"class": type(optimizers[0]).__name__, **numbers}
 
 
 def datasets(loaders: Any, split: str = "") -> Iterator[dict[str, Any]]:
