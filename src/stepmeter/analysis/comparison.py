@@ -18,7 +18,10 @@ from stepmeter.store.tables import floats
 
 SEPARATOR = "vs"
 
-_COLUMNS = ("sequence_unit", "loss", "batch_size", "units", "mfu", *TIME_COLUMNS)
+_COLUMNS: tuple[str, ...] = ("sequence_unit", "loss", "batch_size", "units", "mfu", *TIME_COLUMNS)
+_COLUMNS += ("padded_units", "gpu_ms")
+# Assumed, where one run a side cannot show it. A CPU is shared with whatever else the machine does.
+_CPU_DRIFT, _GPU_DRIFT = 0.2, 0.05
 _LOSS_WINDOW = 0.1
 
 
@@ -47,17 +50,20 @@ def compare(a_dirs: Sequence[Path], b_dirs: Sequence[Path]) -> dict[str, Any]:
     sides = a, b = [[_Run(run, measure) for run in side] for side in stored]
     rates = [[run.rate for run in side] for side in sides]
     per_second = [typical_rate(side) for side in rates]
-    interval = ratio_interval(*rates)
+    drift = _GPU_DRIFT if all(run.is_on_gpu for run in a + b) else _CPU_DRIFT
+    interval = ratio_interval(*rates, drift)
     return {
         "verdict": _verdict(interval),
         "unit": measure[1] if measure else "step",
         "change_percent": _percent(per_second[1] / per_second[0]),
         "interval_percent": interval and [_percent(ratio) for ratio in interval],
+        "assumed_drift_percent": 100 * drift if len(a + b) == 2 else None,
         "runs": [[name_of(run.path) for run in side] for side in stored],
         "per_second": per_second,
         "steady_steps": [sum(run.steady_steps for run in side) for side in sides],
         "step_ms": [fmean(run.step_ms for run in side) for side in sides],
         "work_per_step": [fmean(run.work_per_step for run in side) for side in sides],
+        "padding": [_padding(side) for side in sides],
         **_parts(a, b),
         **_rewards(sides),
         "loss": _losses(sides),
@@ -92,6 +98,12 @@ class _Run:
             part: float(ms[used].sum() / done.sum()) for part, ms in part_times(rows).items()
         }
         self.work_so_far = so_far(rows, all_work)
+        self.is_on_gpu = bool(rows["gpu_ms"].count())
+        real, padded = (floats(rows[name])[used] for name in ("units", "padded_units"))
+        counted = ~np.isnan(real) & (padded > 0)
+        self.padding = (
+            1 - float(real[counted].sum() / padded[counted].sum()) if counted.any() else None
+        )
 
     def training_loss(self, until: float) -> float | None:
         """The mean over the last stretch of work before `until`."""
@@ -126,6 +138,12 @@ def _verdict(interval: tuple[float, float] | None) -> str:
     if interval is None:
         return "too few steps"
     return "faster" if interval[0] > 1 else "slower" if interval[1] < 1 else "no clear difference"
+
+
+def _padding(side: list[_Run]) -> float | None:
+    """The share of the computed positions that are padding."""
+    shares = [run.padding for run in side if run.padding is not None]
+    return fmean(shares) if len(shares) == len(side) else None
 
 
 def _parts(a: list[_Run], b: list[_Run]) -> dict[str, Any]:

@@ -11,11 +11,12 @@ _Comparison = Mapping[str, Any]
 _Rows = Iterator[tuple[str, str]]
 
 _LONGEST_VALUE = 120
+_LEAST_PADDING_CHANGE = 0.05
 
 
 def render_comparison(comparison: _Comparison) -> str:
-    rows = [*_sides(comparison), *_parts(comparison), *_losses(comparison)]
-    rows += [*_options(comparison), *_caveat(comparison)]
+    rows = [*_sides(comparison), *_padding(comparison), *_parts(comparison)]
+    rows += [*_losses(comparison), *_options(comparison), *_caveat(comparison)]
     return "\n".join([_title(comparison), *(row(label, printable(text)) for label, text in rows)])
 
 
@@ -42,6 +43,17 @@ def _sides(comparison: _Comparison) -> _Rows:
             f"{counted(comparison['steady_steps'][side], 'step')} after warm-up",
         ]
         yield "", join(fields)
+
+
+def _padding(comparison: _Comparison) -> _Rows:
+    before, after = shares = comparison["padding"]
+    if any(shares):
+        text = " → ".join("unknown" if share is None else f"{share:.0%}" for share in shares)
+        text += " of the positions computed"
+        if None not in shares and abs(after - before) >= _LEAST_PADDING_CHANGE:
+            worse = "A" if before > after else "B"
+            text = join([text, f"{worse} spends more of each step on padding, which is no work"])
+        yield "padding", text
 
 
 def _parts(comparison: _Comparison) -> _Rows:
@@ -79,7 +91,9 @@ def _options(comparison: _Comparison) -> _Rows:
 def _caveat(comparison: _Comparison) -> _Rows:
     a, b = map(len, comparison["runs"])
     if a + b == 2:
-        yield "interval", "with one run a side, drift between runs is unseen; add runs to cover it"
+        assumed = f"about {comparison['assumed_drift_percent']:.0f}% is assumed"
+        yield "interval", f"with one run a side, drift between runs is unseen, so {assumed}"
+        yield "", "to measure it, compare several runs: A1 A2 vs B1 B2"
     else:
         assumption = "; the single run is taken to vary as the others do" if min(a, b) == 1 else ""
         yield "interval", f"between runs, {a} against {b}{assumption}"

@@ -33,8 +33,13 @@ def measure_rate(work: NDArray[np.float64], step_ms: NDArray[np.float64]) -> Rat
     return Rate(per_second, max(_variance_of_sum(residuals, count) for count in counts))
 
 
-def ratio_interval(a: Sequence[Rate], b: Sequence[Rate]) -> tuple[float, float] | None:
-    """For B's rate over A's. With several runs it covers the spread between them too."""
+def ratio_interval(
+    a: Sequence[Rate], b: Sequence[Rate], drift: float = 0.0
+) -> tuple[float, float] | None:
+    """For B's rate over A's. With several runs it covers the spread between them too.
+
+    One run a side cannot show that spread, so `drift`, the log of a ratio, stands in for it.
+    """
     variances = [
         None if rate.relative_variance is None else rate.relative_variance / len(side) ** 2
         for side in (a, b)
@@ -45,6 +50,8 @@ def ratio_interval(a: Sequence[Rate], b: Sequence[Rate]) -> tuple[float, float] 
     half_width = t_quantile(LEAST_STEPS - 1) * math.sqrt(sum(filter(None, variances)))
     if len(a) + len(b) > 2:
         half_width = max(half_width, _between_runs(_logs(a), _logs(b)))
+    else:
+        half_width = math.hypot(half_width, drift)
     ratio = typical_rate(b) / typical_rate(a)
     return ratio * math.exp(-half_width), ratio * math.exp(half_width)
 

@@ -5,7 +5,7 @@ import difflib
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -68,6 +68,15 @@ def shared_name(metric: str | None) -> str:
     return "reward" if metric in REWARD_NAMES else re.sub(r"^e?val[_/]", "val_", metric or "")
 
 
+def leading_metric(results: Mapping[str, Mapping[str, Any]]) -> str | None:
+    """The one to show of a run, if only one can be."""
+
+    def order(name: str) -> tuple[bool, int]:
+        return results[name]["best"] is None, _preference(shared_name(name))
+
+    return min(results, key=order, default=None)
+
+
 def short_names(runs: Sequence[str]) -> list[str]:
     """The shortest ends of the runs' paths that tell them apart."""
     paths = [PurePath(run).parts for run in runs]
@@ -122,7 +131,7 @@ def _ranked(
         is_max = (mode if name == first else _plain_mode(name)) == "max"
         ranked += sorted((run for run, _ in group), key=lambda run: run.best or 0, reverse=is_max)
     for run, _ in pending:
-        run.metric = min(run.metrics, key=lambda n: _preference(shared_name(n)), default=None)
+        run.metric = leading_metric(run.metrics)
     return ranked + sorted((run for run, _ in pending), key=lambda run: run.status == DAMAGED)
 
 
@@ -150,7 +159,7 @@ def _sorted_by(runs: list[Overview], name: str, mode: Mode) -> list[Overview]:
         return getattr(run, name) if name in _COLUMNS else run.options.get(name)
 
     found = [run for run in runs if value(run) is not None]
-    found.sort(key=lambda run: _natural(value(run)), reverse=mode == "max")
+    found.sort(key=lambda run: natural_order(value(run)), reverse=mode == "max")
     if name == "throughput":
         # Tokens a second cannot be compared with samples a second.
         units = [unit for unit, _ in Counter(run.unit for run in found).most_common()]
@@ -158,7 +167,7 @@ def _sorted_by(runs: list[Overview], name: str, mode: Mode) -> list[Overview]:
     return found + [run for run in runs if value(run) is None]
 
 
-def _natural(value: float | str) -> tuple[float, str]:
+def natural_order(value: float | str) -> tuple[float, str]:
     """Numbers by their size, and then texts, in which `run-2` comes before `run-10`."""
     with contextlib.suppress(ValueError):
         if not math.isnan(number := float(value)):

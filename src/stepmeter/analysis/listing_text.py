@@ -23,7 +23,8 @@ def render_listing(listing: Listing, width: int | None) -> str:
     """What does not fit into `width` goes below each run. Without one, a run takes one line."""
     runs, options = listing.runs, listing.options[:MOST_OPTIONS]
     names = short_names([run.run for run in runs])
-    heads = ["run", "status", "steps", metric_head(listing), "throughput", "verdict"]
+    result = f"best {listing.metric}" if listing.metric else "validation"
+    heads = ["run", "status", "steps", result, "throughput", "verdict"]
     fixed = [[name, *cells(run, listing.metric)] for name, run in zip(names, runs, strict=True)]
     values = [[option_cell(run, name) for name in options] for run in runs]
     lines = _table([[*heads, *options], *(a + b for a, b in zip(fixed, values, strict=True))])
@@ -38,11 +39,11 @@ def render_listing(listing: Listing, width: int | None) -> str:
         more = ", ".join(hidden[:_MOST_NAMED]) + ", ..." * (len(hidden) > _MOST_NAMED)
         notes.append(f"Also different, and shown by --json: {more}")
     below = [line for note in notes for line in _wrapped(note.split(" "), width, " ")]
-    above = _wrapped(title(listing).split(" "), width, " ")
+    above = _wrapped(_title(listing).split(" "), width, " ")
     return "\n".join([*above, *lines, *[""] * bool(below), *below])
 
 
-def title(listing: Listing) -> str:
+def _title(listing: Listing) -> str:
     text = counted(len(listing.runs), "run")
     if listing.sort is not None:
         order = "lowest" if listing.mode == "min" else "highest"
@@ -52,10 +53,6 @@ def title(listing: Listing) -> str:
     if metric := next(unranked, None):
         return f"{text}. To rank them, add --sort {shared_name(metric)} with --mode min or max."
     return f"{text}, with no validation result to rank by"
-
-
-def metric_head(listing: Listing) -> str:
-    return f"best {listing.metric}" if listing.metric else "validation"
 
 
 def cells(run: Overview, metric: str | None) -> list[str]:

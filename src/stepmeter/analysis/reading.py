@@ -53,7 +53,7 @@ class StoredRun:
 
         The steps of an RL run also have `generation_ms`.
         """
-        rows = StepReader(self.path, self._columns).read(self._has_ended())
+        rows = StepReader(self.path, self._columns).read(ended=True)
         metrics = rl_metrics(self.path)
         return rows if metrics is None else with_generation(rows, metrics)
 

@@ -143,4 +143,5 @@ def _add_newer_rows(state: RunState, run_dir: Path) -> None:
     from stepmeter.store.tables import StepReader
 
     reader = StepReader(run_dir, TOTALS_COLUMNS)
-    catch_up(state, reader.read_from(state.totals["last_step"], state.steps_bytes), run_dir)
+    rows = reader.read_from(state.totals["last_step"], state.steps_bytes, ended=True)
+    catch_up(state, rows, run_dir)

@@ -7,7 +7,7 @@ from typing import Any
 from stepmeter.analysis.sections import sections_text
 from stepmeter.analysis.stalls import slow_steps_text
 from stepmeter.analysis.status import DEAD, HUNG, LIVE
-from stepmeter.records.reward import reward_first
+from stepmeter.records.reward import leading_metrics
 from stepmeter.text import (
     amount,
     counted,
@@ -108,12 +108,14 @@ def _results(summary: _Record) -> _Rows:
         yield "resume", f"earlier, at step {earlier['from_step']}: {earlier['text']}"
     if resume := summary["resume"]:
         yield "resume", resume["text"]
-    for name in reward_first(summary["validation"])[:_MOST_VALIDATION_LINES]:
+    names, others = leading_metrics(summary["validation"], _MOST_VALIDATION_LINES)
+    for name in names:
         metric = summary["validation"][name]
         last = f"{name} last {number(float(metric['last']))}"
         if metric["best"] is not None:
             last = join([last, f"best {number(metric['best'])} at step {metric['best_step']}"])
         yield "validation", last
+    yield "", others or ""
 
 
 def _speed(summary: _Record) -> _Rows:

@@ -6,18 +6,19 @@ from typing import Any
 
 from stepmeter.analysis.stored import summary_file
 from stepmeter.analysis.summary import RunState, summarize
-from stepmeter.analysis.summary_text import render_summary
+from stepmeter.analysis.summary_text import render_summary, row
 from stepmeter.callbacks.summary_setup import record_setup
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.guard import WarnOnError
 from stepmeter.engine.run import Run
-from stepmeter.records.reward import reward_first
+from stepmeter.records.reward import leading_metrics
 from stepmeter.records.types import Ending, Evaluation
 from stepmeter.store import layout
 from stepmeter.store.secrets import Redactor, quote_error
 from stepmeter.text import join, number
 
 _WRITE_SECONDS = 10.0
+_MOST_METRICS = 12
 # Writing after every pause would be a good part of a very short one.
 _MOST_UNWRITTEN_PAUSE_SECONDS = 0.1
 
@@ -45,6 +46,9 @@ class Summary(Callback):
         self._validation_began: float | None = None
         self._writing = WarnOnError(run, f"writing {layout.SUMMARY}")
         self._printing = WarnOnError(run, "printing the summary")
+        if run.directory is not None:
+            with self._printing:
+                run.console.print(f"Recording the run in {run.dir}")
         if run.rank == 0:
             with WarnOnError(run, "reading the training loader's settings"):
                 record_setup(run)
@@ -67,7 +71,8 @@ class Summary(Callback):
     def on_validation(self, evaluation: Evaluation) -> None:
         fields = [f"validation at step {evaluation.step}"]
         metrics = evaluation.metrics
-        fields += [f"{name} {number(metrics[name])}" for name in reward_first(metrics)]
+        names, others = leading_metrics(metrics, _MOST_METRICS)
+        fields += [*(f"{name} {number(metrics[name])}" for name in names), others or ""]
         if evaluation.train_loss is not None:
             fields.append(f"train loss {number(evaluation.train_loss)}")
         with self._printing:
@@ -89,6 +94,9 @@ class Summary(Callback):
         if self.run.console.shows("quiet"):
             with self._printing:
                 self.run.console.print(render_summary(summarize(state)), "quiet")
+                if self.run.directory is not None:
+                    # Not wrapped, so that it can be copied.
+                    self.run.console.print(f"{row('files', '')}{self.run.dir}", "quiet")
         del self._writing, self._printing
 
     def _write_end(self, cause: str, detail: str) -> RunState:

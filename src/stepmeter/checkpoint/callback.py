@@ -272,7 +272,7 @@ class Checkpoint(Callback):
             self._scored.release()
             manager.close(failed=ending.error is not None)
             if is_complete and (caught := self._exit_signal or self._signals.received):
-                self._signals.exit(caught)
+                self._signals.exit(caught, manager.kept.last)
         finally:
             self._signals.release()
             self._saved, self.kept = manager.saved, manager.kept
@@ -316,7 +316,7 @@ class Checkpoint(Callback):
         step = self.run.step
         if caught:
             self.run.message(f"exiting at step {step} on {SignalName(caught).name}")
-            self._signals.exit(caught)
+            self._signals.exit(caught, manager.kept.last)
         if not self._has_saved_step(manager):
             # Status 75 would have a chain of jobs repeat the same steps for ever.
             raise CheckpointError(

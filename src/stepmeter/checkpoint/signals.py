@@ -12,6 +12,7 @@ import sys
 import threading
 from collections.abc import Callable, Collection
 from functools import partial
+from pathlib import Path
 from time import monotonic
 from types import FrameType
 from typing import Any, NoReturn
@@ -23,6 +24,7 @@ from stepmeter.engine.console import warn_unbuffered
 from stepmeter.engine.frames import current_frames
 from stepmeter.engine.helper_thread import call_within
 from stepmeter.engine.patches import Patches
+from stepmeter.engine.pause import Signalled
 from stepmeter.engine.reentry import is_writing_rows
 from stepmeter.engine.run import Run
 
@@ -89,12 +91,12 @@ class Signals:
             number, handler = self._previous.popitem()
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def exit(self, number: int) -> NoReturn:
+    def exit(self, number: int, checkpoint: Path | None = None) -> NoReturn:
         """Run the handler that was there before, which may itself end the process, and exit."""
         received, exiting, self._exiting = self.received, self._exiting, True
         if received and not exiting and callable(previous := self._previous.get(received)):
             previous(received, None)
-        raise SystemExit(128 + number)
+        raise Signalled(number, checkpoint and checkpoint.name)
 
     def _replace(self, number: int, handler: Any) -> None:
         self._previous.setdefault(number, signal.signal(number, handler))

@@ -267,6 +267,10 @@ def compare(
     if failed:
         typer.echo(f"stepmeter: B is slower by more than {fail_if_slower:g}%", err=True)
         raise typer.Exit(1)
+    if fail_if_slower is not None and -result["change_percent"] > fail_if_slower:
+        _note(
+            "B looks slower, but that is within the noise, so the check passes. Add runs to tell."
+        )
 
 
 @app.command()

@@ -1,15 +1,23 @@
-"""The classes that a config can name: stepmeter's own, and the callbacks of installed packages."""
+"""The classes that a config can name: stepmeter's own, installed plugins, and import paths."""
 
 import difflib
+import importlib.util
 import inspect
+import re
+import sys
+import traceback
 from collections.abc import Sequence
 from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
 
 import stepmeter
 from stepmeter import schedules
 from stepmeter.engine.callback import Callback
 
 PLUGIN_GROUP = "stepmeter.callbacks"
+_IMPORT_PATH = re.compile(r"(\w+(?:\.\w+)*)[.:](\w+)")
+_MOVE_IT = "Move the class to a module of its own, beside the script."
 
 
 def noun(kind: object) -> str | None:
@@ -24,6 +32,8 @@ def noun(kind: object) -> str | None:
 def find(name: str, kinds: Sequence[type]) -> type:
     """The subclass of one of `kinds` that has this name. Only its own module is imported."""
     is_callback = noun(kinds[0]) == "callback"
+    if is_callback and re.search("[.:/]", name):
+        return _imported(name, kinds)
     module = stepmeter if is_callback else schedules
     classes = [each for each in module.__all__ if each[0].isupper()]
     if name in classes and _is_of(found := getattr(module, name), kinds):
@@ -33,7 +43,10 @@ def find(name: str, kinds: Sequence[type]) -> type:
     valid = [each for each in classes if _is_of(getattr(module, each), kinds)]
     if is_callback:
         valid += entry_points(group=PLUGIN_GROUP).names
-    raise LookupError(f"there is no {noun(kinds[0])} {name!r} to use here. {suggest(name, valid)}")
+    advice = suggest(name, valid)
+    if is_callback:
+        advice += " For a class of your own, give its import path, such as my_module.MyCallback."
+    raise LookupError(f"there is no {noun(kinds[0])} {name!r} to use here. {advice}")
 
 
 def suggest(name: str, valid: Sequence[str]) -> str:
@@ -46,6 +59,57 @@ def did_you_mean(name: str, valid: Sequence[str]) -> str | None:
     by_letters = {_letters(each): each for each in valid}
     nearest = difflib.get_close_matches(_letters(name), by_letters, n=1)
     return f"Did you mean {by_letters[nearest[0]]!r}?" if nearest else None
+
+
+def _imported(path: str, kinds: Sequence[type]) -> type:
+    """Importing runs the module's code. Nothing in it is called unless it is a callback class."""
+    if not (parts := _IMPORT_PATH.fullmatch(path)) or parts[1].endswith(".py") or parts[2] == "py":
+        raise LookupError(
+            f"{path!r} is no import path. For the class MyCallback in tools/hooks.py, write "
+            "tools.hooks.MyCallback."
+        )
+    home, name = parts.groups()
+    members = vars(module := _import(home, path))
+    try:
+        found: type = getattr(module, name)
+    except AttributeError:
+        if home == "__main__":
+            raise LookupError(f"the script has not defined {name} yet. {_MOVE_IT}") from None
+        valid = [key for key, each in members.items() if _is_of(each, kinds)]
+        advice = suggest(name, valid) if valid else "It has no subclass of sm.Callback."
+        place = members.get("__file__") or home
+        raise LookupError(f"there is no callback {name!r} in {place}. {advice}") from None
+    if not _is_of(found, kinds):
+        is_trainers = not _is_of(found, [Callback]) and hasattr(found, "on_train_end")
+        advice = " A trainer's own callback goes to the Trainer." * (
+            is_trainers and found is not Callback
+        )
+        raise LookupError(f"{path} is no subclass of sm.Callback that can be made.{advice}")
+    return found
+
+
+def _import(name: str, path: str) -> ModuleType:
+    try:
+        if name in sys.modules or not _is_the_script(name):
+            return importlib.import_module(name)
+    # A module that parses the command line exits as it is imported.
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            raise LookupError(
+                f"cannot import {path}: there is no module {error.name!r}. Put it beside the "
+                "training script, install it, or add its folder to PYTHONPATH."
+            ) from None
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f" at {each.filename}:{each.lineno}" for each in frames if each.name == "<module>"]
+        problem = f"{type(error).__name__}: {error}{''.join(lines[-1:])}"
+        raise LookupError(f"cannot import {path}: {problem}") from error
+    raise LookupError(f"importing {path} would run the training script again. {_MOVE_IT}")
+
+
+def _is_the_script(module: str) -> bool:
+    origin = getattr(importlib.util.find_spec(module), "origin", None)
+    script = sys.argv[0]
+    return script == module or bool(origin and Path(origin).resolve() == Path(script).resolve())
 
 
 def _plugin(name: str, kinds: Sequence[type]) -> type | None:

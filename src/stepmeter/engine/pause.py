@@ -1,5 +1,7 @@
 """How a run that has been saved leaves its script."""
 
+import signal
+
 from torch.multiprocessing.spawn import ProcessExitedException
 
 PAUSED_STATUS = 75
@@ -12,6 +14,18 @@ class Paused(SystemExit):
     def __init__(self, reason: str) -> None:
         super().__init__(PAUSED_STATUS)
         self.reason = reason
+
+
+class Signalled(SystemExit):
+    """Ends the script with the status of a process that this signal has killed."""
+
+    def __init__(self, number: int, checkpoint: str | None = None) -> None:
+        super().__init__(128 + number)
+        self._text = f"received {signal.Signals(number).name}"
+        self._text += f"; the last checkpoint is {checkpoint}" if checkpoint else ""
+
+    def __str__(self) -> str:
+        return self._text
 
 
 def let_ranks_exit(trainer: object) -> None:

@@ -4,11 +4,12 @@ The process is replaced, so the script has its own arguments, `__main__`, signal
 and the processes that it starts are opted in too. On Windows the script runs as a child.
 """
 
+import contextlib
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -35,7 +36,8 @@ def launch(
     # Absolute paths, because the script may change its directory.
     variables = dict(os.environ)
     named = config or environment.chosen_config()
-    variables[environment.SWITCH] = _checked_config(Path(named)) if named else "1"
+    with _imports_of_script(command, module):
+        variables[environment.SWITCH] = _checked_config(Path(named)) if named else "1"
     if run_dir := run_dir or os.environ.get(environment.RUN_DIR):
         from stepmeter.store.directory import local_path
 
@@ -56,6 +58,20 @@ def _run_as_child(arguments: list[str], variables: dict[str, str]) -> int:
         # The console sends Ctrl-C to the script too, which decides what it means.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         return script.wait()
+
+
+@contextlib.contextmanager
+def _imports_of_script(command: Sequence[str], is_module: bool) -> Iterator[None]:
+    """A config may name a callback in a module that lies beside the script."""
+    argv, path = sys.argv, sys.path
+    script = Path(command[0]).resolve()
+    home = Path.cwd() if is_module else script if script.is_dir() else script.parent
+    sys.argv = list(command)
+    sys.path = path if sys.flags.safe_path else [str(home), *path[1:]]
+    try:
+        yield
+    finally:
+        sys.argv, sys.path = argv, path
 
 
 def _checked_config(path: Path) -> str:

@@ -30,10 +30,13 @@ def validation_reward_name(names: Iterable[str]) -> str | None:
     return find_metric("val_reward", names)
 
 
-def reward_first(names: Collection[str]) -> list[str]:
-    """The names of a validation's metrics, with its reward ahead of the others."""
-    reward = validation_reward_name(names)
-    return sorted(names, key=lambda name: name != reward)
+def leading_metrics(names: Collection[str], most: int) -> tuple[list[str], str | None]:
+    """The names of a validation to print, with its reward first, and a note of any others."""
+    reward, loss = validation_reward_name(names), find_metric("val_loss", names)
+    if len(names) <= most:
+        return sorted(names, key=lambda name: name != reward), None
+    leading = sorted(names, key=lambda name: (name != reward, name != loss))[:most]
+    return leading, f"{len(names) - most:,} more in metrics.csv"
 
 
 def reward_name(names: Iterable[str]) -> str | None:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from stepmeter.store import aside, commit, layout
 from stepmeter.store.damage import find_damage, is_checkpoint
-from stepmeter.store.events import saved_names
+from stepmeter.store.events import is_whole_record, saved_names
 from stepmeter.store.index import Index, checkpoints_in, signature, step_of
 from stepmeter.store.marks import Mark, Piece
 from stepmeter.text import size
@@ -289,9 +289,12 @@ def _is_log(name: str) -> bool:
 
 
 def _without_torn_line(path: Path) -> Mark:
-    """A kill can leave half a record, which must not run into the next one."""
+    """A kill can leave half a record, and an editor a whole one without its line end."""
     length = path.stat().st_size
     tail = b"".join(Piece(path, max(length - _TAIL_BYTES, 0), _TAIL_BYTES).chunks())
-    if tail and not tail.endswith(b"\n"):
-        os.truncate(path, length := length - len(tail.rpartition(b"\n")[2]))
+    if is_whole_record(last := tail.rpartition(b"\n")[2]):
+        with path.open("ab") as file:
+            length += file.write(b"\n")
+    elif last:
+        os.truncate(path, length := length - len(last))
     return Mark().after_piece(Piece(path, 0, length))

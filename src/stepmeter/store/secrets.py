@@ -160,6 +160,9 @@ def describe_error(error: BaseException) -> str:
 def quote_error(error: BaseException) -> str:
     """For the console."""
     first_line = str(error).partition("\n")[0][:300]
+    # Our own exits are no errors, and say why they came.
+    if isinstance(error, SystemExit) and type(error).__module__.startswith("stepmeter."):
+        return first_line
     return f"{type(error).__name__}: {first_line}".removesuffix(": ")
 
 

@@ -43,7 +43,7 @@ class StepReader:
         self._columns = list(dict.fromkeys([*columns, "step", "time"]))
 
     def read(self, ended: bool = False) -> pd.DataFrame:
-        """Once the run has `ended`, a last line without a line end may be an editor's doing."""
+        """With `ended`, no read follows, so a last row with all its cells needs no line end."""
         path = self.tail.path
         rows = _read(self.tail, self._columns, ended)
         if self.tail.torn and len(rows) > 1 and rows.time.iat[-1] < rows.time.iat[-2]:
@@ -54,20 +54,20 @@ class StepReader:
                 raise ValueError(f"{path} has step {twice.iat[0]} twice. Keep one row a step.")
         return rows
 
-    def read_from(self, step: int, offset: int) -> pd.DataFrame:
+    def read_from(self, step: int, offset: int, ended: bool = False) -> pd.DataFrame:
         """Start a little before `step`, whose row ended at byte `offset` when it was written."""
         path = self.tail.path
         if offset > _OVERLAP_BYTES:
             with contextlib.suppress(OSError, ValueError), open_regular(path) as file:
                 file.seek(offset - _OVERLAP_BYTES)
                 self.tail = Tail(path, file.tell() + len(file.readline(MOST_LINE_BYTES)))
-                rows = self.read()
+                rows = self.read(ended)
                 steps = rows["step"].to_numpy()
                 if step in steps and (np.diff(steps) == 1).all():
                     return rows
         # The file is short, or has been saved again since.
         self.tail = Tail(path)
-        return self.read()
+        return self.read(ended)
 
 
 def read_metrics(run_dir: Path, ended: bool) -> pd.DataFrame:
@@ -92,7 +92,7 @@ def _read(tail: Tail, columns: Sequence[str], ended: bool) -> pd.DataFrame:
             tail.take(first_line)
         # stepmeter ends no line with a CR, so such a file was saved whole by another program.
         is_closed = ended or b"\r" in first_line
-        return _parse_blocks(_blocks(tail, len(header), is_closed), header, columns, path)
+        return _parse_blocks(_blocks(tail, header, is_closed), header, columns, path)
     except UnicodeError as error:
         raise ValueError(f"{path} is not UTF-8 ({error}). {_SAVE_AS}") from None
     except csv.Error as error:
@@ -125,7 +125,7 @@ def _header(first_line: bytes, columns: Sequence[str], path: Path) -> list[str]:
     return [name if name in columns else str(place) for place, name in enumerate(names)]
 
 
-def _blocks(tail: Tail, width: int, is_closed: bool) -> Iterator[tuple[int, bytes]]:
+def _blocks(tail: Tail, header: list[str], is_closed: bool) -> Iterator[tuple[int, bytes]]:
     """Runs of whole rows, each after its offset. There is at least one, which may be empty."""
     share = (tail.path.stat().st_size - tail.offset) // _THREADS
     block_bytes = min(max(share, _LEAST_BLOCK_BYTES), _BLOCK_BYTES)
@@ -136,7 +136,8 @@ def _blocks(tail: Tail, width: int, is_closed: bool) -> Iterator[tuple[int, byte
         if len(block) < block_bytes:
             break
         yield offset, block
-    if is_closed and len(_cells(tail.torn.decode(errors="replace"))) == width:
+    cells = _cells(tail.torn.decode(errors="replace"))
+    if is_closed and len(cells) == len(header) and (cells[-1] or header[-1] not in _NEVER_BLANK):
         block += tail.take(tail.torn)
     else:
         tail.torn = b""

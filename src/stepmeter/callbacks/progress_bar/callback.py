@@ -14,6 +14,7 @@ from stepmeter.text import clock_time, how_to_go_on, milliseconds, number, print
 
 # When the terminal is narrow, the fields with the highest number go first.
 _ALWAYS, _IMPORTANT, _USEFUL, _EXTRA = range(4)
+_MOST_METRICS = 12
 
 
 class ProgressBar(Callback):
@@ -137,7 +138,7 @@ class ProgressBar(Callback):
         metrics = run.metrics
         fields += [
             (_ALWAYS, f"{name} {number(metrics[name])}")
-            for name in run.bar_metrics
+            for name in run.bar_metrics[:_MOST_METRICS]
             if name in metrics
             and (name != "loss" or step.loss is None)
             and (reward is None or name != reward.name)

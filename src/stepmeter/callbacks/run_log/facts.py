@@ -63,7 +63,9 @@ def optimizer_settings(optimizers: Sequence[Optimizer]) -> dict[str, Any] | None
     }
     # Reading a tensor would wait for its device.
     numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
-    return {"class": type(optimizers[0]).__name__, **numbers}
+    # Accelerate and DeepSpeed wrap the user's optimizer.
+    own = getattr(optimizers[0], "optimizer", optimizers[0])
+    return {"class": type(own).__name__, **numbers}
 
 
 def datasets(loaders: Any, split: str = "") -> Iterator[dict[str, Any]]:

@@ -25,12 +25,17 @@ COLORS = (
     *("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777"),
     *("#0891b2", "#ca8a04", "#7c2d12", "#94a3b8"),
 )
+# Strong colours stand for runs, and these muted ones for the parts of a run.
+_MUTED = (
+    *("#a8a29e", "#fcd34d", "#b5e3e0", "#74b9b8", "#427f85"),
+    *("#d8b4fe", "#fda4af", "#57534e", "#e2e8f0"),
+)
 _PARTS = ("startup", "data", "forward", "backward", "optimizer", "validation", "checkpoint", "lost")
-_PART_COLORS = dict(zip(_PARTS, COLORS, strict=False))
-_PART_COLORS |= {"hung": "#dc2626", "profiler": "#0f172a", "generation": "#84cc16"}
-_PART_COLORS |= {"other": COLORS[-1]}
+_PART_COLORS = dict(zip(_PARTS, _MUTED, strict=False))
+_PART_COLORS |= {"hung": "#dc2626", "profiler": "#0f172a", "generation": "#bef264"}
+_PART_COLORS |= {"other": _MUTED[-1]}
 _CAUSES = ("gc", "data", "compile", "contention", "allocator", "batch", "storage", "code")
-_CAUSE_COLORS = dict(zip(_CAUSES, COLORS, strict=False))
+_CAUSE_COLORS = dict(zip(_CAUSES, _MUTED, strict=False))
 
 _BUCKETS = 1000
 _MOST_MARKS = 100
@@ -183,7 +188,8 @@ class Charts:
                 y=_rounded(event["ms"] for event in events),
                 text=[_wrapped(_slow_step_text(event)) for event in events],
                 mode="markers",
-                marker={"color": _CAUSE_COLORS.get(cause, COLORS[-1]), "size": 8, "symbol": index},
+                marker={"color": _CAUSE_COLORS.get(cause, _MUTED[-1]), "size": 9, "symbol": index}
+                | {"line": {"color": "#334155", "width": 1}},
             )
             chart["sparse"] = True
 
@@ -191,13 +197,13 @@ class Charts:
         by_part = run.summary["seconds"]
         for part in {**_PART_COLORS, **by_part}:
             if seconds := by_part.get(part):
-                color = _PART_COLORS.get(part, COLORS[-1])
+                color = _PART_COLORS.get(part, _MUTED[-1])
                 self._bar("Where the time went (s)", index, _label(part), color, seconds)
 
     def _memory(self, index: int, run: StoredRun) -> None:
         for place, part in enumerate(_MEMORY):
             if count := (run.summary["memory"] or {}).get(f"{part}_bytes"):
-                color = COLORS[-1 if part == "free" else place]
+                color = _MUTED[-1 if part == "free" else place]
                 self._bar("Memory (MiB)", index, part, color, count / 2**20)
 
     def _gpu(self, index: int, run: StoredRun) -> None:

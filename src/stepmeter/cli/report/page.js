@@ -93,6 +93,23 @@ function draw(chart, index) {
   }, config);
 }
 
+// Values of different kinds stay in their groups, and blanks stay last, in either direction.
+function sortRuns(head) {
+  const was = head.getAttribute("aria-sort");
+  const order = was ? (was === "ascending" ? "descending" : "ascending") : head.dataset.first;
+  for (const other of head.parentElement.cells) other.removeAttribute("aria-sort");
+  head.setAttribute("aria-sort", order);
+  const sign = order === "ascending" ? 1 : -1, body = document.querySelector("#runs tbody");
+  const key = (row) => ({ group: bestFirst.length, place: 0, ...row.cells[head.cellIndex].dataset });
+  body.append(...[...bestFirst].sort(
+    (a, b) => key(a).group - key(b).group || sign * (key(a).place - key(b).place),
+  ));
+}
+
+const bestFirst = [...document.querySelectorAll("#runs tbody tr")];
+for (const head of document.querySelectorAll("#runs th"))
+  head.addEventListener("click", () => sortRuns(head));
+
 charts.forEach((chart, index) => {
   const card = document.getElementById("charts").appendChild(document.createElement("section"));
   card.className = index ? "card" : "card wide";

@@ -9,6 +9,8 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
+from stepmeter.analysis.advice import code_spans
+from stepmeter.analysis.listing import leading_metric, short_names
 from stepmeter.analysis.notes import is_notable, is_pause, note
 from stepmeter.analysis.options import differences, options_of
 from stepmeter.analysis.profile import SHORT_GAP_MS, latest_profile
@@ -18,7 +20,7 @@ from stepmeter.analysis.rows import TOTALS_COLUMNS
 from stepmeter.analysis.stored import written_state
 from stepmeter.analysis.summary_text import render_summary
 from stepmeter.cli.report.charts import COLORS, COLUMNS, Charts, slow_steps
-from stepmeter.store import layout
+from stepmeter.cli.report.table import table_of
 from stepmeter.store.encoding import json_safe
 from stepmeter.store.files import open_output, replace_file
 from stepmeter.store.finding import find_runs
@@ -36,7 +38,8 @@ def write_report(run_dirs: Sequence[str | os.PathLike[str]], output: Path | None
     if output is None:
         is_one_on_disk = len(paths) == 1 and copy_at(paths[0]) is None
         output = (paths[0] if is_one_on_disk else Path()) / "stepmeter-report.html"
-    page = _render({name: _read(path) for name, path in _named(paths).items()})
+    names = map(printable, short_names(list(map(str, paths))))
+    page = _render({name: _read(path) for name, path in zip(names, paths, strict=True)})
     output.parent.mkdir(parents=True, exist_ok=True)
     with opened(output) as file:
         file.write(page.encode(errors="backslashreplace"))
@@ -48,22 +51,16 @@ def _read(path: Path) -> StoredRun:
     return StoredRun(path, COLUMNS if written_state(path).time else (*COLUMNS, *TOTALS_COLUMNS))
 
 
-def _named(paths: list[Path]) -> dict[str, Path]:
-    """By the shortest ends of their paths that tell them apart."""
-    homes = [path.parent if path.name == layout.SUBDIRECTORY else path for path in paths]
-    for length in range(1, max(len(path.parts) for path in paths)):
-        names = [printable(str(Path(*home.parts[-length:]))) for home in homes]
-        if len(set(names)) == len(paths):
-            return dict(zip(names, paths, strict=True))
-    return {printable(str(path)): path for path in paths}
-
-
 def _render(runs: dict[str, StoredRun]) -> str:
     assets = files("stepmeter.cli.report")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters |= {"duration": duration, "ms": milliseconds}
-    environment.filters |= {"headline": headline, "kernel_name": kernel_name}
+    environment.filters |= {
+        "headline": headline,
+        "kernel_name": kernel_name,
+        "code_spans": code_spans,
+    }
     sides = [[run] for run in runs.values()]
     options = {name: [value] for name, value in options_of(sides[0][0]).items()}
     notes = [
@@ -73,6 +70,7 @@ def _render(runs: dict[str, StoredRun]) -> str:
     ]
     return environment.from_string((assets / "page.html").read_text("utf-8")).render(
         runs=[_card(name, run) for name, run in runs.items()],
+        table=table_of({name: run.path for name, run in runs.items()}) if len(runs) > 1 else None,
         colors=COLORS,
         data=json_safe(Charts(runs).data()),
         options=differences(sides) if len(runs) > 1 else options,
@@ -92,7 +90,10 @@ def _card(name: str, run: StoredRun) -> dict[str, Any]:
     figures = {
         "last reward": None if reward["last"] is None else number(reward["last"]),
         "best reward": None if reward["best"] is None else number(reward["best"]),
-        "last loss": None if loss is None else number(float(loss)),
+        **_best_validation(summary["validation"]),
+        "last training loss": None
+        if loss is None or summary["validation"]
+        else number(float(loss)),
         "throughput": rate(rates["units"], summary["unit"]) or rate(rates["samples"], "sample"),
         "steady step": step_ms and f"{milliseconds(step_ms)} ms",
         "MFU": mfu and f"{mfu:.1%}",
@@ -110,6 +111,14 @@ def _card(name: str, run: StoredRun) -> dict[str, Any]:
         "slow_steps": slow_steps(run)[:_MOST_SLOW_STEPS],
         "profile": latest_profile(run.path),
     }
+
+
+def _best_validation(results: dict[str, Any]) -> dict[str, str]:
+    if (name := leading_metric(results)) is None:
+        return {}
+    if (best := results[name]["best"]) is None:
+        return {f"last {name}": number(float(results[name]["last"]))}
+    return {f"best {name}, at step {results[name]['best_step']:,}": number(best)}
 
 
 def _interruptions(run: StoredRun) -> list[tuple[int, str, str]]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stepmeter.analysis.listing import list_runs, natural_order, shared_name
-from stepmeter.analysis.listing_text import MOST_OPTIONS, cells, metric_head, option_cell
+from stepmeter.analysis.listing_text import MOST_OPTIONS, cells, option_cell
 from stepmeter.store.mirror.copies import name_of
 
 _UP, _DOWN = "ascending", "descending"
@@ -22,13 +22,13 @@ def table_of(paths: dict[str, Path]) -> dict[str, Any]:
         *(cells(run, listing.metric) for run in runs), strict=True
     )
     metrics = [shared_name(run.metric) for run in runs]
-    best = _column(metric_head(listing), result, [run.best for run in runs], metrics)
+    head = f"Best {listing.metric}" if listing.metric else "Validation"
+    best = _column(head, result, [run.best for run in runs], metrics)
     best |= {"first": _UP if listing.mode == "min" else _DOWN, "is_sorted": bool(listing.metric)}
     rates, units = [run.throughput for run in runs], [run.unit for run in runs]
     columns = [
         _column("Run", names, names),
-        best
-        | {"text": "B" + best["text"][1:] if listing.metric else "Validation", "kind": "number"},
+        best | {"kind": "number"},
         _column("Status", status, status, details=[run.status_detail for run in runs]),
         _column("Steps", steps, [run.steps for run in runs]) | {"first": _DOWN, "kind": "number"},
         _column("Throughput", throughput, rates, units) | {"first": _DOWN, "kind": "number"},

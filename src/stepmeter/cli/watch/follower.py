@@ -91,8 +91,9 @@ class Follower:
         self._stored_time = state.time
         self._events = EventReader(layout.locate(self.path, layout.EVENTS))
         self._steps = StepReader(self.path, (*TOTALS_COLUMNS, "lr", "grad_norm"))
+        ended = not self.status.is_running
         self._add_rows_and_events(
-            self._steps.read_from(state.totals["last_step"], state.steps_bytes)
+            self._steps.read_from(state.totals["last_step"], state.steps_bytes, ended)
         )
         # By the records, since copying a run changes its files' times.
         last = max([state.time, *(float(event["time"]) for event in self.latest.values())])
