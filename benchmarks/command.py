@@ -18,8 +18,10 @@ import pyarrow.csv
 
 from benchmarks.launch import python
 from stepmeter.analysis.rows import catch_up
-from stepmeter.analysis.stored import starting_state, summary_file
+from stepmeter.analysis.stored import starting_state, summary_file, written_state
+from stepmeter.records.totals import Totals
 from stepmeter.store import layout
+from stepmeter.store.encoding import to_json
 from stepmeter.store.events import TENSOR_KINDS
 
 _INPUTS = (
@@ -27,6 +29,7 @@ _INPUTS = (
     *("names=30", "names=300"),
     *("event_megabytes=5", "event_megabytes=50"),
     *("ten_runs=100000", "ten_runs=1000000"),
+    *("sweep=1000", "sweep=10000"),
 )
 _ROUNDS = 2
 _SHORT_RUN_STEPS = 10_000
@@ -115,6 +118,39 @@ def write_ten_runs(folder: Path, steps: int) -> None:
             (run / file.name).hardlink_to(file)
 
 
+def write_sweep(folder: Path, count: int) -> None:
+    """Runs of 10,000 steps with 150 options and 200 KB of events. Every tenth was killed."""
+    write_runs(folder, _SHORT_RUN_STEPS)
+    random = np.random.default_rng(0)
+    for index in range(count):
+        source = folder / ("finished" if index % 10 else "killed")
+        (run := folder / "sweep" / f"run-{index}").mkdir(parents=True)
+        (run / layout.STEPS).hardlink_to(source / layout.STEPS)
+        lr, state = random.lognormal(-8), written_state(source)
+        options = {f"option_{n}": (n, "text", False, 0.5)[n % 4] for n in range(150)}
+        events = [
+            ("start", 0, {"format_version": 1, "command": ["train.py", "--lr", str(lr)]}),
+            ("options", 0, {"options": options | {"learning_rate": lr, "seed": index % 5}}),
+        ]
+        totals = Totals.from_state(state.totals)
+        for step in range(500, _SHORT_RUN_STEPS, 500):
+            metrics = {"eval_loss": random.lognormal(), "eval_accuracy": random.random()}
+            totals.add_validation(step, metrics)
+            events.append(("validation", step, {"metrics": metrics}))
+            events += [("message", step, {"text": "x" * 250})] * 35
+        lines = (to_json({"kind": k, "time": 1.8e9, "step": n, **rest}) for k, n, rest in events)
+        (run / layout.EVENTS).write_bytes(b"\n".join([*lines, b""]))
+        state.totals = totals.state_dict()
+        (run / layout.SUMMARY).write_bytes(summary_file(state))
+
+
+def measure_sweep(folder: Path) -> None:
+    for flags in ([], ["--json"]):
+        listing = python(*map(str, _command("list", folder / "sweep", *flags)))
+        seconds = min(timeit.repeat(listing, number=1, repeat=_ROUNDS))
+        print(f"  {' '.join(['list', *flags]):<25} {seconds:6.2f} s (target 2 for 1,000 runs)")
+
+
 def measure_one_run(folder: Path) -> None:
     finished, killed, bare = (folder / name for name in ("finished", "killed", "bare"))
     cases = {
@@ -164,6 +200,7 @@ SUBJECTS = {
     "names": (write_names, measure_one_run),
     "event_megabytes": (write_events, measure_one_run),
     "ten_runs": (write_ten_runs, measure_ten_runs),
+    "sweep": (write_sweep, measure_sweep),
 }
 
 if __name__ == "__main__":
@@ -175,5 +212,5 @@ if __name__ == "__main__":
             print(argument)
             write(Path(temporary), int(size))
             measure(Path(temporary))
-            megabytes = Path(temporary, "report.html").stat().st_size / 1e6
-            print(f"  the report has {megabytes:.2f} MB (target 8)")
+            if (report := Path(temporary, "report.html")).exists():
+                print(f"  the report has {report.stat().st_size / 1e6:.2f} MB (target 8)")

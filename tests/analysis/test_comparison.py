@@ -77,3 +77,28 @@ def test_groups_leave_out_the_warm_up_of_every_attempt(tmp_path):
 def test_too_few_steps_do_not_pass_a_check(tmp_path):
     run = write_run(tmp_path / "a", [10.0] * 3)
     assert command("compare", run, run, "--fail-if-slower", 5).exit_code == 2
+
+
+@pytest.mark.parametrize(
+    ("slower", "on_gpu", "status"),
+    [(0.18, False, 0), (0.3, False, 1), (0.04, True, 0), (0.1, True, 1)],
+)
+def test_one_run_a_side_fails_a_check_only_beyond_the_usual_drift(tmp_path, slower, on_gpu, status):
+    noise = np.random.default_rng(0).lognormal(0, 0.02, (2, 300))
+    columns = {"gpu_ms": 9.0} if on_gpu else {}
+    a = write_run(tmp_path / "a", 10 * noise[0], **columns)
+    b = write_run(tmp_path / "b", 10 * noise[1] / (1 - slower), **columns)
+    result = command("compare", a, b, "--fail-if-slower", 3)
+    assert result.exit_code == status
+    assert result.stdout.startswith("B is slower" if status else "No clear difference")
+    assert ("within the noise" in result.stderr) == (not status)
+
+
+def test_padding_is_named_where_a_run_has_any(tmp_path):
+    a = write_run(tmp_path / "a", [40.0] * 20, padded_units=128)
+    b = write_run(tmp_path / "b", [10.0] * 20, padded_units=32)
+    printed = command("compare", a, b).stdout
+    assert "75% → 0% of the positions computed" in printed
+    assert "A spends more of each step on padding" in printed
+    assert json.loads(command("compare", a, b, "--json").stdout)["padding"] == [0.75, 0]
+    assert "positions" not in command("compare", b, b).stdout

@@ -136,3 +136,11 @@ def test_a_rank_that_waits_is_not_taken_for_the_slow_one():
 def test_a_directory_without_a_run_says_so(tmp_path):
     with pytest.raises(FileNotFoundError, match="is not a run directory"):
         read_summary(tmp_path)
+
+
+def test_saves_never_promise_more_time_than_they_took():
+    draw = random.Random(0)
+    for _ in range(200):
+        saves = [draw.lognormvariate(-1, 1.5) for _ in range(draw.randint(2, 12))]
+        found = verdict(run_of(12, compute=draw.uniform(1, 90), saves=saves), "transformers")
+        assert found["cause"] != "checkpoint" or found["seconds"] <= sum(saves)

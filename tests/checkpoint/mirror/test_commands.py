@@ -37,6 +37,8 @@ def test_they_read_a_url_as_they_read_the_directory_and_fetch_no_checkpoint(
     page = (tmp_path / "both.html").read_text()
     assert page.count("Run finished after 18 steps") >= 2
     assert "stepmeter-mirror-" not in page
+    remote, local = (json.loads(command("list", each, "--json")) for each in (bucket.url, tmp_path))
+    assert remote == [row | {"run": url} for row, url in zip(local, urls, strict=True)]
     command("export", urls[0], "--to", "parquet")
     assert list(tmp_path.glob("export/**/steps.parquet"))
 

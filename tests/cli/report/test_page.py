@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 import stepmeter as sm
+from stepmeter.analysis.advice import code_spans
 from stepmeter.cli.report.charts import Charts
 from support.kineto import GEMM, LOADER, profiled_run, two_steps
 from support.stored_runs import command, write_run
-from support.toy import sentences
+from support.toy import Toy, scripted_validation, sentences
 from support.trainers import train
 
 BROWSER = next(
@@ -197,3 +198,73 @@ def test_without_the_extra_one_line_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, "stepmeter.cli.report.page", raising=False)
     monkeypatch.setitem(sys.modules, "jinja2", None)
     assert "pip install 'stepmeter[report]'" in command("report", tmp_path).stderr
+
+
+CLICK_EACH_HEADING_TWICE = """<script>
+const names = () => [...document.querySelectorAll("#runs a")].map((a) => a.textContent).join("");
+const seen = { first: names() };
+for (const button of document.querySelectorAll("#runs button"))
+  seen[button.textContent] = [0, 1].map(() => (button.click(), names()));
+document.body.dataset.seen = JSON.stringify(seen);
+</script></body>"""
+
+
+def validated(path, step_ms, lr, **metrics):
+    events = [{"kind": "options", "options": {"lr": lr}}]
+    events.append({"kind": "validation", "step": 2, "metrics": metrics})
+    return write_run(path, [step_ms] * 9, 4, events)
+
+
+@pytest.mark.slow
+@needs_browser
+def test_several_runs_open_with_a_table_that_sorts(tmp_path):
+    validated(tmp_path / "a", 10.0, 1e-2, val_loss=10.5)
+    validated(tmp_path / "b", 30.0, 5e-5, eval_loss=9.5)
+    validated(tmp_path / "c", 20.0, MARKUP, val_acc=0.5)
+    validated(tmp_path / "d", 40.0, None)
+    command("report", tmp_path, "-o", page := tmp_path / "r.html")
+    start = page.read_bytes().rpartition(b"</body>")[0]
+    page.write_bytes(start + CLICK_EACH_HEADING_TWICE.encode())
+    shown = drawn(page, tmp_path)
+    seen = json.loads(html.unescape(re.search(r'data-seen="(.*?)"', shown)[1]))
+    assert shown.index('id="runs"') < shown.index("<h2>Loss") < shown.index('id="run-0"')
+    assert "<img" not in re.sub('title="[^"]*"', "", shown)
+    assert (seen["first"], seen["Best val_loss"]) == ("bacd", ["bacd", "abcd"])
+    assert (seen["Throughput"], seen["lr"]) == (["acbd", "dbca"], ["bacd", "cabd"])
+
+
+def test_a_card_has_the_best_validation_result_and_says_its_verdict_once(tmp_path):
+    model = Toy(scripted_validation([4, 1.25, 3, 2, 5]))
+    job = train("loop", tmp_path, model=model, val_data=sentences(4), val_every_steps=1)
+    command("report", job.run_dir)
+    page = (job.run_dir / "stepmeter-report.html").read_text("utf-8")
+    assert "<dt>best val_loss, at step 2</dt><dd>1.2500</dd>" in page
+    assert "last training loss" not in page
+    verdict = job.summary["verdict"]
+    cause = f"<b>{verdict['cause']}</b> · " if verdict["advice"] else ""
+    assert f"Verdict: {cause}{verdict['evidence']}</p>" in html.unescape(page)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "`DataLoader(num_workers=4, persistent_workers=True)`, or less work for each sample",
+        '`eval_strategy="steps"` with `eval_steps=500`, or a smaller `eval_dataset`',
+        "fewer threads (`OMP_NUM_THREADS`) and loader workers, a higher CPU quota",
+        "keeping values on the GPU (`self.log(name, tensor)` needs no `.item()`), and copying",
+        '`accelerator_config={"non_blocking": True}` with `dataloader_pin_memory=True`',
+        "better cooling; see `nvidia-smi -q -d TEMPERATURE,PERFORMANCE`",
+        "doing the work at `src/train.py:62` less often",
+    ],
+)
+def test_only_the_code_in_advice_is_set_as_code(text):
+    assert code_spans(text.replace("`", "")) == text.split("`")
+
+
+def test_the_ledger_shares_no_colour_with_a_run(tmp_path):
+    parts = dict.fromkeys(("data_ms", "forward_ms", "backward_ms", "optimizer_ms"), 2.0)
+    charts = charts_of([write_run(tmp_path / name, [10.0] * 4, **parts) for name in "abcdefghi"])
+    [ledger] = (chart for chart in charts if chart["title"].startswith("Where"))
+    of_parts = {trace["marker"]["color"] for trace in ledger["traces"]}
+    assert len(of_parts) == 5
+    assert not of_parts & {trace["line"]["color"] for trace in charts[0]["traces"]}

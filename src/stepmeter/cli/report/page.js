@@ -77,8 +77,10 @@ function draw(chart, index) {
   }
   const style = { gridcolor: "#eef2f6", zeroline: false, automargin: true, exponentformat: "SI" };
   const title = { step: "step", work: unit, time: timeUnit }[axis.value];
+  // On a phone, the legend of many runs takes a line for each.
+  const legendRoom = innerWidth < 520 && listed.size > 6 ? 130 : 0;
   return Plotly.react(chart.element, traces, {
-    height: chart.bars ? Math.max(250, 100 + 24 * runs.length) : index ? 250 : 330,
+    height: chart.bars ? Math.max(250, 100 + 24 * runs.length) : (index ? 250 : 330) + legendRoom,
     margin: { l: 50, r: 10, t: 28, b: 36 },
     font: { family: "system-ui, sans-serif", size: 11, color: "#475569" },
     showlegend: listed.size > 1,
