@@ -113,8 +113,13 @@ def test_a_validation_that_a_resume_threw_away_is_not_the_best(tmp_path):
         {"kind": "resume", "step": 2},
         {"kind": "validation", "step": 4, "metrics": {"val_loss": 2.0}},
     ]
-    [row] = listed(write_run(tmp_path / "run", [10.0] * 4, 4, events))
-    assert (row["best"], row["steps"]) == (2, 5)
+    log = write_run(tmp_path / "run", [10.0] * 4, 4, events) / "events.jsonl"
+    records = map(json.loads, log.read_text().splitlines())
+    saved_again = "\n".join(json.dumps(dict(reversed(each.items()))) for each in records)
+    for text in (log.read_text(), saved_again):
+        log.write_text(text)
+        [row] = listed(tmp_path)
+        assert (row["best"], row["steps"]) == (2, 5)
 
 
 def test_each_metric_ranks_its_own_runs_in_its_own_direction(tmp_path):

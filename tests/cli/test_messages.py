@@ -22,7 +22,9 @@ def test_a_run_prints_its_directory_as_it_starts_and_as_it_ends(adapter, tmp_pat
     job = train(adapter, tmp_path)
     lines = capsys.readouterr().out.splitlines()
     assert f"Recording the run in {job.run_dir}" in lines
-    assert lines[-1] == f"  files       {job.run_dir}"
+    assert lines[lines.index(f"The run's files are in {job.run_dir}") + 1].startswith(
+        "Run finished"
+    )
 
 
 def test_an_end_by_signal_names_the_signal_and_the_checkpoint(adapter, tmp_path, capfd):

@@ -51,7 +51,7 @@ def compare(a_dirs: Sequence[Path], b_dirs: Sequence[Path]) -> dict[str, Any]:
     rates = [[run.rate for run in side] for side in sides]
     per_second = [typical_rate(side) for side in rates]
     drift = _GPU_DRIFT if all(run.is_on_gpu for run in a + b) else _CPU_DRIFT
-    interval = ratio_interval(*rates, drift)
+    interval = ratio_interval(rates[0], rates[1], drift)
     return {
         "verdict": _verdict(interval),
         "unit": measure[1] if measure else "step",

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from stepmeter.analysis.summary import UNFINISHED, RunState, validation_results
 from stepmeter.analysis.verdict import LEAST_STEPS, verdict
 from stepmeter.records.totals import Totals
 from stepmeter.store import layout
-from stepmeter.store.events import Event, check_format, of_kept_steps, stream_events
+from stepmeter.store.events import Event, EventReader, check_format, of_kept_steps, stream_events
 from stepmeter.store.limits import open_regular
 from stepmeter.store.mirror.copies import name_of
 
@@ -60,7 +60,14 @@ def read_overview(run_dir: Path) -> Overview:
 def validations(run_dir: Path) -> Iterator[tuple[int, dict[str, float]]]:
     """The step and metrics of each validation that no resume threw away."""
     path = layout.locate(run_dir, layout.EVENTS)
-    return _validations(stream_events(path, ("start", "resume", "validation")))
+    return _validations(_events(path, ("start", "resume", "validation")))
+
+
+def _events(log: Path, kinds: tuple[str, ...], most_lines: int | None = None) -> list[Event]:
+    """A log that another program has saved again may hide its kinds from the quick reader."""
+    return list(stream_events(log, kinds, most_lines)) or [
+        event for event in EventReader(log).read() if event["kind"] in kinds
+    ]
 
 
 def _read(run_dir: Path) -> Overview:
@@ -74,7 +81,7 @@ def _read(run_dir: Path) -> Overview:
     is_summed_up = has_ended and bool(state.time)
     kinds = options.KINDS if is_summed_up else (*options.KINDS, "validation")
     lines = _OPENING_LINES if is_summed_up and totals.attempts == 1 else None
-    events = list(stream_events(log, kinds, lines))
+    events = _events(log, kinds, lines)
     run.options = options.sweep_options(events, run_dir)
 
     if is_summed_up:
@@ -100,7 +107,7 @@ def _validations(events: Iterable[Event]) -> Iterator[tuple[int, dict[str, float
 def _add_totals(run: Overview, state: RunState, totals: Totals) -> None:
     totals.count_save()
     run.steps, run.verdict = totals.last_step, verdict(totals, state.trainer)["cause"]
-    run.metrics = _reward(totals.reward and msgspec.structs.asdict(totals.reward))
+    run.metrics = _reward(msgspec.structs.asdict(totals.reward) if totals.reward else None)
     run.metrics |= validation_results(totals)
     _add_throughput(run, {name: getattr(totals, name).wall_rate for name in _RATES}, state.unit)
 
@@ -121,7 +128,7 @@ def _add_summary(run: Overview, summary: dict[str, Any]) -> None:
     _add_throughput(run, summary["wall_rates"], summary["unit"])
 
 
-def _add_throughput(run: Overview, rates: dict[str, float | None], unit: str) -> None:
+def _add_throughput(run: Overview, rates: Mapping[str, float | None], unit: str) -> None:
     if rates["units"] or rates["samples"]:
         run.throughput = rates["units"] or rates["samples"]
         run.unit = unit if rates["units"] else "sample"

@@ -6,7 +6,7 @@ from typing import Any
 
 from stepmeter.analysis.stored import summary_file
 from stepmeter.analysis.summary import RunState, summarize
-from stepmeter.analysis.summary_text import render_summary, row
+from stepmeter.analysis.summary_text import render_summary
 from stepmeter.callbacks.summary_setup import record_setup
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.guard import WarnOnError
@@ -93,10 +93,9 @@ class Summary(Callback):
             state = self._write_end(event["cause"], event["detail"])
         if self.run.console.shows("quiet"):
             with self._printing:
-                self.run.console.print(render_summary(summarize(state)), "quiet")
                 if self.run.directory is not None:
-                    # Not wrapped, so that it can be copied.
-                    self.run.console.print(f"{row('files', '')}{self.run.dir}", "quiet")
+                    self.run.console.print(f"The run's files are in {self.run.dir}", "quiet")
+                self.run.console.print(render_summary(summarize(state)), "quiet")
         del self._writing, self._printing
 
     def _write_end(self, cause: str, detail: str) -> RunState:

@@ -96,7 +96,7 @@ class Signals:
         received, exiting, self._exiting = self.received, self._exiting, True
         if received and not exiting and callable(previous := self._previous.get(received)):
             previous(received, None)
-        raise Signalled(number, checkpoint and checkpoint.name)
+        raise Signalled(number, checkpoint.name if checkpoint else None)
 
     def _replace(self, number: int, handler: Any) -> None:
         self._previous.setdefault(number, signal.signal(number, handler))

@@ -139,7 +139,7 @@ def list_runs(
     from stepmeter.store.finding import all_runs
 
     with _one_line_errors():
-        found = listing.list_runs(all_runs(*folders), sort, mode and mode.value)
+        found = listing.list_runs(all_runs(*folders), sort, mode.value if mode else None)
     has_width = sys.stdout.isatty() or "COLUMNS" in os.environ
     width = shutil.get_terminal_size().columns if has_width else None
     _print(_json(found.runs) if as_json else render_listing(found, width))
