@@ -21,11 +21,8 @@ class Signalled(SystemExit):
 
     def __init__(self, number: int, checkpoint: str | None = None) -> None:
         super().__init__(128 + number)
-        self._text = f"received {signal.Signals(number).name}"
-        self._text += f"; the last checkpoint is {checkpoint}" if checkpoint else ""
-
-    def __str__(self) -> str:
-        return self._text
+        self.reason = f"received {signal.Signals(number).name}"
+        self.reason += f"; the last checkpoint is {checkpoint}" if checkpoint else ""
 
 
 def let_ranks_exit(trainer: object) -> None:

@@ -162,7 +162,7 @@ def quote_error(error: BaseException) -> str:
     first_line = str(error).partition("\n")[0][:300]
     # Our own exits are no errors, and say why they came.
     if isinstance(error, SystemExit) and type(error).__module__.startswith("stepmeter."):
-        return first_line
+        return str(getattr(error, "reason", first_line))
     return f"{type(error).__name__}: {first_line}".removesuffix(": ")
 
 
