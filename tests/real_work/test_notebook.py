@@ -85,4 +85,5 @@ def test_a_notebook_keeps_one_finished_bar_for_a_run(second_run):
         assert "&lt;b&gt;word" in bar["text/html"]
         printed = "".join(each.text for each in cell.outputs if each.get("name") == "stdout")
         lines = [line.split(" at ")[0] for line in printed.split("Run stopped")[0].splitlines()]
-        assert lines == ["validation"] * 3
+        assert lines[1:-1] == ["validation"] * 3
+        assert all(line.endswith(str(folder / kind / "run")) for line in (lines[0], lines[-1]))
