@@ -53,6 +53,18 @@ def summarize(state: RunState) -> dict[str, Any]:
     }
 
 
+def validation_results(totals: Totals) -> dict[str, dict[str, Any]]:
+    return {
+        name: {
+            "last": last.value,
+            "last_step": last.step,
+            "best": (best := totals.best_validation.get(name)) and best.value,
+            "best_step": best and best.step,
+        }
+        for name, last in totals.last_validation.items()
+    }
+
+
 def _work(totals: Totals) -> dict[str, Any]:
     work = {"samples": totals.samples, "units": totals.units, "source_units": totals.source_units}
     samples = totals.samples.total
@@ -80,15 +92,7 @@ def _losses(totals: Totals) -> dict[str, Any]:
         "spikes": totals.spikes,
         "saved_spike_steps": totals.saved_spike_steps,
         "largest_spikes": msgspec.to_builtins(totals.bursts.largest),
-        "validation": {
-            name: {
-                "last": last.value,
-                "last_step": last.step,
-                "best": (best := totals.best_validation.get(name)) and best.value,
-                "best_step": best and best.step,
-            }
-            for name, last in totals.last_validation.items()
-        },
+        "validation": validation_results(totals),
     }
 
 

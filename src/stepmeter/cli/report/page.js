@@ -77,8 +77,10 @@ function draw(chart, index) {
   }
   const style = { gridcolor: "#eef2f6", zeroline: false, automargin: true, exponentformat: "SI" };
   const title = { step: "step", work: unit, time: timeUnit }[axis.value];
+  // On a phone, the legend of many runs takes a line for each.
+  const legendRoom = innerWidth < 520 && listed.size > 6 ? 130 : 0;
   return Plotly.react(chart.element, traces, {
-    height: chart.bars ? Math.max(250, 100 + 24 * runs.length) : index ? 250 : 330,
+    height: chart.bars ? Math.max(250, 100 + 24 * runs.length) : (index ? 250 : 330) + legendRoom,
     margin: { l: 50, r: 10, t: 28, b: 36 },
     font: { family: "system-ui, sans-serif", size: 11, color: "#475569" },
     showlegend: listed.size > 1,
@@ -92,6 +94,23 @@ function draw(chart, index) {
     yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
   }, config);
 }
+
+// Values of different kinds stay in their groups, and blanks stay last, in either direction.
+function sortRuns(head) {
+  const was = head.getAttribute("aria-sort");
+  const order = was ? (was === "ascending" ? "descending" : "ascending") : head.dataset.first;
+  for (const other of head.parentElement.cells) other.removeAttribute("aria-sort");
+  head.setAttribute("aria-sort", order);
+  const sign = order === "ascending" ? 1 : -1, body = document.querySelector("#runs tbody");
+  const key = (row) => ({ group: bestFirst.length, place: 0, ...row.cells[head.cellIndex].dataset });
+  body.append(...[...bestFirst].sort(
+    (a, b) => key(a).group - key(b).group || sign * (key(a).place - key(b).place),
+  ));
+}
+
+const bestFirst = [...document.querySelectorAll("#runs tbody tr")];
+for (const head of document.querySelectorAll("#runs th"))
+  head.addEventListener("click", () => sortRuns(head));
 
 charts.forEach((chart, index) => {
   const card = document.getElementById("charts").appendChild(document.createElement("section"));
