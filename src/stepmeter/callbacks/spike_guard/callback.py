@@ -35,7 +35,7 @@ class SpikeGuard(Callback):
         self.max_skips = check_count("max_skips", max_skips)
         self._parts: dict[str, Callback] = {}
         if action != "record":
-            self._parts["skipping"] = Skipping(may_roll_back=action == "rollback")
+            self._parts["skipping"] = Skipping()
 
     def on_train_begin(self, run: Run) -> None:
         run.spike_rule.max_in_a_row = self.max_skips

@@ -8,9 +8,6 @@ from stepmeter.records.types import LAG, Ending, Step
 class Skipping(Callback):
     """A burst gets one line at its start and one at its end. Each skip is in the event log."""
 
-    def __init__(self, may_roll_back: bool) -> None:
-        self._may_roll_back = may_roll_back
-
     def on_train_begin(self, run: Run) -> None:
         run.request_skips("SpikeGuard", spikes=self._report)
         self._burst = range(0)
@@ -36,7 +33,7 @@ class Skipping(Callback):
             count = max(run.spike_rule.max_in_a_row, LAG + 1)
             run.console.warn(
                 f"accepting the level of step {step.step} as the new one, after {count} spikes in "
-                "a row" + (", unless it is rolled back" if self._may_roll_back else "")
+                "a row"
             )
             run.event("new_level", step=step.step, spikes=count)
         if step.step == run.first_step + 1 and step.loss is None and step.grad_norm is None:

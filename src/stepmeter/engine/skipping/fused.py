@@ -25,17 +25,20 @@ class FusedOptimizers:
         self._inner = {id(key): unwrapped(o) for o in optimizers for key in (o, unwrapped(o))}
         self._all = [unwrapped(each) for each in optimizers]
         # A subclass may do more in its `step` than the kernel does.
-        self._are_stock = all(type(each) in (Adam, AdamW, SGD) for each in self._all)
+        self.take_flags = bool(optimizers) and all(
+            type(each) in (Adam, AdamW, SGD) and all(g.get("fused") for g in each.param_groups)
+            for each in self._all
+        )
+        """If one optimizer needs the wait, the others gain nothing without it."""
         self._flag: Tensor | None = None
         self._flagged: Any = None
         self._hooks = contextlib.ExitStack()
-        for each in self._all if has_scaler and self._are_stock else ():
+        for each in self._all if has_scaler and self.take_flags else ():
             # The scaler replaces the flag on its way to the optimizer.
             self._hooks.enter_context(each.register_step_pre_hook(self._add_flag))
 
     def can_skip(self, optimizer: Optimizer) -> bool:
-        """If one optimizer needs the wait, the others gain nothing without it."""
-        return self._are_stock and id(optimizer) in self._inner and all(map(_obeys, self._all))
+        return self.take_flags and id(optimizer) in self._inner and all(map(_obeys, self._all))
 
     def set_flag(self, optimizer: Optimizer, flag: Tensor) -> None:
         inner = self._inner[id(optimizer)]

@@ -62,6 +62,8 @@ class Skipper(Callback):
         # Without a queue the host has the numbers at once, and DeepSpeed updates in its own way.
         optimizers = () if self._queue is None or plan.deepspeed else plan.optimizers
         self._fused = FusedOptimizers(optimizers, self._scaler is not None)
+        # Late flags and spike limits need each step as soon as it has arrived.
+        vars(self)["passive"] = not (self._fused.take_flags or self._request.spikes)
         self._statistics = RunningStatistics(plan.model)
         self._foresight = Foresight()
         self._steps: dict[int, list[_Verdict]] = {}
@@ -101,6 +103,8 @@ class Skipper(Callback):
 
     def on_step_end(self, step: Step) -> None:
         updates = self._steps.pop(step.step, [])
+        if self.passive and not (updates and updates[-1].skips):
+            return
         late = [verdict for verdict in updates if verdict.flag is not None]
         for verdict in late:
             self._read_flags(verdict)
@@ -144,7 +148,7 @@ class Skipper(Callback):
         self, terms: Terms, limits: Limits, step: int, earlier: _Verdict
     ) -> _Verdict:
         recorder = self._recorder
-        if self._fault_flags(step):
+        if self._fused.take_flags and self._fault_flags(step):
             # The optimizer has ceased to take flags, and faults must be reported in order.
             while recorder.read_back.in_flight:
                 recorder.receive()
