@@ -120,7 +120,9 @@ def test_only_adapters_import_a_trainer():
 
 
 def test_built_in_callbacks_use_only_what_a_users_could():
-    documented = set(re.findall(r"\w+", " ".join(re.findall("`(.*?)`", page("callbacks")))))
+    documented = set(
+        re.findall(r"\w+", " ".join(re.findall("`(.*?)`", page("reference/callbacks"))))
+    )
     graph, faults = import_graph(), set()
     for file, tree in trees().items():
         # A resume is the Monitor's work, and no callback's.

@@ -16,7 +16,7 @@ from support.resuming import record_of
 from support.toy import same_weights
 
 TESTS = Path(__file__).parents[1]
-PAGE = (TESTS.parent / "docs" / "time-limits.md").read_text()
+PAGE = (TESTS.parent / "docs/reference/time-limits.md").read_text()
 TRAIN = re.findall(r"(?ms)^```python\n(.*?)^```", PAGE)[0]
 PLAIN_JOB, TORCHRUN_JOB = re.findall(r"(?ms)^```bash\n(.*?)^```", PAGE)
 ON_TWO_RANKS = TRAIN.replace(
