@@ -1,5 +1,6 @@
 import copy
 
+import pytest
 import torch
 from pytest import approx
 from torch import nn
@@ -23,3 +24,24 @@ def test_a_model_that_is_sharded_in_part_has_the_norm_of_a_plain_one():
 
     for norm, truth in on_ranks(on_rank):
         assert norm == approx(truth)
+
+
+@pytest.mark.parametrize(
+    "dtypes",
+    [[torch.float32], [torch.bfloat16], [torch.float64], [torch.bfloat16, torch.float32]],
+    ids=str,
+)
+@pytest.mark.parametrize("has_sparse", [False, True])
+def test_thousands_of_small_tensors_have_the_norm_of_all_their_values(dtypes, has_sparse):
+    torch.manual_seed(0)
+    shapes = [(8,), (), (3, 5), (0,)] * 300 + [(40, 40)] * 130 + [(7,)] * 3
+    weights = []
+    for index, shape in enumerate(shapes):
+        weights.append(nn.Parameter(torch.zeros(shape, dtype=dtypes[index // 4 % len(dtypes)])))
+        weights[-1].grad = torch.randn_like(weights[-1]) * (30 if len(shape) < 2 else 1)
+    truth = torch.cat([weight.grad.double().flatten() for weight in weights]).norm().item()
+    if has_sparse:
+        weights[4].grad = weights[4].grad.to_sparse()
+    # Sparse gradients take torch's own way, which rounds to their dtype.
+    tolerance = 1e-2 if has_sparse and torch.bfloat16 in dtypes else 1e-5
+    assert float(gradient_norm(torch.optim.SGD(weights))) == approx(truth, rel=tolerance)
