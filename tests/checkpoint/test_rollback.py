@@ -310,22 +310,14 @@ def test_checkpoints_without_optimizer_state_are_refused(tmp_path):
     assert same_weights(model, Poisonable())
 
 
-def test_a_sharded_model_or_optimizer_is_refused(tmp_path):
-    def refusal(name, **settings):
-        with pytest.raises(ValueError, match="cannot roll back") as error:
-            guarded("loop", tmp_path / name, **settings)
-        return str(error.value)
-
-    def main(rank):
-        from torch.distributed.fsdp import fully_shard
+def test_a_sharded_optimizer_is_refused(tmp_path):
+    def zero(model):
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
-        def zero(model):
-            return ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
+        return ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
 
-        sharded = fully_shard(Poisonable(), mesh=torch.distributed.init_device_mesh("cpu", (1,)))
-        return refusal("fsdp", model=sharded), refusal("zero", optimizer=zero)
+    def main(rank):
+        with pytest.raises(ValueError, match="cannot roll back, because ZeroRedundancyOptimizer"):
+            guarded("loop", tmp_path, optimizer=zero)
 
-    [(fsdp, zero)] = on_ranks(main, count=1)
-    assert "FSDP" in fsdp
-    assert "ZeroRedundancyOptimizer" in zero
+    on_ranks(main, count=1)

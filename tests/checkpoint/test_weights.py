@@ -13,6 +13,7 @@ from torch import nn
 
 import stepmeter as sm
 from stepmeter.checkpoint import snapshot
+from stepmeter.checkpoint.weights import digest
 from support import trainers
 from support.processes import Child, on_ranks
 from support.resuming import again, job, record_of, warnings_of, weights_in
@@ -272,3 +273,16 @@ def test_the_scored_weights_are_kept_and_put_back_on_a_gpu(tmp_path):
     scored = {name: value.cpu() for name, value in run.model.scored[1].items()}
     assert same_weights(run.model, scored)
     assert all(torch.equal(v.cpu(), scored[k]) for k, v in weights_in(saving.kept.best).items())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("shape", [(512, 64), (4096, 64), (129, 257), (2, 2)])
+def test_a_digest_tells_values_apart_however_they_lie_in_memory(dtype, shape):
+    weight = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype)
+    last_changed = weight.clone()
+    last_changed[-1, -1] += 1
+    others = [weight / 2, -weight, weight.flip(0), weight.flip(1), last_changed]
+    assert len(set(digest(dict(enumerate([weight, *others]))).values())) == 6
+    unaligned = torch.cat([weight[0, :1], weight.flatten()])[1:].view(shape)
+    alike = {"plain": weight, "unaligned": unaligned, "transposed": weight.T.contiguous().T}
+    assert len(set(digest(alike).values())) == 1

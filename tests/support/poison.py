@@ -83,6 +83,8 @@ def by_hand(kind, directory, returns=None, **settings):
     run.optimizer = lambda model: optimizers.append(make(model)) or optimizers[0]
 
     def before_step(model, inputs):
+        if model is not run.model:
+            return
         if (step := len(states)) in returns:
             weights, state = copy.deepcopy(states[returns[step]])
             for group, now in zip(state["param_groups"], optimizers[0].param_groups, strict=True):
@@ -91,8 +93,9 @@ def by_hand(kind, directory, returns=None, **settings):
             optimizers[0].load_state_dict(state)
         states.append(copy.deepcopy((model.state_dict(), optimizers[0].state_dict())))
 
-    run.model.register_forward_pre_hook(before_step)
-    return run.run()
+    # A global hook runs before the one in which FSDP2 gathers the weights.
+    with torch.nn.modules.module.register_module_forward_pre_hook(before_step):
+        return run.run()
 
 
 def rollbacks_of(run):

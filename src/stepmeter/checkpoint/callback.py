@@ -300,7 +300,7 @@ class Checkpoint(Callback):
         if self._settle is not None:
             with WarnOnError(run, "keeping the model's final weights"):
                 self._settle()
-            if run.plan.sharded:
+            if run.plan.sharded or self.restore_best:
                 run.ranks.part()
         if self._mirroring is not None:
             self._mirroring.after_trainer()

@@ -23,8 +23,9 @@ from stepmeter.hardware.copier import Copier
 
 LEAST_DEFERRED_BYTES = 2**20
 """A smaller tensor is copied sooner than its checksum is launched."""
-_WORD_BYTES = 8
+WORD_BYTES = 8
 _WIDEST_ROW_WORDS = 4096
+WIDEST_ROW_BYTES = _WIDEST_ROW_WORDS * WORD_BYTES
 _NARROWEST_ROW_WORDS = 64
 # One kernel copies many small tensors, but not of every dtype or size in every version of torch.
 _FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -188,14 +189,15 @@ def checksum(content: Tensor) -> tuple[Tensor, Tensor]:
     """
     words = content.view(torch.int64)
     matrix = words.view(-1, math.gcd(len(words), _WIDEST_ROW_WORDS))
-    return matrix.sum(0), matrix.sum(1)
+    # In an even number of 64-bit floats, the changes of sign would cancel.
+    return matrix.sum(0), matrix[:, 1:].sum(1)
 
 
 def _has_checksum(source: Tensor, buffer: Tensor) -> bool:
     return (
         source.nbytes >= LEAST_DEFERRED_BYTES
-        and source.nbytes % (_NARROWEST_ROW_WORDS * _WORD_BYTES) == 0
-        and source.storage_offset() * source.element_size() % _WORD_BYTES == 0
+        and source.nbytes % (_NARROWEST_ROW_WORDS * WORD_BYTES) == 0
+        and source.storage_offset() * source.element_size() % WORD_BYTES == 0
         and _has_bytes_of(source, buffer)
     )
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-from stepmeter.checkpoint.trainer_state import TrainerState
+from stepmeter.checkpoint.sending import CopyError, readable
+from stepmeter.checkpoint.trainer_state import TrainerState, WeightCheck
 from stepmeter.checkpoint.weights import Digest, digest, local_weights, trained_names
 from stepmeter.engine.run import Run
 from stepmeter.store.files import replace_file
@@ -29,7 +30,12 @@ class BestWeights:
             # Entering this mode later would move the weights away from the restored ones.
             if callable(to_evaluation_mode := getattr(optimizer, "eval", None)):
                 to_evaluation_mode()
-        check = self._state.load_weights(run, self._path)
+        try:
+            with readable(run, self._path) as path:
+                check = WeightCheck.of_all(run.ranks.gather(self._state.load_weights(run, path)))
+        except CopyError as error:
+            run.warn(f"could not restore {self._description}: {error}")
+            return
         if check.differing is not None:
             run.warn(
                 f"could not restore {self._description}: after loading {self._path}, the model's "
@@ -47,11 +53,10 @@ class BestWeights:
         if self._digest is None:
             return
         now = digest(local_weights(run.plan))
-        if now.keys() != self._digest.keys():
+        changes = run.ranks.gather((now.keys() != self._digest.keys(), now != self._digest))
+        if any(of_layers for of_layers, _ in changes):
             run.warn(f"a hook has changed the model's layers since it got {self._description}")
-        elif (
-            any(run.ranks.gather(now != self._digest)) if run.plan.sharded else now != self._digest
-        ):
+        elif any(of_weights for _, of_weights in changes):
             run.message("a hook at the end of training has changed the weights")
             self.restore()
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from stepmeter.checkpoint.sharded.shards import Shard, local_part
 from stepmeter.engine.plan import Plan
 
 _Saved = Mapping[str, Any]
@@ -55,14 +56,14 @@ def unwrapped(optimizer: Any) -> Any:
 def _load(optimizer: Optimizer, saved: _Saved) -> None:
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=False):
         for key in _progress_keys(group, saved_group):
-            group[key] = _put(group[key], saved_group[key], group["params"][0].device)
+            group[key] = _put(group[key], saved_group[key], group["params"][0])
     for group, parameter, entries in _by_parameter(optimizer, saved):
         if not entries:
             optimizer.state.pop(parameter, None)
             continue
         state = optimizer.state[parameter]
         is_new = "step" not in state
-        _put(state, entries, parameter.device)
+        _put(state, entries, parameter)
         is_on_host = not (group.get("fused") or group.get("capturable"))
         if is_new and is_on_host and isinstance(state.get("step"), Tensor):
             state["step"] = state["step"].cpu()
@@ -72,13 +73,13 @@ def _differences(optimizer: Optimizer, saved: _Saved) -> Iterator[str]:
     found = 0
     for index, (_, parameter, entries) in enumerate(_by_parameter(optimizer, saved)):
         found += bool(entries)
-        if not _is_equal(optimizer.state.get(parameter, {}), entries):
+        if not is_equal(optimizer.state.get(parameter, {}), entries):
             yield f"state of parameter {index}"
     if found != sum(map(bool, saved["state"].values())):
         yield "number of parameters"
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=False):
         keys = _progress_keys(group, saved_group)
-        yield from (key for key in keys if not _is_equal(group[key], saved_group[key]))
+        yield from (key for key in keys if not is_equal(group[key], saved_group[key]))
 
 
 def _by_parameter(optimizer: Optimizer, saved: _Saved) -> Iterator[tuple[Any, Tensor, _Saved]]:
@@ -97,41 +98,48 @@ def _progress_keys(group: _Saved, saved: _Saved) -> list[str]:
     return [key for key in keys if key not in _SETTINGS and "lr" not in key.split("_")]
 
 
-def _put(live: Any, saved: Any, device: torch.device) -> Any:
+def _put(live: Any, saved: Any, parameter: Tensor) -> Any:
     """`live` with the content of `saved`, or a copy of `saved` where `live` cannot hold that."""
+    if isinstance(saved, Shard):
+        if getattr(live, "shape", None) != saved.whole_shape:
+            live = torch.empty_like(parameter, dtype=saved.local.dtype)
+        local_part(live).copy_(saved.local)
+        return live
     if isinstance(saved, Tensor):
         if isinstance(live, Tensor) and (live.shape, live.layout) == (saved.shape, saved.layout):
             return live.copy_(saved)
-        return saved.to(live.device if isinstance(live, Tensor) else device, copy=True)
+        return saved.to((live if isinstance(live, Tensor) else parameter).device, copy=True)
     if isinstance(saved, dict):
         live = live if isinstance(live, dict) else {}
         for key in live.keys() - saved.keys():
             del live[key]
-        live.update({key: _put(live.get(key), value, device) for key, value in saved.items()})
+        live.update({key: _put(live.get(key), value, parameter) for key, value in saved.items()})
         return live
     if type(saved) in (list, tuple):
         old = dict(enumerate(live)) if type(live) is type(saved) else {}
-        return type(saved)(_put(old.get(i), value, device) for i, value in enumerate(saved))
+        return type(saved)(_put(old.get(i), value, parameter) for i, value in enumerate(saved))
     if _is_object(saved):
         if type(live) is not type(saved):
             live = copy.copy(saved)
             vars(live).clear()
-        _put(vars(live), vars(saved), device)
+        _put(vars(live), vars(saved), parameter)
         return live
     return saved
 
 
-def _is_equal(live: Any, saved: Any) -> bool:
+def is_equal(live: Any, saved: Any) -> bool:
+    if isinstance(saved, Shard):
+        return is_equal(local_part(live), saved.local)
     if isinstance(saved, Tensor):
         if not isinstance(live, Tensor) or live.shape != saved.shape:
             return False
         live, saved = live.to_dense(), saved.to_dense().to(live.device)
         return bool(((live == saved) | (live.isnan() & saved.isnan())).all())
     if isinstance(saved, dict):
-        return live.keys() == saved.keys() and all(_is_equal(live[k], saved[k]) for k in saved)
+        return live.keys() == saved.keys() and all(is_equal(live[k], saved[k]) for k in saved)
     if type(saved) in (list, tuple):
-        return len(live) == len(saved) and all(map(_is_equal, live, saved))
-    return _is_equal(vars(live), vars(saved)) if _is_object(saved) else live is saved
+        return len(live) == len(saved) and all(map(is_equal, live, saved))
+    return is_equal(vars(live), vars(saved)) if _is_object(saved) else live is saved
 
 
 def _is_object(value: Any) -> bool:

@@ -12,7 +12,9 @@ from stepmeter.checkpoint.finding import CheckpointError
 from stepmeter.checkpoint.in_place import unwrapped, why_not_in_place
 from stepmeter.checkpoint.manager import CheckpointManager
 from stepmeter.checkpoint.retention import Saved, resumable
-from stepmeter.checkpoint.trainer_state import TrainerState
+from stepmeter.checkpoint.sending import CopyError, readable
+from stepmeter.checkpoint.sharded.loading import has_shards
+from stepmeter.checkpoint.trainer_state import SaveSettings, TrainerState
 from stepmeter.engine.plan import Plan
 from stepmeter.engine.rng import rng_preserved
 from stepmeter.engine.run import Run
@@ -26,8 +28,9 @@ def require_rollback(run: Run, state: TrainerState) -> None:
     """Refuse a run that asks for rollbacks, and could not have one."""
     if run.rollback_request is None:
         return
-    plan = run.plan
-    if reason := _why_sharded(plan) or state.settings.no_rollback_reason or why_not_in_place(plan):
+    plan, settings = run.plan, state.settings
+    reason = _why_sharded(plan, settings) or settings.no_rollback_reason or why_not_in_place(plan)
+    if reason:
         raise ValueError(f"This run cannot roll back, because {reason}. {_INSTEAD}")
 
 
@@ -49,11 +52,16 @@ def roll_back(run: Run, state: TrainerState, manager: CheckpointManager) -> bool
     why_not = "no checkpoint is from safely before the rise"
     for record in reversed(_targets(run, manager.saved)):
         path = manager.storage.path(record)
-        damages = run.ranks.gather(_unreadable(run, path))
-        if damage := next(filter(None, damages), None):
-            why_not = damage
+        try:
+            with readable(run, path) as seen:
+                damages = run.ranks.gather(_unreadable(run, seen))
+                if damage := next(filter(None, damages), None):
+                    why_not = damage
+                    continue
+                then = _load(run, state, seen)
+        except CopyError as error:
+            why_not = str(error)
             continue
-        then = _load(run, state, path)
         rollback = run.record_rollback(then)
         run.console.warn(
             f"the loss stayed high, so rolled back to step {record.step} after step {run.step}; "
@@ -66,10 +74,13 @@ def roll_back(run: Run, state: TrainerState, manager: CheckpointManager) -> bool
     return False
 
 
-def _why_sharded(plan: Plan) -> str | None:
+def _why_sharded(plan: Plan, settings: SaveSettings) -> str | None:
     if plan.deepspeed is not None:
         return "DeepSpeed keeps the optimizer's state itself"
-    return "FSDP or tensor parallelism shards the model" if plan.sharded else None
+    if plan.sharded and not settings.in_shards:
+        cause = settings.own_writer_reason or settings.wait_reason
+        return f"a sharded model must be saved as FSDP2's shards, and {cause}"
+    return None
 
 
 def _targets(run: Run, saved: Sequence[Saved]) -> list[Saved]:
@@ -89,6 +100,8 @@ def _unreadable(run: Run, path: Path) -> str | None:
         damage = find_damage(path) if path.exists() else "it is not there"
     except OSError as error:
         damage = str(error)
+    if not damage and run.plan.sharded and not has_shards(path):
+        damage = "it was not saved as shards"
     return damage and f"rank {run.rank} cannot read {path} ({damage})"
 
 
@@ -97,11 +110,11 @@ def _load(run: Run, state: TrainerState, path: Path) -> Totals:
     loaded, failure, cause = None, None, None
     try:
         with rng_preserved(run.plan.device), _optimizer_mode_preserved(run.plan):
-            before = [id(each) for each in run.model.parameters()]
+            before = _parameter_ids(run.plan)
             loaded = state.load_training_state(run, path)
         if loaded.differing is not None:
             failure = f"after the load, {loaded.differing} differs from the file's"
-        elif before != [id(each) for each in run.model.parameters()]:
+        elif before != _parameter_ids(run.plan):
             failure = "the load has replaced the model's parameters"
     except Exception as error:
         failure, cause = f"{type(error).__name__}: {error}", error
@@ -112,6 +125,11 @@ def _load(run: Run, state: TrainerState, path: Path) -> Totals:
         ) from cause
     assert loaded is not None
     return Totals.from_state(loaded.totals)
+
+
+def _parameter_ids(plan: Plan) -> list[int]:
+    """A sharded module shows other parameters after a forward pass, until its state is read."""
+    return [] if plan.sharded else [id(each) for each in plan.model.parameters()]
 
 
 @contextmanager

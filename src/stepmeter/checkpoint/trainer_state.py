@@ -31,6 +31,11 @@ class WeightCheck(NamedTuple):
     """False for a format that only the trainer can read."""
     differing: str | None = None
 
+    @classmethod
+    def of_all(cls, checks: Sequence["WeightCheck"]) -> "WeightCheck":
+        differing = next(filter(None, (each.differing for each in checks)), None)
+        return cls(all(each.compared for each in checks), differing)
+
 
 class Loaded(NamedTuple):
     """What `load_training_state` found."""
@@ -115,7 +120,7 @@ class TrainerState(ABC):
 
     @abstractmethod
     def load_weights(self, run: Run, path: Path) -> WeightCheck:
-        """Load a checkpoint's weights into the model, and compare the two."""
+        """Load a checkpoint's weights into the model, and compare this rank's with them."""
 
     @abstractmethod
     def load_training_state(self, run: Run, path: Path) -> Loaded:

@@ -1,17 +1,17 @@
 """This rank's share of a model's weights, reached without collectives, and a digest of them."""
 
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from stepmeter.checkpoint.device_copy import WIDEST_ROW_BYTES, WORD_BYTES, checksum
 from stepmeter.engine.gradients import parameters_of
 from stepmeter.engine.plan import Plan
 
 Digest = dict[str, int]
-
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def live_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -56,10 +56,8 @@ def trained_names(plan: Plan) -> list[str]:
 
 
 def digest(weights: Mapping[str, Tensor]) -> Digest:
-    """The sum of each tensor's bits, which takes no memory and is the same on every device."""
-    kinds = ((tensor, _INTEGERS[tensor.element_size()]) for tensor in weights.values())
-    sums = [tensor.view(kind).sum(dtype=kind) for tensor, kind in kinds]
-    return dict(zip(weights, map(int, sums), strict=True))
+    """A checksum of each tensor's bits, which is the same on every device."""
+    return {name: _checksum(tensor) for name, tensor in weights.items()}
 
 
 def first_difference(saved: Mapping[str, Any], loaded: Mapping[str, Any]) -> str | None:
@@ -73,6 +71,16 @@ def first_difference(saved: Mapping[str, Any], loaded: Mapping[str, Any]) -> str
         if ours is not None and not torch.equal(ours, theirs.to(ours.device, ours.dtype)):
             return name
     return None
+
+
+def _checksum(tensor: Tensor) -> int:
+    """Only the sums of whole rows, and the bytes after those, go to the host."""
+    content = tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    end = len(content) - len(content) % WIDEST_ROW_BYTES
+    if end and content.storage_offset() % WORD_BYTES:
+        content = content.clone()
+    sums = [each.view(torch.uint8) for each in checksum(content[:end])] if end else []
+    return zlib.crc32(torch.cat([*sums, content[end:]]).cpu().numpy().data)
 
 
 def _is_statistic(tensor: Tensor) -> bool:

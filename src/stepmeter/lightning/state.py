@@ -12,6 +12,7 @@ import torch
 from stepmeter.checkpoint.data_order import say_inexact
 from stepmeter.checkpoint.finding import newer
 from stepmeter.checkpoint.in_place import load_optimizers
+from stepmeter.checkpoint.sharded import loading
 from stepmeter.checkpoint.sharded.shards import Shards
 from stepmeter.checkpoint.trainer_state import Kept, Loaded, SaveSettings, TrainerState, WeightCheck
 from stepmeter.checkpoint.weights import first_difference
@@ -23,6 +24,7 @@ from stepmeter.lightning._internals import Loop, Saving
 from stepmeter.lightning.averaging import resume_averaging
 from stepmeter.lightning.position import Position
 from stepmeter.monitor import BaseMonitor
+from stepmeter.store import layout
 
 _MID_STEP = "stepmeter_mid_step"
 
@@ -115,17 +117,31 @@ class LightningState(TrainerState):
         return weights.items()
 
     def load_weights(self, run: Run, path: Path) -> WeightCheck:
+        if self.settings.in_shards and loading.has_shards(path):
+            return self._load_shards(_read_unsharded(path), path)
         return self._load_model(self._read(path), path)
 
     def load_training_state(self, run: Run, path: Path) -> Loaded:
-        trainer, checkpoint = self._trainer, self._read(path)
-        # Lightning's WeightAveraging puts the average in the place of the trained weights.
-        checkpoint["state_dict"] = checkpoint.get("current_model_state", checkpoint["state_dict"])
+        trainer, plan, in_shards = self._trainer, run.plan, self.settings.in_shards
+        checkpoint = _read_unsharded(path) if in_shards else self._read(path)
         scaler = checkpoint.get(type(trainer.precision_plugin).__qualname__)
-        differing = self._load_model(checkpoint, path).differing
-        differing = differing or load_optimizers(run.plan, checkpoint["optimizer_states"], scaler)
+        if in_shards:
+            places = [(f"optimizer_{index}",) for index in range(len(plan.optimizers))]
+            model, differing = trainer.strategy.model, self._load_shards(checkpoint, path).differing
+            differing = differing or loading.load_optimizers(path, places, model, plan, scaler)
+        else:
+            # Lightning's WeightAveraging puts the average in the place of the trained weights.
+            trained = checkpoint.get("current_model_state", checkpoint["state_dict"])
+            differing = self._load_model(checkpoint | {"state_dict": trained}, path).differing
+            differing = differing or load_optimizers(plan, checkpoint["optimizer_states"], scaler)
         monitor = next(each for each in trainer.callbacks if isinstance(each, BaseMonitor))
         return Loaded(checkpoint["callbacks"][cast(Any, monitor).state_key]["totals"], differing)
+
+    def _load_shards(self, unsharded: dict[str, Any], path: Path) -> WeightCheck:
+        """In the order of Lightning's own load, which would take the optimizer back too."""
+        differing = loading.load_model(path, "state_dict", self._trainer.strategy.model)
+        self._trainer.lightning_module.on_load_checkpoint(unsharded)
+        return WeightCheck(True, differing)
 
     def _read(self, path: Path) -> dict[str, Any]:
         load = self._trainer.strategy.load_checkpoint
@@ -202,6 +218,11 @@ def supply_last(monitor: BaseMonitor, trainer: Any) -> None:
         return newer(last, path)
 
     _internals.choose_checkpoint(trainer, choose)
+
+
+def _read_unsharded(folder: Path) -> dict[str, Any]:
+    saved: dict[str, Any] = torch.load(folder / layout.UNSHARDED_STATE, "cpu", weights_only=False)
+    return saved
 
 
 def _own_writer_reason(trainer: Any, io: Any, pl: ModuleType) -> str | None:

@@ -7,12 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from stepmeter.checkpoint.sharded.shards import Shards, model_state, optimizer_state
-from stepmeter.checkpoint.weights import first_difference
 
 
 def capture(model: nn.Module, optimizers: Sequence[Optimizer]) -> Shards:
@@ -34,22 +32,6 @@ def load(folder: Path, model: nn.Module, optimizers: Sequence[Optimizer]) -> Non
     api.set_model_state_dict(model, state["model"])
     for optimizer, saved in zip(optimizers, state["optimizers"], strict=True):
         api.set_optimizer_state_dict(model, optimizer, saved)
-
-
-def load_weights(folder: Path, model: nn.Module) -> str | None:
-    """Returns the name of a tensor of this rank's that then differs from the folder's."""
-    from torch.distributed.checkpoint import state_dict as api
-
-    from stepmeter.checkpoint.sharded.distcp import load_into
-
-    saved: dict[str, Any] = {
-        name: torch.empty_like(value) if isinstance(value, Tensor) else value
-        for name, value in api.get_model_state_dict(model).items()
-    }
-    load_into({"model": saved}, folder)
-    # It renames the keys of the dict that it is given.
-    api.set_model_state_dict(model, dict(saved))
-    return first_difference(saved, api.get_model_state_dict(model))
 
 
 def by_name(saved: dict[str, Any], model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:

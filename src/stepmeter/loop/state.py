@@ -11,6 +11,7 @@ from torch import nn
 from stepmeter.checkpoint.data_order import DataOrder, say_inexact
 from stepmeter.checkpoint.in_place import load_optimizers
 from stepmeter.checkpoint.portable import save_loadable
+from stepmeter.checkpoint.sharded import loading
 from stepmeter.checkpoint.sharded.shards import Shards
 from stepmeter.checkpoint.trainer_state import Loaded, SaveSettings, TrainerState, WeightCheck
 from stepmeter.checkpoint.weights import first_difference
@@ -112,8 +113,7 @@ class LoopState(TrainerState):
 
     def load_weights(self, run: Run, path: Path) -> WeightCheck:
         if path.is_dir():
-            differing = run.ranks.gather(shards.load_weights(path, self._loop.model))
-            return WeightCheck(True, next(filter(None, differing), None))
+            return WeightCheck(True, loading.load_model(path, "model", self._loop.model))
         self._load_model(_read(path, mmap=True)["model"])
         # Read again, since loading a sharded model changes the dict.
         saved, loaded = _read(path, mmap=True)["model"], self._weights()
@@ -121,7 +121,13 @@ class LoopState(TrainerState):
 
     def load_training_state(self, run: Run, path: Path) -> Loaded:
         differing, saved = self.load_weights(run, path).differing, _read(path, mmap=True)
-        differing = differing or load_optimizers(run.plan, saved["optimizers"], saved["scaler"])
+        plan, scaler = run.plan, saved["scaler"]
+        if path.is_dir():
+            places = [("optimizers", index) for index in range(saved["optimizer_count"])]
+            model = self._loop.model
+            differing = differing or loading.load_optimizers(path, places, model, plan, scaler)
+        else:
+            differing = differing or load_optimizers(plan, saved["optimizers"], scaler)
         return Loaded(saved["stepmeter"]["totals"], differing)
 
     def _unsharded(self, run: Run) -> dict[str, Any]:

@@ -8,15 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
+from stepmeter.checkpoint.sharded import loading
 from stepmeter.checkpoint.sharded.shards import Shards, model_state, optimizer_state
 from stepmeter.engine.deepspeed import DeepSpeed
 from stepmeter.engine.patches import Patches
+from stepmeter.engine.plan import Plan
 from stepmeter.store import commit
 from stepmeter.transformers import model_files
 from stepmeter.transformers._internals import Fsdp, Saving
 from stepmeter.transformers.subclass_files import redirected
+
+_MODEL_FOLDER, _OPTIMIZER_FOLDER = "pytorch_model_fsdp_0", "optimizer_0"
 
 
 def why_saves_block(trainer: Any) -> str | None:
@@ -63,6 +68,54 @@ def capture(
     return shards
 
 
+def load_model(trainer: Any, checkpoint: Path) -> str | None:
+    def by_any_name(model: Any) -> dict[str, Any]:
+        weights = model_state(model)
+        return weights | _adapter_state(model, weights)
+
+    return loading.load_model(checkpoint / _MODEL_FOLDER, "model", trainer.model, by_any_name)
+
+
+def load_optimizer(trainer: Any, checkpoint: Path, plan: Plan, scaler: Any) -> str | None:
+    folder = checkpoint / _OPTIMIZER_FOLDER
+    return loading.load_optimizers(folder, [("optimizer",)], trainer.model, plan, scaler)
+
+
+def can_load(trainer: Any, checkpoint: Path) -> bool:
+    model = trainer.model
+    return loading.has_shards(checkpoint) and _saved_names(model, model_state(model)) is not None
+
+
+def _adapter_state(model: Any, weights: dict[str, Any]) -> dict[str, Any]:
+    """All of `weights`, if it is not a PEFT model."""
+    if (names := _saved_names(model, weights)) is None:
+        return _by_peft(model, weights)
+    return {saved: weights[own] for saved, own in names.items()}
+
+
+def _saved_names(model: Any, weights: dict[str, Any]) -> dict[str, str] | None:
+    """Each weight that PEFT saves, by its name there. It is `None` if PEFT derives a tensor.
+
+    PEFT would gather the real tensors, so it is given empty ones.
+    """
+    if not model_files.is_peft(model):
+        return {name: name for name in weights}
+    empty = {
+        name: torch.empty(each.shape, device="meta") if isinstance(each, Tensor) else each
+        for name, each in weights.items()
+    }
+    names = {id(each): name for name, each in empty.items()}
+    try:
+        return {saved: names[id(each)] for saved, each in _by_peft(model, empty).items()}
+    except (KeyError, RuntimeError):
+        return None
+
+
+def _by_peft(model: Any, weights: dict[str, Any]) -> dict[str, Any]:
+    peft = import_module("peft")
+    return dict(peft.get_peft_model_state_dict(model, dict(weights), model.active_adapter))
+
+
 def _defer_fsdp(shards: Shards, patches: Patches) -> None:
     """The names of the folders and keys are those that Accelerate loads."""
     weights: dict[str, Any] = {}
@@ -70,17 +123,15 @@ def _defer_fsdp(shards: Shards, patches: Patches) -> None:
     def save_model(
         plugin: Any, accelerator: Any, model: Any, folder: str, adapter_only: bool = False
     ) -> None:
-        weights.update(saved := model_state(model))
-        if adapter_only and model_files.is_peft(model):
-            peft = import_module("peft")
-            saved = peft.get_peft_model_state_dict(model, saved, model.active_adapter)
-        shards.add_distributed("pytorch_model_fsdp_0", {"model": saved}, weights=saved)
+        weights.update(model_state(model))
+        saved = _adapter_state(model, weights) if adapter_only else dict(weights)
+        shards.add_distributed(_MODEL_FOLDER, {"model": saved}, weights=saved)
 
     def save_optimizer(
         plugin: Any, accelerator: Any, optimizer: Any, model: Any, folder: str
     ) -> None:
         state = optimizer_state(getattr(optimizer, "optimizer", optimizer), weights)
-        shards.add_distributed("optimizer_0", {"optimizer": state})
+        shards.add_distributed(_OPTIMIZER_FOLDER, {"optimizer": state})
 
     Fsdp.save_model.replace(model_files.PACKAGE, patches, save_model)
     Fsdp.save_optimizer.replace(model_files.PACKAGE, patches, save_optimizer)

@@ -17,7 +17,7 @@ from stepmeter.checkpoint.portable import save_loadable
 from stepmeter.checkpoint.retention import Saved
 from stepmeter.checkpoint.sharded.shards import Shards
 from stepmeter.checkpoint.trainer_state import Kept, Loaded, SaveSettings, TrainerState, WeightCheck
-from stepmeter.checkpoint.weights import local_weights
+from stepmeter.checkpoint.weights import digest, local_weights
 from stepmeter.engine.patches import Patches
 from stepmeter.engine.plan import Plan
 from stepmeter.engine.run import Run
@@ -118,35 +118,48 @@ class TransformersState(TrainerState):
         return files.weights()
 
     def load_weights(self, run: Run, path: Path) -> WeightCheck:
-        trainer, model, record = self._trainer, self._files.model, self._files.record_model
-        trainer.state.best_model_checkpoint = str(path)
+        if self.settings.in_shards and shards.can_load(self._trainer, path):
+            return WeightCheck(True, shards.load_model(self._trainer, path))
         if run.plan.sharded:
-            self._load_best_model()
+            load_as_best(self._trainer, self._load_best_model, path)
             return WeightCheck(compared=False)
+        # On the other ranks `save_pretrained` does not show which tensors the files hold.
+        check = run.ranks.on_first(partial(self._load_whole, path))
+        if run.plan.world_size == 1:
+            return check
+        weights = local_weights(run.plan)
+        for tensor in weights.values():
+            run.ranks.copy_from_first(tensor)
+        own = digest(weights)
+        first = run.ranks.on_first(lambda: own)
+        differing = next((name for name in first if own.get(name) != first[name]), None)
+        return check._replace(differing=check.differing or differing)
+
+    def _load_whole(self, path: Path) -> WeightCheck:
+        model, record = self._files.model, self._files.record_model
+        by_trainer = partial(load_as_best, self._trainer, self._load_best_model, path)
         # The Trainer's own loader drops what it cannot place, and spoils a prompt encoder.
         loaders = (
             lambda: model_files.load(model, record(), path),
-            self._load_best_model,
+            by_trainer,
             partial(model_files.load_converted, model, path),
         )
         for load in loaders:
             load()
             check = model_files.compare(model, record(), path)
-            if check.differing is None and (check.compared or load is self._load_best_model):
+            if check.differing is None and (check.compared or load is by_trainer):
                 break
         return check
 
     def load_training_state(self, run: Run, path: Path) -> Loaded:
-        trainer, scaler_path = self._trainer, path / "scaler.pt"
-        best = trainer.state.best_model_checkpoint
-        # On the other ranks `save_pretrained` does not show which tensors the files hold.
-        check = run.ranks.on_first(partial(self.load_weights, run, path))
-        trainer.state.best_model_checkpoint = best
-        for tensor in local_weights(run.plan).values():
-            run.ranks.copy_from_first(tensor)
+        trainer, plan, scaler_path = self._trainer, run.plan, path / "scaler.pt"
+        check = self.load_weights(run, path)
         scaler = torch.load(scaler_path, weights_only=True) if scaler_path.exists() else None
         differing = check.differing if check.compared else "the format of the weights"
-        differing = differing or load_optimizers(run.plan, [read_optimizer(trainer, path)], scaler)
+        if self.settings.in_shards:
+            differing = differing or shards.load_optimizer(trainer, path, plan, scaler)
+        else:
+            differing = differing or load_optimizers(plan, [read_optimizer(trainer, path)], scaler)
         saved = json.loads((path / "trainer_state.json").read_bytes())
         # The Trainer's best checkpoint can be from before the run had a Monitor.
         unrecorded = {"totals": {"last_step": saved["global_step"]}}
@@ -172,6 +185,15 @@ class TransformersState(TrainerState):
                 trainer.control = self._on_save(trainer.args, trainer.state, trainer.control)
             finally:
                 patches.undo()
+
+
+def load_as_best(trainer: Any, load_best_model: Callable[[], None], path: Path) -> None:
+    """`path` may be a temporary copy, or another checkpoint than the best."""
+    best, trainer.state.best_model_checkpoint = trainer.state.best_model_checkpoint, str(path)
+    try:
+        load_best_model()
+    finally:
+        trainer.state.best_model_checkpoint = best
 
 
 def load_prompt_encoders(trainer: Any, patches: Patches) -> None:

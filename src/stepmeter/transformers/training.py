@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stepmeter.checkpoint.callback import has_checkpoint
+from stepmeter.checkpoint.sending import readable
 from stepmeter.engine.engine import Engine
 from stepmeter.engine.guard import WarnOnError
 from stepmeter.engine.patches import Patches
@@ -27,7 +28,12 @@ from stepmeter.transformers.optimizer_loading import given_settings, watch_loadi
 from stepmeter.transformers.plan import describe, is_stepped_by_deepspeed, make_plan
 from stepmeter.transformers.rotation import rotate_ours_first
 from stepmeter.transformers.short_epochs import planned_step, resume_in_saved_epoch
-from stepmeter.transformers.state import TransformersState, load_prompt_encoders, store_run_state
+from stepmeter.transformers.state import (
+    TransformersState,
+    load_as_best,
+    load_prompt_encoders,
+    store_run_state,
+)
 from stepmeter.transformers.steps import Steps
 
 
@@ -222,8 +228,9 @@ class Training:
     def _end_with_best(self, original: Callable[[], None]) -> None:
         # The last checkpoint must hold the last weights.
         self.engine.wrap_up()
-        if self.trainer.state.best_model_checkpoint is not None:
-            original()
+        if (best := self.trainer.state.best_model_checkpoint) is not None:
+            with readable(self.engine.run, Path(best)) as path:
+                load_as_best(self.trainer, original, path)
 
     def _evaluate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         engine = self.engine

@@ -179,6 +179,7 @@ def test_retention_keeps_the_best_and_restores_it(kind, tmp_path):
         run = sharded(kind, tmp_path, saving, seen, epochs=4, **validation)
         assert same_weights(finish(run), seen.by_step[4])
         assert steps_in(run.run_dir) == [4, 12]
+        assert run.events("message")[-1]["text"].startswith("restored the weights of step 4")
         assert not list(run.run_dir.glob(".checkpoint*"))
 
     on_ranks(main)
@@ -322,6 +323,7 @@ def test_lora_saves_the_keys_that_the_trainer_would(tmp_path):
         _, plain = launch("plain", monitored=False, trainer_options=saves)
         unbroken, ours = launch("ours", sm.Checkpoint(every_steps=2, keep_last=None))
         assert same_weights(*(weights_in(run, 2, tmp_path / str(rank)) for run in (plain, ours)))
+        assert path_of(ours, 2).joinpath("pytorch_model_fsdp_0/__1_0.distcp").stat().st_size
         names = [{path.name for path in path_of(run, 2).iterdir()} for run in (plain, ours)]
         assert names[0] ^ names[1] == {"stepmeter_files.json", "stepmeter_ranks.pt"}
         resumed, _ = launch("resumed", sm.Checkpoint(), resume=str(path_of(ours, 2)))

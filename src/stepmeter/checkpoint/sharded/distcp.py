@@ -1,23 +1,41 @@
-"""A folder in torch.distributed.checkpoint's format, written in steps that need no collective.
+"""A folder in torch.distributed.checkpoint's format, written and read without a collective.
 
 Importing this takes a second, so only a sharded run does.
 """
 
+import io
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
 from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.default_planner import (
+    DefaultLoadPlanner,
+    DefaultSavePlanner,
+    create_default_local_load_plan,
+)
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
-from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemType
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import (
+    LoadPlan,
+    ReadItem,
+    SavePlan,
+    WriteItem,
+    WriteItemType,
+)
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.storage import WriteResult
 
-from stepmeter.checkpoint.sharded.shards import Shard
+from stepmeter.checkpoint.sharded.shards import Shard, local_part, offsets_of
 
 
 class FolderWriter(DefaultSavePlanner):
@@ -66,6 +84,58 @@ class FolderWriter(DefaultSavePlanner):
         data = replace(item.tensor_data, chunk=chunk, size=torch.Size(shard.whole_shape))
         index = MetadataIndex(item.index.fqn, chunk.offsets)
         return replace(item, index=index, type=WriteItemType.SHARD, tensor_data=data)
+
+
+class FolderReader(DefaultLoadPlanner):
+    """Reads into host memory. Unlike torch's `load`, it goes by the keys that were saved."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._storage = FileSystemReader(folder)
+        self._saved = self._storage.read_metadata()
+        self._storage.set_up_storage_reader(self._saved, False)
+        self._values: dict[str, Any] = {}
+
+    def read(
+        self, place: tuple[Any, ...], layout_of: Callable[[tuple[Any, ...], torch.Size], Any]
+    ) -> dict[str, Any]:
+        """The state under the keys in `place`.
+
+        Where `layout_of` gives a DTensor for a tensor's further keys and shape, only the `Shard`
+        that this rank has of such a tensor is read.
+        """
+        keys = {
+            name: path[len(place) :]
+            for name, path in self._saved.planner_data.items()
+            if path[: len(place)] == place
+        }
+        if not keys:
+            raise ValueError(f"{self._storage.path} holds no {place[0]}")
+        items = [item for name in keys for item in self._plan(name, keys[name], layout_of)]
+        self._storage.read_data(LoadPlan(items), self).wait()
+        return unflatten_state_dict({name: self._values[name] for name in keys}, keys)
+
+    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
+        # The run wrote it itself, and the folder's index is a pickle in any case.
+        self._values[read_item.dest_index.fqn] = torch.load(value, "cpu", weights_only=False)
+
+    def lookup_tensor(self, index: MetadataIndex) -> Any:
+        return local_part(self._values[index.fqn])
+
+    def _plan(
+        self, name: str, keys: tuple[Any, ...], layout_of: Callable[..., Any]
+    ) -> list[ReadItem]:
+        saved = self._saved.state_dict_metadata[name]
+        if not isinstance(saved, TensorStorageMetadata):
+            return create_default_local_load_plan({name: None}, self._saved).items
+        like = layout_of(keys, saved.size)
+        is_sharded = hasattr(like, "device_mesh") and like.shape == saved.size
+        shape = local_part(like).shape if is_sharded else saved.size
+        offsets = offsets_of(like) if is_sharded else (0,) * len(shape)
+        tensor = torch.empty(shape, dtype=saved.properties.dtype, device="cpu")
+        self._values[name] = Shard(tensor, offsets, tuple(saved.size)) if is_sharded else tensor
+        chunk = ChunkStorageMetadata(torch.Size(offsets), shape)
+        return create_read_items_for_chunk_list(name, saved, [chunk])
 
 
 def files_of(results: list[WriteResult]) -> set[str]:

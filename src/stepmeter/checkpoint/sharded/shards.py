@@ -4,9 +4,10 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +40,7 @@ class Shards:
     ) -> None:
         with torch.no_grad():
             self.distributed[folder] = _localized(state)
-            self.weights |= {name: _local(value) for name, value in (weights or {}).items()}
+            self.weights |= {name: local_part(value) for name, value in (weights or {}).items()}
 
     def defer(self, folder: Path, path: str | Path, write: Callable[[Path], object]) -> None:
         """Stand in for a write under `folder`. The trainer may still look for the file."""
@@ -58,7 +59,8 @@ class Shards:
 
 def model_state(model: nn.Module) -> dict[str, Any]:
     """As torch's `get_model_state_dict`, which takes longer than a copy of a small shard."""
-    return {_saved_name(name): value for name, value in model.state_dict(keep_vars=True).items()}
+    state = model.state_dict(keep_vars=True)
+    return {saved_name(model, name): value for name, value in state.items()}
 
 
 def optimizer_state(optimizer: Optimizer, weights: Mapping[str, Any]) -> dict[str, Any]:
@@ -104,22 +106,37 @@ def _blank(example: Mapping[str, Any], weight: Tensor) -> Iterator[tuple[str, An
             yield name, type(value)()
 
 
-@lru_cache(maxsize=1 << 16)
-def _saved_name(name: str) -> str:
-    return plain_name(name)
+_known_names: WeakKeyDictionary[nn.Module, dict[str, str]] = WeakKeyDictionary()
+
+
+def saved_name(model: nn.Module, name: str) -> str:
+    """The name that torch's loader asks for, which leaves out most wrappers."""
+    known = _known_names.setdefault(model, {})
+    if name not in known:
+        from torch.distributed.checkpoint.state_dict import _get_fqns
+
+        try:
+            (known[name],) = _get_fqns(model, name)
+        except AttributeError:
+            # A hook has made the name up.
+            known[name] = plain_name(name)
+    return known[name]
 
 
 def _localized(value: Any) -> Any:
     if isinstance(value, Tensor):
         if not hasattr(value, "device_mesh"):
-            return _local(value)
-        return Shard(_local(value), _offsets(value), tuple(value.shape))
+            return local_part(value)
+        return Shard(local_part(value), offsets_of(value), tuple(value.shape))
     if isinstance(value, dict):
         return {key: _localized(each) for key, each in value.items()}
     return list(map(_localized, value)) if isinstance(value, list) else value
 
 
-def _local(value: Any) -> Any:
+def local_part(value: Any) -> Any:
+    """What this rank holds of a tensor, in the same memory."""
+    if isinstance(value, Shard):
+        return value.local
     value = value.to_local() if hasattr(value, "device_mesh") else value
     return value.detach() if isinstance(value, nn.Parameter) else value
 
@@ -127,7 +144,7 @@ def _local(value: Any) -> Any:
 _known_offsets: dict[object, tuple[int, ...]] = {}
 
 
-def _offsets(tensor: Any) -> tuple[int, ...]:
+def offsets_of(tensor: Any) -> tuple[int, ...]:
     """They take torch about 50 µs to find, and most tensors share a few layouts."""
     mesh = tensor.device_mesh
     key = tensor.shape, tensor.placements, mesh.shape, tuple(mesh.get_coordinate() or ())

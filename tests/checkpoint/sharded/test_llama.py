@@ -1,0 +1,108 @@
+"""A real Llama with tied weights, sharded layer by layer in the ways that large runs use."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import stepmeter as sm
+from stepmeter.engine.layer_hooks import plain_name
+from support import fsdp
+from support.poison import RollsBack, Sees
+from support.processes import on_ranks
+from support.resuming import job, path_of, warnings_of
+from support.toy import VOCABULARY, same_weights, sentences
+from support.trainers import ADAPTERS
+
+
+def llama():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 12, "intermediate_size": 20, "num_hidden_layers": 2}
+    sizes |= {"vocab_size": VOCABULARY + 1, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(tie_word_embeddings=True, use_cache=False, **sizes)
+    return transformers.LlamaForCausalLM(config)
+
+
+def shard(layout, model):
+    shape, names = {
+        "hsdp": ((2, 2), ("replicate", "shard")),
+        "tensor_parallel": ((2, 2), ("shard", "tensor")),
+    }.get(layout, ((dist.get_world_size(),), ("shard",)))
+    mesh = dist.init_device_mesh("cpu", shape, mesh_dim_names=names)
+    options = {"mesh": mesh if layout == "hsdp" else mesh["shard"]}
+    if layout == "bf16":
+        options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    layers = model.model.layers
+    for index, layer in enumerate(layers):
+        if layout == "tensor_parallel":
+            plan = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel()}
+            parallelize_module(layer.mlp, mesh["tensor"], plan | {"down_proj": RowwiseParallel()})
+        elif layout == "wrapped":
+            # The first adds a part to each name, and the second hides the part that it adds.
+            layers[index] = checkpoint_wrapper(torch.compile(layer, backend="eager"))
+        fully_shard(layers[index], **options)
+    return fully_shard(model, **options)
+
+
+def weights_of(model):
+    return {plain_name(name): each.clone() for name, each in fsdp.whole_weights(model).items()}
+
+
+def check(kind, directory, **settings):
+    """A rollback, a resume that repeats it, and `restore_best`."""
+
+    def launch(name, resume=None):
+        model = llama()
+        seen = Sees(lambda run: weights_of(model))
+        saving = sm.Checkpoint(
+            1, keep_last=None, monitor=lambda run: run.step, mode="min", restore_best=True
+        )
+        data = sentences(24 * dist.get_world_size())
+        usual = {"data": data, "val_data": data[:16], "val_every_steps": 1, "epochs": 1}
+        usual |= {"model": model, "sharded": True, "resume": resume}
+        run = job(kind, directory / name, RollsBack(4, 2), saving, seen, **usual | settings).run()
+        dist.barrier()
+        return run, seen.seen
+
+    run, seen = launch("whole")
+    assert not warnings_of(run)
+    assert same_weights(seen[4], seen[2])
+    assert same_weights(weights_of(run.model), seen[1])
+    _, resumed = launch("resumed", str(path_of(run, 3)))
+    assert same_weights(resumed[5], seen[5])
+    return seen
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["lightning", "loop"])
+@pytest.mark.parametrize("layout", ["bf16", "wrapped", "hsdp", "tensor_parallel"])
+def test_it_rolls_back_resumes_and_restores(kind, layout, tmp_path):
+    def main(rank):
+        torch._dynamo.config.disable = True
+        fsdp.shard = lambda model: shard(layout, model)
+        check(kind, tmp_path)
+
+    on_ranks(main, 4 if layout in ("hsdp", "tensor_parallel") else 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("extra", ["bf16", "ac", "compile", "gc"])
+def test_it_does_so_as_the_trainer_shards_it(extra, tmp_path):
+    def main(rank):
+        torch._dynamo.config.disable = True
+        options = fsdp.trainer_arguments()
+        options["fsdp"] = "full_shard auto_wrap"
+        options["fsdp_config"]["activation_checkpointing"] = extra == "ac"
+        options["gradient_checkpointing"] = extra == "gc"
+        if extra == "compile":
+            options |= {"torch_compile": True, "torch_compile_backend": "eager"}
+        precision = "bf16" if extra == "bf16" else None
+        check("transformers", tmp_path, trainer_options=options, precision=precision)
+
+    on_ranks(main)
