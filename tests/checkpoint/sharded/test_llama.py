@@ -63,9 +63,13 @@ def check(kind, directory, **settings):
         saving = sm.Checkpoint(
             1, keep_last=None, monitor=lambda run: run.step, mode="min", restore_best=True
         )
-        data = sentences(24 * dist.get_world_size())
+        # The ranks that split a layer must get the same batch.
+        data = [each for each in sentences(24) for _ in range(dist.get_world_size())]
         usual = {"data": data, "val_data": data[:16], "val_every_steps": 1, "epochs": 1}
-        usual |= {"model": model, "sharded": True, "resume": resume}
+        if kind == "lightning":
+            usual["trainer_options"] = {"use_distributed_sampler": False, "limit_train_batches": 6}
+            usual["trainer_options"]["limit_val_batches"] = 1
+        usual |= {"model": model, "sharded": True, "resume": resume, "shuffle": False}
         run = job(kind, directory / name, RollsBack(4, 2), saving, seen, **usual | settings).run()
         dist.barrier()
         return run, seen.seen

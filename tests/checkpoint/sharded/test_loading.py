@@ -1,6 +1,7 @@
 """Rollbacks and `restore_best` under FSDP2, which copy each rank's shards into its live tensors."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -41,6 +42,8 @@ def test_a_poisoned_run_ends_as_one_that_restores_and_skips_by_hand(kind, tmp_pa
     def main(rank):
         addresses = Sees(lambda run: [each.data_ptr() for each in live_tensors(run)])
         run = guarded(kind, tmp_path, addresses, sharded=True)
+        # Lightning removes it after a fit.
+        os.environ["WORLD_SIZE"] = "2"
         expected = by_hand(kind, tmp_path / "by-hand", sharded=True)
         assert same_weights(*(fsdp.whole_weights(each.model) for each in (run, expected)))
         assert addresses.seen[ROLLBACK] == addresses.seen[ROLLBACK - 1]
