@@ -4,8 +4,10 @@ import functools
 import itertools
 import math
 import os
+import runpy
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -306,6 +308,17 @@ def test_a_save_is_written_while_training_goes_on_and_loads_without_stepmeter(tr
     for_each([(0,), (2,), (3,)], check, tmp_path)
 
 
+def test_deepspeeds_converter_gives_the_weights(trainer, tmp_path):
+    def check(folder, stage):
+        run = job(trainer, folder, sm.Checkpoint(), stage=stage).run()
+        script = runpy.run_path(str(path_of(run, 6) / "zero_to_fp32.py"))
+        saved = script["get_fp32_state_dict_from_zero_checkpoint"](str(path_of(run, 6)))
+        weights = {name.removeprefix("model."): each for name, each in saved.items()}
+        assert same_weights(weights, whole_weights(run.model))
+
+    for_each([(2,), (3,)], check, tmp_path)
+
+
 def test_a_run_that_is_killed_while_it_saves_goes_on_from_the_save_before(trainer, tmp_path):
     def make(name):
         resume = sm.latest_checkpoint(tmp_path / name / "run")
@@ -402,3 +415,18 @@ def test_lightnings_rows_follow_deepspeed_across_an_epochs_end(tmp_path):
         assert same_weights(whole_weights(again.model), weights) == is_exact != is_said
 
     for_each([(3, 3, True), (None, 2, False)], check, tmp_path)
+
+
+@pytest.mark.skipif(not Path("/proc/self/cwd").exists(), reason="it needs Linux's /proc")
+def test_the_best_weights_are_restored_without_a_shared_disk(trainer, tmp_path):
+    def check(folder):
+        (node := folder / str(dist.get_rank())).mkdir(parents=True)
+        os.chdir(node)
+        model, best = Witness(scripted_validation([5, 2, 3, 4])), {}
+        note = At(3, lambda run: best.update(whole_weights(model)))
+        settings = {"val_data": sentences(4), "val_every_steps": 1, "steps": 4, "model": model}
+        saving = sm.Checkpoint(monitor="val_loss", restore_best=True)
+        job(trainer, Path("/proc/self/cwd"), saving, note, stage=3, **settings).run()
+        assert same_weights(whole_weights(model), best)
+
+    for_each([()], check, tmp_path)

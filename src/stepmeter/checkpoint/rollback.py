@@ -78,8 +78,8 @@ def _why_sharded(plan: Plan, settings: SaveSettings) -> str | None:
     if plan.deepspeed is not None:
         return "DeepSpeed keeps the optimizer's state itself"
     if plan.sharded and not settings.in_shards:
-        cause = settings.own_writer_reason or settings.wait_reason
-        return f"a sharded model must be saved as FSDP2's shards, and {cause}"
+        cause = settings.own_writer_reason or settings.wait_reason or "it is saved whole"
+        return f"a sharded model must be saved as FSDP2's shards, but {cause}"
     return None
 
 

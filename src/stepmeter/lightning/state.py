@@ -131,8 +131,9 @@ class LightningState(TrainerState):
             differing = differing or loading.load_optimizers(path, places, model, plan, scaler)
         else:
             # Lightning's WeightAveraging puts the average in the place of the trained weights.
-            trained = checkpoint.get("current_model_state", checkpoint["state_dict"])
-            differing = self._load_model(checkpoint | {"state_dict": trained}, path).differing
+            weights = checkpoint["state_dict"]
+            checkpoint["state_dict"] = checkpoint.get("current_model_state", weights)
+            differing = self._load_model(checkpoint, path).differing
             differing = differing or load_optimizers(plan, checkpoint["optimizer_states"], scaler)
         monitor = next(each for each in trainer.callbacks if isinstance(each, BaseMonitor))
         return Loaded(checkpoint["callbacks"][cast(Any, monitor).state_key]["totals"], differing)

@@ -13,6 +13,11 @@ from torch.optim import Optimizer
 from stepmeter.checkpoint.sharded.shards import Shards, model_state, optimizer_state
 
 
+def root_of(model: nn.Module) -> nn.Module:
+    """Fabric's wrapper names a parameter otherwise than its own `state_dict` does."""
+    return model.module if type(model).__name__ == "_FabricModule" else model  # type: ignore[return-value]
+
+
 def capture(model: nn.Module, optimizers: Sequence[Optimizer]) -> Shards:
     shards, weights = Shards(), model_state(model)
     states = [optimizer_state(each, weights) for each in optimizers]

@@ -30,6 +30,7 @@ class LoopState(TrainerState):
             raise TypeError("Loop cannot save a DeepSpeed engine. Use its own save_checkpoint.")
         self._loop = loop
         self._plan = plan
+        self._root = shards.root_of(loop.model)
         self.order = DataOrder(lambda: ([loader], []))
         (self.place,) = self.order.follow([loader])
         self._ranks: list[dict[str, Any]] | None = None
@@ -56,7 +57,7 @@ class LoopState(TrainerState):
                 f"{sorted(loop.keep)}. Pass the same objects as when it was saved."
             )
         if loop.resume.is_dir():
-            shards.load(loop.resume, loop.model, plan.optimizers)
+            shards.load(loop.resume, self._root, plan.optimizers)
         else:
             self._load_whole(saved)
         if plan.scaler is not None and saved.get("scaler"):
@@ -98,7 +99,7 @@ class LoopState(TrainerState):
 
     def capture_shards(self, run: Run) -> Shards:
         optimizers = self._plan.optimizers
-        part = shards.capture(self._loop.model, optimizers)
+        part = shards.capture(self._root, optimizers)
         others = {"optimizer_count": len(optimizers), **self._unsharded(run)}
         if self.settings.writes:
             part.files[layout.UNSHARDED_STATE] = partial(save_loadable, others)
@@ -113,7 +114,7 @@ class LoopState(TrainerState):
 
     def load_weights(self, run: Run, path: Path) -> WeightCheck:
         if path.is_dir():
-            return WeightCheck(True, loading.load_model(path, "model", self._loop.model))
+            return WeightCheck(True, loading.load_model(path, "model", self._root))
         self._load_model(_read(path, mmap=True)["model"])
         # Read again, since loading a sharded model changes the dict.
         saved, loaded = _read(path, mmap=True)["model"], self._weights()
@@ -124,8 +125,7 @@ class LoopState(TrainerState):
         plan, scaler = run.plan, saved["scaler"]
         if path.is_dir():
             places = [("optimizers", index) for index in range(saved["optimizer_count"])]
-            model = self._loop.model
-            differing = differing or loading.load_optimizers(path, places, model, plan, scaler)
+            differing = differing or loading.load_optimizers(path, places, self._root, plan, scaler)
         else:
             differing = differing or load_optimizers(plan, saved["optimizers"], scaler)
         return Loaded(saved["stepmeter"]["totals"], differing)

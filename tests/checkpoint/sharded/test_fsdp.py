@@ -201,6 +201,28 @@ def test_a_fault_on_one_rank_is_raised_on_all_and_commits_nothing(kind, tmp_path
     assert not list((tmp_path / "run").glob(".checkpoint*"))
 
 
+@each_adapter
+def test_an_error_on_one_rank_lets_the_write_in_flight_end(kind, tmp_path):
+    def doomed(rank):
+        def fail(run):
+            went_on.set()
+            if rank:
+                raise KeyError("a bad batch")
+
+        went_on = threading.Event()
+        before(FiniteCheck, "first_non_finite", lambda: went_on.wait(60))
+        sharded(kind, tmp_path, sm.Checkpoint(every_steps=2), At(3, fail)).run()
+
+    first, second = start_ranks(doomed, tmp_path / "store")
+    try:
+        with pytest.raises(AssertionError, match="a bad batch"):
+            second.result()
+        assert first.wait()
+    finally:
+        first.kill()
+    assert sm.latest_checkpoint(tmp_path / "run") == str(path_of(job(kind, tmp_path), 2))
+
+
 def test_a_nan_in_one_ranks_shard_is_not_saved(tmp_path):
     class Spoil(sm.Callback):
         def on_after_update(self, run):

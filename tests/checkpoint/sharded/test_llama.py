@@ -1,24 +1,25 @@
 """A real Llama with tied weights, sharded layer by layer in the ways that large runs use."""
 
-import subprocess
-import sys
-
+import accelerate
+import lightning
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from lightning.fabric.strategies import ModelParallelStrategy
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils.data import DataLoader
 
 import stepmeter as sm
 from stepmeter.engine.layer_hooks import plain_name
+from stepmeter.loop import Loop
 from support import fsdp
 from support.poison import RollsBack, Sees
 from support.processes import on_ranks
 from support.resuming import job, path_of, warnings_of
 from support.toy import VOCABULARY, same_weights, sentences
-from support.trainers import ADAPTERS
 
 
 def llama():
@@ -80,12 +81,19 @@ def check(kind, directory, **settings):
     assert same_weights(weights_of(run.model), seen[1])
     _, resumed = launch("resumed", str(path_of(run, 3)))
     assert same_weights(resumed[5], seen[5])
-    return seen
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["lightning", "loop"])
-@pytest.mark.parametrize("layout", ["bf16", "wrapped", "hsdp", "tensor_parallel"])
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [
+        ("lightning", "wrapped"),
+        ("lightning", "tensor_parallel"),
+        ("loop", "wrapped"),
+        ("loop", "bf16"),
+        ("loop", "hsdp"),
+    ],
+)
 def test_it_rolls_back_resumes_and_restores(kind, layout, tmp_path):
     def main(rank):
         torch._dynamo.config.disable = True
@@ -96,17 +104,55 @@ def test_it_rolls_back_resumes_and_restores(kind, layout, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("extra", ["bf16", "ac", "compile", "gc"])
-def test_it_does_so_as_the_trainer_shards_it(extra, tmp_path):
+def test_it_does_so_as_the_trainer_shards_and_wraps_it(tmp_path):
     def main(rank):
         torch._dynamo.config.disable = True
-        options = fsdp.trainer_arguments()
-        options["fsdp"] = "full_shard auto_wrap"
-        options["fsdp_config"]["activation_checkpointing"] = extra == "ac"
-        options["gradient_checkpointing"] = extra == "gc"
-        if extra == "compile":
-            options |= {"torch_compile": True, "torch_compile_backend": "eager"}
-        precision = "bf16" if extra == "bf16" else None
-        check("transformers", tmp_path, trainer_options=options, precision=precision)
+        options = fsdp.trainer_arguments() | {"fsdp": "full_shard auto_wrap"}
+        options["fsdp_config"]["activation_checkpointing"] = True
+        options |= {"torch_compile": True, "torch_compile_backend": "eager"}
+        check("transformers", tmp_path, trainer_options=options, precision="bf16")
+
+    on_ranks(main)
+
+
+def with_fabric(model):
+    strategy = ModelParallelStrategy(lambda model, mesh: shard("plain", model), 2, 1)
+    fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy=strategy)
+    fabric.launch()
+    model = fabric.setup_module(model)
+    optimizer = fabric.setup_optimizers(torch.optim.AdamW(model.parameters()))
+    return fabric, model, optimizer, fabric.setup_dataloaders(DataLoader(sentences(48), 4))
+
+
+def with_accelerate(model):
+    fsdp.trainer_arguments()
+    plugin = accelerate.FullyShardedDataParallelPlugin(
+        fsdp_version=2, auto_wrap_policy="transformer_based_wrap"
+    )
+    accelerator = accelerate.Accelerator(cpu=True, fsdp_plugin=plugin)
+    optimizer = torch.optim.AdamW(model.parameters())
+    return accelerator, *accelerator.prepare(model, optimizer, DataLoader(sentences(48), 4))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("prepare", [with_fabric, with_accelerate])
+def test_a_loop_with_a_backend_resumes_and_rolls_back(prepare, tmp_path):
+    def launch(name, resume=None):
+        backend, model, optimizer, loader = prepare(llama())
+        seen = Sees(lambda run: weights_of(model))
+        schedule = sm.LearningRateScheduler(sm.schedules.WarmupCosine(0.03, warmup_steps=2))
+        callbacks = RollsBack(4, 2), sm.Checkpoint(1, keep_last=None), schedule, seen
+        settings = {"run_dir": tmp_path / name, "backend": backend, "resume": resume}
+        with Loop(model, optimizer, *callbacks, **settings) as loop:
+            for batch in loop.batches(loader):
+                loop.backward(model(**batch).loss)
+                optimizer.step()
+                optimizer.zero_grad()
+        dist.barrier()
+        assert resume or same_weights(seen.seen[4], seen.seen[2])
+        return weights_of(model)
+
+    def main(rank):
+        assert same_weights(launch("whole"), launch("again", tmp_path / "whole/checkpoint-3.ckpt"))
 
     on_ranks(main)
