@@ -139,7 +139,7 @@ class TransformersState(TrainerState):
         model, record = self._files.model, self._files.record_model
         by_trainer = partial(load_as_best, self._trainer, self._load_best_model, path)
         # The Trainer's own loader drops what it cannot place, and spoils a prompt encoder.
-        loaders = (
+        loaders: tuple[Callable[[], None], ...] = (
             lambda: model_files.load(model, record(), path),
             by_trainer,
             partial(model_files.load_converted, model, path),
