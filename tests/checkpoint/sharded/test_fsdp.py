@@ -179,6 +179,7 @@ def test_retention_keeps_the_best_and_restores_it(kind, tmp_path):
         run = sharded(kind, tmp_path, saving, seen, epochs=4, **validation)
         assert same_weights(finish(run), seen.by_step[4])
         assert steps_in(run.run_dir) == [4, 12]
+        assert run.events("message")[-1]["text"].startswith("restored the weights of step 4")
         assert not list(run.run_dir.glob(".checkpoint*"))
 
     on_ranks(main)
@@ -198,6 +199,28 @@ def test_a_fault_on_one_rank_is_raised_on_all_and_commits_nothing(kind, tmp_path
     on_ranks(main)
     assert steps_in(tmp_path / "run") == [2]
     assert not list((tmp_path / "run").glob(".checkpoint*"))
+
+
+@each_adapter
+def test_an_error_on_one_rank_lets_the_write_in_flight_end(kind, tmp_path):
+    def doomed(rank):
+        def fail(run):
+            went_on.set()
+            if rank:
+                raise KeyError("a bad batch")
+
+        went_on = threading.Event()
+        before(FiniteCheck, "first_non_finite", lambda: went_on.wait(60))
+        sharded(kind, tmp_path, sm.Checkpoint(every_steps=2), At(3, fail)).run()
+
+    first, second = start_ranks(doomed, tmp_path / "store")
+    try:
+        with pytest.raises(AssertionError, match="a bad batch"):
+            second.result()
+        assert first.wait()
+    finally:
+        first.kill()
+    assert sm.latest_checkpoint(tmp_path / "run") == str(path_of(job(kind, tmp_path), 2))
 
 
 def test_a_nan_in_one_ranks_shard_is_not_saved(tmp_path):
@@ -322,6 +345,7 @@ def test_lora_saves_the_keys_that_the_trainer_would(tmp_path):
         _, plain = launch("plain", monitored=False, trainer_options=saves)
         unbroken, ours = launch("ours", sm.Checkpoint(every_steps=2, keep_last=None))
         assert same_weights(*(weights_in(run, 2, tmp_path / str(rank)) for run in (plain, ours)))
+        assert path_of(ours, 2).joinpath("pytorch_model_fsdp_0/__1_0.distcp").stat().st_size
         names = [{path.name for path in path_of(run, 2).iterdir()} for run in (plain, ours)]
         assert names[0] ^ names[1] == {"stepmeter_files.json", "stepmeter_ranks.pt"}
         resumed, _ = launch("resumed", sm.Checkpoint(), resume=str(path_of(ours, 2)))
