@@ -61,6 +61,18 @@ def test_a_failure_is_sent_with_its_place_but_not_its_text(adapter, endpoint, tm
     assert "private sample" not in message["message"]
 
 
+def test_a_failure_inside_torch_also_names_the_users_line(adapter, endpoint, tmp_path):
+    def wrong_shape(run):
+        torch.nn.Linear(2, 2)(torch.ones(3))
+
+    with pytest.raises(RuntimeError):
+        train(adapter, tmp_path, sm.Notify(endpoint.url), At(2, wrong_shape))
+    place = f", called from test_notify.py:{wrong_shape.__code__.co_firstlineno + 1} "
+    message = " ".join(endpoint.messages[0]["message"].split())
+    assert "RuntimeError at linear.py:" in message
+    assert place in message
+
+
 @pytest.mark.parametrize("fails", ["_restore_best", "on_checkpoint"])
 def test_a_run_whose_last_save_or_restore_fails_has_not_finished(
     fails, endpoint, tmp_path, monkeypatch, capsys

@@ -1,8 +1,6 @@
 """A thread's stack as plain values, and which of its lines are the user's own."""
 
-import functools
 import os
-import sysconfig
 import threading
 import traceback
 from pathlib import Path
@@ -10,8 +8,8 @@ from types import FrameType
 from typing import NamedTuple
 
 from stepmeter.engine.frames import current_frames, frames_of
+from stepmeter.store.installed import is_installed
 
-_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 # These may be installed from a checkout, outside those folders.
 FRAMEWORKS = {"stepmeter", "torch", "lightning", "pytorch_lightning", "lightning_fabric"}
 FRAMEWORKS |= {"transformers", "accelerate", "trl", "peft", "deepspeed", "sentence_transformers"}
@@ -69,9 +67,3 @@ def passes_through(stack: Stack, *paths: str) -> bool:
 def _line_of(frame: FrameType) -> Line:
     module, code = str(frame.f_globals.get("__name__")), frame.f_code
     return Line(module, code.co_filename, frame.f_lineno or 0, code.co_name)
-
-
-@functools.lru_cache(maxsize=1024)
-def is_installed(file: str) -> bool:
-    in_package = bool(_PACKAGE_FOLDERS.intersection(Path(file).parts))
-    return in_package or file.startswith(sysconfig.get_path("stdlib"))

@@ -12,8 +12,10 @@ import traceback
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
+
+from stepmeter.store.installed import is_installed
 
 HIDDEN = "<hidden>"
 
@@ -152,9 +154,18 @@ def describe_error(error: BaseException) -> str:
     text = kind.__name__
     if isinstance(error, OSError) and isinstance(error.errno, int):
         text += f" ({os.strerror(error.errno)})"
-    for frame, line in list(traceback.walk_tb(error.__traceback__))[-1:]:
-        text += f" at {Path(frame.f_code.co_filename).name}:{line}"
-    return text
+    stack = list(traceback.walk_tb(error.__traceback__))
+    own = [entry for entry in stack if _is_users(entry[0])]
+    # Most errors are raised inside torch, whose line says little without the user's.
+    places = dict.fromkeys(
+        f"{Path(frame.f_code.co_filename).name}:{line}" for frame, line in stack[-1:] + own[-1:]
+    )
+    return f"{text} at {', called from '.join(places)}" if places else text
+
+
+def _is_users(frame: FrameType) -> bool:
+    file, package = frame.f_code.co_filename, str(frame.f_globals.get("__name__")).partition(".")[0]
+    return not (package == "stepmeter" or file.startswith("<") or is_installed(file))
 
 
 def quote_error(error: BaseException) -> str:
