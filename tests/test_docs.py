@@ -1,4 +1,7 @@
-"""Every Python example in the manual runs, and every link in it leads somewhere."""
+"""Every Python example in the manual runs, and every link in it leads somewhere.
+
+The recipes are whole programs with commands, so `test_recipes.py` runs those.
+"""
 
 import re
 from pathlib import Path
@@ -9,16 +12,15 @@ import torch
 import transformers
 from torch.utils.data import DataLoader
 
+from support.manual import RECIPES, ROOT, blocks
 from support.toy import VOCABULARY, sentences
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 EXAMPLES = [
     pytest.param(code, id=f"{page.name}-{number}")
     for page in PAGES
-    for number, code in enumerate(
-        re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text("utf-8")), 1
-    )
+    if page.parent != RECIPES
+    for number, code in enumerate(blocks(page, "python"), 1)
 ]
 
 

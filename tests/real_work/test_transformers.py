@@ -1,4 +1,3 @@
-import importlib
 import re
 from pydoc_data.topics import topics
 
@@ -68,7 +67,18 @@ def tiny(kind, directory):
 
 
 def fine_tuner(model, run_dir, **settings):
-    return importlib.import_module("sft_lora").make_trainer(model, run_dir, **SETTINGS | settings)
+    import peft
+    import trl
+
+    transformers.set_seed(0)
+    data = datasets.Dataset.from_dict({"text": SENTENCES}).train_test_split(16, seed=0)
+    return trl.SFTTrainer(
+        model,
+        trl.SFTConfig(run_dir, **{"packing": True, "max_length": 64} | SETTINGS | settings),
+        train_dataset=data["train"],
+        eval_dataset=data["test"],
+        peft_config=peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1),
+    )
 
 
 def classifier(model, run_dir, stream=False, **settings):
@@ -180,12 +190,14 @@ def test_trl_with_lora(settings, tmp_path):
     check(fine_tuner, tiny("llama", tmp_path), tmp_path, **settings, **length)
 
 
-def test_the_trl_example_ends_with_its_best_adapter(tmp_path):
+def test_trl_ends_with_its_best_adapter(tmp_path):
     pytest.importorskip("trl.trainer.sft_trainer")
     trainer = fine_tuner(
         tiny("llama", tmp_path), str(tmp_path / "run"), max_steps=9, learning_rate=3
     )
-    importlib.import_module("sft_lora").train(trainer)
+    saving = sm.Checkpoint(every_steps=10, monitor="val_loss", restore_best=True)
+    Monitor(sm.EarlyStopping("val_loss", patience=2), saving).attach(trainer)
+    trainer.train(resume_from_checkpoint=True)
     losses = [log["eval_loss"] for log in trainer.state.log_history if "eval_loss" in log]
     assert trainer.evaluate()["eval_loss"] == min(losses) != losses[-1]
 

@@ -14,8 +14,8 @@ from support.trainers import Job, world_size
 WORDS = ["<pad>", "<eos>", *"abcdef"]
 
 
-def tokenizer():
-    words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, "a"))
+def tokenizer(vocabulary=WORDS):
+    words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(vocabulary)}, "a"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     names = ["input_ids", "attention_mask"]
     return transformers.PreTrainedTokenizerFast(
@@ -27,7 +27,7 @@ def llama(kind=transformers.LlamaForCausalLM, **settings):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     tokens = {"vocab_size": len(WORDS), "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
-    return kind(transformers.LlamaConfig(num_hidden_layers=1, **sizes, **tokens, **settings))
+    return kind(transformers.LlamaConfig(num_hidden_layers=1, **sizes, **tokens | settings))
 
 
 def texts(lengths):
