@@ -20,7 +20,7 @@ from stepmeter.callbacks.watchdog import limits
 from support import fsdp, rl, s3, slurm
 from support.endpoint import Endpoint
 from support.hangs import events_in
-from support.manual import RECIPES, ROOT, Recipe, signal_in_step
+from support.manual import RECIPES, ROOT, Recipe, in_step, signal_in_step
 from support.resuming import record_of
 from support.toy import same_weights
 
@@ -184,15 +184,16 @@ def test_a_slow_loader_is_named_and_the_advice_is_compared(follow):
     recipe = follow("slow-run")
     recipe.shows(recipe.run(), r"data: \S+ ms of each \S+ ms step", "num_workers=")
     recipe.run()
-    recipe.shows(recipe.run(), "train_data.workers: 0 → 2")
+    recipe.shows(recipe.run(), r"train_data\.workers: 0 → 2")
     # Without workers every step waits for its eight reads. With them, some batches are ready.
     assert steps_of("runs/workers-0").data_ms.min() >= 80 > steps_of("runs/workers-2").data_ms.min()
 
 
-def test_the_stuck_rank_is_named_and_the_job_restarts(follow, monkeypatch):
-    monkeypatch.setattr(limits, "LEAST_SECONDS", 4.0)
+def test_the_stuck_rank_is_named_and_the_job_restarts(follow):
     recipe, run = follow("hung-run"), Path("runs/hang")
-    recipe.shows(recipe.run(), r"at step 25 .* rank 1 .*train.py:21", "finished after 40 steps")
+    # The timeout is cut only just before the hang, so that a busy machine causes none earlier.
+    output = recipe.run(prepare=in_step(24, lambda: setattr(limits, "LEAST_SECONDS", 4.0)))
+    recipe.shows(output, r"at step 25 .* rank 1 .*train.py:21", "finished after 40 steps")
     assert [1] in [hang["suspects"] for hang in events_in(run, "hang")]
     assert "train.py" in (run / "hang-rank-1.txt").read_text()
     assert list(steps_of(run).step) == list(range(1, 41))

@@ -1,6 +1,7 @@
 """The manual's code blocks, and a reader who types in those of a recipe."""
 
 import atexit
+import itertools
 import os
 import re
 import runpy
@@ -78,12 +79,16 @@ class Recipe:
         return code
 
 
-def signal_in_step(step, number):
-    """A `prepare` with which the process sends itself a signal during that step of its launch."""
-    steps = iter(range(1, sys.maxsize))
+def in_step(step, action):
+    """A `prepare` with which a process calls `action` during that step of its launch."""
+    steps = itertools.count(1)
     return lambda: register_optimizer_step_post_hook(
-        lambda *_: os.kill(os.getpid(), number) if next(steps) == step else None
+        lambda *_: action() if next(steps) == step else None
     )
+
+
+def signal_in_step(step, number):
+    return in_step(step, lambda: os.kill(os.getpid(), number))
 
 
 def _commands(script):
