@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 OLDEST := .venv-oldest
 PYTEST_OPTIONS := -n 2 --dist worksteal
 
-.PHONY: demo test test-gpu test-oldest test-install bench bench-gpu peers
+.PHONY: demo test test-slow test-gpu test-oldest test-install bench bench-gpu peers
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/gpt_lightning.py
@@ -15,7 +15,10 @@ test: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest $(PYTEST_OPTIONS)
+	$(BIN)/pytest $(PYTEST_OPTIONS) -m "not slow"
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest $(PYTEST_OPTIONS) -m slow
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest -m gpu
@@ -32,7 +35,9 @@ bench: peers
 	$(BIN)/python -m benchmarks.large_inputs
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.saves
+	$(BIN)/python -m benchmarks.saves --ranks 2 --megabytes 50 500
 	$(BIN)/python -m benchmarks.subclass_saves
+	$(BIN)/python -m benchmarks.spikes
 	$(BIN)/python -m benchmarks.overlap
 	$(BIN)/python -m benchmarks.tensor_stats
 	$(BIN)/python -m benchmarks.tensorlog

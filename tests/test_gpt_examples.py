@@ -10,6 +10,8 @@ import stepmeter.transformers
 from support.stalls import SimulatedClock, Stall
 from support.trainers import Job
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def example(tmp_path, monkeypatch):

@@ -14,6 +14,8 @@ from support.processes import Child
 from support.resuming import again, record_of, steps_in
 from support.toy import same_weights
 
+pytestmark = pytest.mark.slow
+
 
 def die_at(point, is_armed=lambda: True):
     """SIGKILL before the `point`th call that syncs, renames or removes something."""

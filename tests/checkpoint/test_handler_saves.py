@@ -18,6 +18,8 @@ from support.simulated_device import SimulatedQueue
 from support.toy import Toy, same_weights, sentences
 from support.trainers import skip_if_it_resumes_badly
 
+pytestmark = pytest.mark.slow
+
 PACKAGE = str(Path(sm.__file__).parent)
 
 

@@ -26,7 +26,10 @@ ON_TWO_RANKS = TRAIN.replace(
     "optimizer = ",
 ).replace("torch.save(", "torch.distributed.get_rank() or torch.save(")
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="SLURM runs shell scripts")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform == "win32", reason="SLURM runs shell scripts"),
+]
 
 
 @pytest.fixture

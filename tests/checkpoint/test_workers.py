@@ -28,6 +28,7 @@ from support.toy import sentences
     ("kind", "method", "number"),
     [("lightning", "spawn", signal.SIGTERM), ("transformers", "forkserver", signal.SIGUSR1)],
 )
+@pytest.mark.slow
 def test_a_signal_to_the_whole_job_spares_new_interpreters(kind, method, number, tmp_path):
     def load(run):
         start = multiprocessing.Process.start

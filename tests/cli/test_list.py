@@ -190,7 +190,8 @@ def test_a_damaged_run_hides_no_other(tmp_path, name, content):
     (finished(tmp_path / "bad") / "summary.json").unlink()
     (tmp_path / "bad" / name).write_bytes(content)
     assert [row["status"] for row in listed(tmp_path)] == ["finished", "damaged"]
-    assert "bad is damaged: " in command("list", tmp_path).stdout
+    # Where a line wraps depends on the path's length.
+    assert "badisdamaged:" in "".join(command("list", tmp_path).stdout.split())
 
 
 def test_version_1_runs_read_as_their_summary_does():

@@ -98,7 +98,9 @@ def test_verbosity_changes_what_is_printed_and_no_file(adapter, tmp_path, capsys
         text = "".join(capsys.readouterr())
         marks = ("validation at", "a worry", "Run finished", "step 5/5", "a note")
         shown[level] = [mark in text for mark in marks] if text else None
-        files.append((job.column("loss"), job.metrics, [event["kind"] for event in job.events()]))
+        # A busy machine makes a step slow.
+        kinds = [event["kind"] for event in job.events() if event["kind"] != "slow_step"]
+        files.append((job.column("loss"), job.metrics, kinds))
     assert shown == {
         "silent": None,
         "quiet": [True, True, True, False, False],

@@ -113,6 +113,7 @@ def test_the_choices_reach_a_script_that_changes_its_directory(flag, value, monk
     assert given["STEPMETER_RESUME"] == value
 
 
+@pytest.mark.slow
 def test_torchrun_records_unchanged_scripts_of_both_trainers_over_two_ranks(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

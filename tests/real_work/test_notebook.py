@@ -7,6 +7,8 @@ from support.resuming import job, path_of, record_of, weights_in
 from support.toy import same_weights
 from support.trainers import read_csv
 
+pytestmark = pytest.mark.slow
+
 nbclient = pytest.importorskip("nbclient")
 nbformat = pytest.importorskip("nbformat")
 pytest.importorskip("ipykernel")

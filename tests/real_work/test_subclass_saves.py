@@ -14,6 +14,8 @@ from stepmeter.transformers import Monitor
 from support.processes import on_ranks
 from support.toy import same_weights
 
+pytestmark = pytest.mark.slow
+
 ARGUMENTS = SETTINGS | {"max_steps": 4, "eval_strategy": "no", "gradient_accumulation_steps": 1}
 ARGUMENTS |= {"save_steps": 2, "learning_rate": 0.05}
 

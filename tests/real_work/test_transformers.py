@@ -11,6 +11,8 @@ import stepmeter as sm
 from stepmeter.transformers import Monitor
 from support.processes import Child
 
+pytestmark = pytest.mark.slow
+
 datasets = pytest.importorskip("datasets")
 
 TEXT = " ".join(" ".join(topics.values()).split())

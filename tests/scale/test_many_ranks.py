@@ -4,6 +4,7 @@ import signal
 import sys
 from collections import Counter
 
+import pytest
 import torch
 import torch.distributed as dist
 from pytest import approx
@@ -14,6 +15,8 @@ from stepmeter.loop import Loop
 from support.processes import on_ranks, start_ranks
 from support.toy import Toy, sentences
 from support.trainers import Job
+
+pytestmark = pytest.mark.slow
 
 
 def test_four_ranks_keep_one_log_across_a_kill(adapter, tmp_path):

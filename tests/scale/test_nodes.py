@@ -12,6 +12,8 @@ from pytest import approx
 
 from support.trainers import ADAPTERS
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 REPLICATED = [f"{adapter}:ddp:shared" for adapter in ADAPTERS]
 ON_CPU = [

@@ -46,6 +46,7 @@ def assert_refused(run, name, limit):
 
 
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux")
+@pytest.mark.slow
 class TestInLittleMemory:
     @pytest.mark.parametrize("name", ["steps.csv", "metrics.csv", "events.jsonl", "summary.json"])
     @pytest.mark.parametrize(("mode", "ending"), [("wb", b""), ("ab", b""), ("ab", b"\n")])

@@ -33,6 +33,8 @@ from support.zero import (
     whole_weights,
 )
 
+pytestmark = pytest.mark.slow
+
 ALL_SETUPS = list(itertools.product(range(4), (None, "bf16", "fp16")))
 HAS_TINY_UPDATES = deepspeed.__version__.startswith("0.18.")
 """There, in bf16 without ZeRO's optimizer, DeepSpeed divides by a scale that it never applied."""

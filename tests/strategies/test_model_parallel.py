@@ -26,6 +26,8 @@ from support.simulated_device import SimulatedQueue
 from support.toy import Toy, sentences
 from support.trainers import Job, Module, OrderedTrainer, lightning_trainer
 
+pytestmark = pytest.mark.slow
+
 LENGTH = 16
 PEAK = 1e9
 

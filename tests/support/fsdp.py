@@ -7,8 +7,6 @@ from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 from torch.distributed.fsdp import fully_shard
 
-from support.processes import forget_accelerator
-
 _INIT_STATE = AcceleratorState.__init__
 
 
@@ -21,7 +19,7 @@ def trainer_arguments(state_dict_type="SHARDED_STATE_DICT"):
             state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
             PartialState().distributed_type = DistributedType.FSDP
 
-    forget_accelerator()
+    AcceleratorState._reset_state(reset_partial_state=True)
     AcceleratorState.__init__ = init
     # Accelerate reads these in older releases of transformers.
     os.environ["FSDP_STATE_DICT_TYPE"] = state_dict_type

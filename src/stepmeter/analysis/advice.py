@@ -3,7 +3,6 @@
 Choices are joined by ", or ". The verdict's seconds are those of the first.
 """
 
-import re
 from collections.abc import Mapping
 
 from stepmeter.text import printable
@@ -20,16 +19,6 @@ _FREEZE = (
 _AUTO_SAVES = 'sm.Checkpoint(every_seconds="auto")'
 _WITHIN_BUDGET = "which spends 1% of the time on saves"
 _FREQUENT_LOGGING_STEPS = 50
-_CODE = re.compile(
-    r"""(
-    nvidia-smi(?:[ ]-\w)+[ ][A-Z,]+
-    | (?<![\w.])\.?[A-Za-z_][\w.]*\((?:[^()]|\([^()]*\))*\)  # A call.
-    | \b[A-Za-z_]\w*=(?:"[^"]*"|\{[^}]*\}|[\w.:+-]*\w)        # A setting.
-    | [\w./-]+\.py:\d+
-    | \b[A-Za-z][A-Za-z0-9]*(?:_[A-Za-z0-9]+)+\b
-    )""",
-    re.VERBOSE,
-)
 _ADVICE = {
     "data": {
         "transformers": "dataloader_num_workers={workers}{persistent}, or less work for each "
@@ -209,11 +198,6 @@ def stall_advice(cause: str, where: str | None, part: str) -> str:
     if where and f"{topic}/line" in _ADVICE:
         return advice(f"{topic}/line", _ANY, where=printable(where))
     return advice(topic, _ANY, part=part)
-
-
-def code_spans(text: str) -> list[str]:
-    """Advice as prose and code in turn, starting with prose, which may be empty."""
-    return _CODE.split(text)
 
 
 def less_logging(every_steps: float) -> int | None:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import stepmeter
@@ -16,6 +17,8 @@ from support.hangs import events_in
 from support.processes import on_ranks
 from support.toy import same_weights
 from support.trainers import read_csv
+
+pytestmark = pytest.mark.slow
 
 SCRIPT = """
 import os

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import stepmeter as sm
-from stepmeter.analysis.advice import code_spans
 from stepmeter.cli.report.charts import Charts
+from stepmeter.cli.report.code_spans import code_spans
 from support.kineto import GEMM, LOADER, profiled_run, two_steps
 from support.stored_runs import command, write_run
 from support.toy import Toy, scripted_validation, sentences

@@ -9,7 +9,6 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from stepmeter.analysis.advice import code_spans
 from stepmeter.analysis.listing import leading_metric, short_names
 from stepmeter.analysis.notes import is_notable, is_pause, note
 from stepmeter.analysis.options import differences, options_of
@@ -20,6 +19,7 @@ from stepmeter.analysis.rows import TOTALS_COLUMNS
 from stepmeter.analysis.stored import written_state
 from stepmeter.analysis.summary_text import render_summary
 from stepmeter.cli.report.charts import COLORS, COLUMNS, Charts, slow_steps
+from stepmeter.cli.report.code_spans import code_spans
 from stepmeter.cli.report.table import table_of
 from stepmeter.store.encoding import json_safe
 from stepmeter.store.files import open_output, replace_file
