@@ -213,18 +213,23 @@ def loop(job: Job, directory: Path) -> None:
 TRAINERS = {"Lightning": lightning, "Hugging Face": hugging_face, "Loop": loop}
 
 
+def enter_child(directory: Path) -> None:
+    """Make this process work in `directory` on one thread, with its output sent to a file."""
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    os.chdir(directory)
+    with (directory / "output").open("w") as output:
+        os.dup2(output.fileno(), sys.stdout.fileno())
+        os.dup2(output.fileno(), sys.stderr.fileno())
+
+
 def in_child(function: Callable[[Path], Any]) -> Any:
     """Run `function(directory)` in a fork of this process, with its output sent to a file."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
 
     def main(directory: Path) -> None:
-        warnings.simplefilter("ignore")
-        torch.set_num_threads(1)
-        os.chdir(directory)
-        with (directory / "output").open("w") as output:
-            os.dup2(output.fileno(), sys.stdout.fileno())
-            os.dup2(output.fileno(), sys.stderr.fileno())
+        enter_child(directory)
         sender.send(function(directory / "run"))
 
     sys.stdout.flush()

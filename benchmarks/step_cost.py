@@ -1,27 +1,26 @@
 """The time that stepmeter and its peers add to each step of a model that does almost nothing.
 
-Every variant runs in a child forked from this process, in interleaved rounds. A run's figure is
-its mean after 300 steps, since a median of blocks would miss work that is done now and then. A
-variant's is the median difference from the bare run of the same round.
+The variants take short turns (see `turns.py`), in several rounds with new processes. A variant's
+figure is its mean difference from the bare run of the same round, give or take two standard errors.
 """
 
 import argparse
 import contextlib
 import importlib
 import importlib.util
+import operator
 import os
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from benchmarks.jobs import TRAINERS, Job, batch_times, in_child  # isort: skip
+from benchmarks.jobs import TRAINERS, Job  # isort: skip
+from benchmarks.turns import ENDLESS, Estimate, Seconds, Turns, seconds_a_step  # isort: skip
 
 import torch
 from torch import nn
@@ -30,6 +29,8 @@ import stepmeter as sm
 from stepmeter import monitor
 
 WARM_UP = 300
+TURN_SECONDS = 0.2
+TRACEML_INTERVAL_SECONDS = 2.0
 STOCK_SHARE = {"Lightning": 1 / 10, "Hugging Face": 1 / 3}
 TRACEML_SHARE = {"Lightning": 0.4, "Hugging Face": 0.3}
 TRACEML = {
@@ -56,8 +57,8 @@ def tiny_job(steps: int, device: str) -> Job:
     return Job(TwoLayers(), batch, steps, partial(torch.optim.SGD, lr=0.01), device)
 
 
-def microseconds_a_step(trainer: str, variant: str, steps: int, device: str, path: Path) -> float:
-    job = tiny_job(steps, device)
+def variant_job(trainer: str, variant: str, device: str) -> Job:
+    job = tiny_job(ENDLESS, device)
     if variant == "Monitor":
         job.monitor = []
     elif variant in LEFT_OUT:
@@ -67,7 +68,7 @@ def microseconds_a_step(trainer: str, variant: str, steps: int, device: str, pat
         job.monitor = [
             sm.EarlyStopping("loss"),
             sm.LearningRateScheduler(sm.schedules.WarmupCosine(0.01, 100)),
-            sm.Phases(sm.Phase("a", steps=500), sm.Phase("b", steps=steps - 500)),
+            sm.Phases(sm.Phase("a", steps=500), sm.Phase("b", steps=ENDLESS - 500)),
         ]
     elif variant == "NanGuard":
         job.monitor = [sm.NanGuard()]
@@ -79,16 +80,17 @@ def microseconds_a_step(trainer: str, variant: str, steps: int, device: str, pat
         integration.init()
         job.extras = [getattr(integration, callback)()]
     job.stock = variant == "stock"
-    marks = batch_times(job, TRAINERS[trainer], path)[WARM_UP:]
-    return (marks[-1] - marks[0]) / (len(marks) - 1) * 1e6
+    return job
 
 
 @contextlib.contextmanager
-def traceml_server() -> Iterator[None]:
+def traceml_server(variants: int) -> Iterator[None]:
     """TraceML's aggregator, on loopback. It ends after one run, so each run gets its own."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     os.environ.update(TRACEML_AGGREGATOR_HOST="127.0.0.1", TRACEML_AGGREGATOR_PORT=str(port))
+    # Its sampler goes by the wall clock, and so wakes as often for each step as if it ran alone.
+    os.environ["TRACEML_INTERVAL"] = str(TRACEML_INTERVAL_SECONDS * variants)
     command = [sys.executable, "-c", "from traceml_ai.launcher.cli import main; main()", "serve"]
     command += ["--mode", "summary", "--aggregator-port", str(port)]
     command += ["--aggregator-host", "127.0.0.1", "--aggregator-bind-host", "127.0.0.1"]
@@ -109,38 +111,51 @@ def traceml_server() -> Iterator[None]:
             server.wait()
 
 
-def measure(trainer: str, variants: list[str], options: argparse.Namespace) -> dict[str, float]:
-    rounds = []
-    for _ in range(options.rounds):
-        figures = {}
-        for variant in variants:
-            run = partial(microseconds_a_step, trainer, variant, options.steps, options.device)
-            with traceml_server() if variant == "TraceML" else contextlib.nullcontext():
-                figures[variant] = in_child(run)
-        rounds.append(figures)
-    added = {v: statistics.median(r[v] - r["bare"] for r in rounds) for v in variants}
-    return added | {"bare": statistics.median(r["bare"] for r in rounds)}
+def measure(trainer: str, variants: list[str], options: argparse.Namespace) -> dict[str, Seconds]:
+    jobs = {name: partial(variant_job, trainer, name, options.device) for name in variants}
+    with traceml_server(len(jobs)) if "TraceML" in jobs else contextlib.nullcontext():
+        return seconds_a_step(trainer, jobs, Turns(options.turns, TURN_SECONDS, WARM_UP))
 
 
-def report(trainer: str, added: dict[str, float]) -> None:
-    print(f"{trainer}: a bare step takes {added.pop('bare'):.0f} µs")
-    ours = added["Monitor"]
-    for variant, microseconds in added.items():
+def report(trainer: str, rounds: list[dict[str, Seconds]], clock: str) -> None:
+    def microseconds(variant: str, clock: str = clock) -> list[float]:
+        return [getattr(each[variant], clock) * 1e6 for each in rounds]
+
+    def added(variant: str, base: str = "bare") -> list[float]:
+        return list(map(operator.sub, microseconds(variant), microseconds(base)))
+
+    def ratio(variant: str, base: str) -> str:
+        tops, bottoms = added(variant), added(base)
+        share = sum(tops) / sum(bottoms)
+        errors = [top - share * bottom for top, bottom in zip(tops, bottoms, strict=True)]
+        return f"{share:.2f} ± {Estimate.of(errors).margin / abs(Estimate.of(bottoms).mean):.2f}"
+
+    bare = microseconds("bare")
+    spread = f"rounds: {min(bare):.0f} to {max(bare):.0f}"
+    print(f"{trainer}: a bare step takes {Estimate.of(bare).mean:.0f} µs ({spread})")
+    for variant in list(rounds[0])[1:]:
         note = ""
         if variant == "steered":
-            note = f"{microseconds / ours - 1:+.0%} on Monitor (target: at most +15%)"
+            note = f"{ratio(variant, 'Monitor')} times what Monitor adds (target: at most 1.15)"
         elif variant in LEFT_OUT:
-            note = f"{LEFT_OUT[variant].__name__} adds {ours - microseconds:.1f} µs"
+            mean, margin = Estimate.of(added("Monitor", variant))
+            note = f"{LEFT_OUT[variant].__name__} adds {mean:.1f} ± {margin:.1f} µs"
         elif variant in ("TraceML", "stock"):
             target = (TRACEML_SHARE if variant == "TraceML" else STOCK_SHARE)[trainer]
-            note = f"Monitor adds {ours / microseconds:.2f} of this (target: at most {target:.2f})"
-        print(f"  {variant:<9} adds {microseconds:6.0f} µs  {note}")
+            note = f"Monitor adds {ratio('Monitor', variant)} of it (target: at most {target:.2f})"
+        mean, margin = Estimate.of(added(variant))
+        threads = Estimate.of(microseconds(variant, "other_threads")).mean
+        figures = f"{mean:6.0f} ± {margin:3.0f} µs; other threads use {threads:4.1f} µs"
+        print(f"  {variant:<9} adds {figures}  {note}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--turns", type=int, default=20, help="of each variant in a round")
+    parser.add_argument(
+        "--clock", default="wall", choices=("wall", "cpu"), help="cpu is for a busy machine"
+    )
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
     parser.add_argument("--trainers", nargs="+", default=list(TRAINERS), choices=TRAINERS)
     parser.add_argument("--variants", nargs="+", default=VARIANTS[2:], choices=VARIANTS)
@@ -150,7 +165,8 @@ def main() -> None:
         sys.exit("TraceML is not installed: pip install '.[bench]', or leave it out of --variants")
     for trainer in options.trainers:
         usable = [v for v in variants if trainer in TRACEML or v not in ("TraceML", "stock")]
-        report(trainer, measure(trainer, usable, options))
+        rounds = [measure(trainer, usable, options) for _ in range(options.rounds)]
+        report(trainer, rounds, options.clock)
 
 
 if __name__ == "__main__":
