@@ -2,13 +2,14 @@
 
 A shared host's speed drifts by more, from one second to the next, than a callback costs. So each
 variant trains in a child of its own, and all but one of them are suspended at any moment. A figure
-is a plain mean over all of a child's turns, which leaves out no work that is done now and then.
+is a plain mean over all of a child's steps, which leaves out no work that is done now and then.
 What a timer missed while its process was suspended is done in the next turn, and counts there.
 """
 
 import contextlib
 import math
 import multiprocessing
+import operator
 import os
 import signal
 import statistics
@@ -72,9 +73,10 @@ def seconds_a_step(
         for index in range(turns.count):
             for name, take_turn in children[:: -1 if index % 2 else 1]:
                 taken[name].append(take_turn())
+    sums = {name: map(sum, zip(*each, strict=True)) for name, each in taken.items()}
     return {
-        name: Seconds(*map(statistics.mean, zip(*figures, strict=True)))
-        for name, figures in taken.items()
+        name: Seconds(*(each / steps for each in seconds))
+        for name, (steps, *seconds) in sums.items()
     }
 
 
@@ -82,7 +84,10 @@ def seconds_a_step(
 def _child(
     trainer: str, make_job: Callable[[], Job], turns: Turns
 ) -> Iterator[Callable[[], tuple[float, ...]]]:
-    """Gives a function that lets the child, which has warmed up, take one turn."""
+    """Gives a function that lets the child, which has warmed up, take one turn.
+
+    It returns the turn's number of steps, followed by its `Seconds`.
+    """
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
 
@@ -135,8 +140,7 @@ class _TurnTaker:
             return
         if self._job.device == "cuda":
             torch.cuda.synchronize()
-        times = zip(self._began, Seconds.now(), strict=True)
-        figures = tuple((ended - began) / self._steps for began, ended in times)
+        figures = self._steps, *map(operator.sub, Seconds.now(), self._began)
         if self._job.monitor is not None:
             # The wait would be taken for a stall, and each one would be explained.
             self._callback.run.exclude_steps(1)

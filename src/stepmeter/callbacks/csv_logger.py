@@ -15,7 +15,8 @@ from stepmeter.store.log import AppendLog
 
 _name_cell = lru_cache(maxsize=4096)(csv_cell)
 _encode = json.Encoder().encode
-_BLANK = Raw(b"")
+_UNIT_NAME = Raw(b"%b")
+"""It is filled in last, since a name may contain `null`."""
 _EXACT = [layout.STEP_COLUMNS.index(name) for name in ("loss", "lr", "grad_norm")]
 _ROUNDED = [
     place
@@ -42,13 +43,14 @@ class CsvLogger(Callback):
 
     _steps: AppendLog | None = None
     _metrics: Sequence[AppendLog] = ()
+    _unit_cells: tuple[bytes, ...] = ()
 
     def on_train_begin(self, run: Run) -> None:
         if run.directory is not None:
             self._steps = run.directory.log(layout.STEPS)
             self._metrics = [run.directory.log(name) for name in layout.METRICS_FILES]
             names = (run.counting.unit, run.counting.source_unit)
-            self._unit_cells = [Raw(csv_cell(name)) for name in names]
+            self._unit_cells = tuple(csv_cell(name).encode() for name in names)
             self._last_step, self._length_before = run.step, 0
 
     def on_step_end(self, step: Step) -> None:
@@ -66,7 +68,8 @@ class CsvLogger(Callback):
             step.step,
             step.samples,
             step.padded_units / step.samples if step.padded_units and step.samples else None,
-            *self._unit_cells,
+            _UNIT_NAME,
+            _UNIT_NAME,
             step.loss,
             step.gpu_ms,
             totals.steps.wall_ms / totals.steps.amount,
@@ -95,8 +98,8 @@ class CsvLogger(Callback):
             if (cell := cells[place]) is not None and cell - cell:
                 cells[place] = Raw(str(cell))
         # A JSON array of numbers is a CSV row in brackets, and is written three times as fast.
-        row = _encode([_BLANK if cell is None else cell for cell in cells])[1:-1] + b"\n"
-        self._steps.write(row)
+        row = _encode(cells)[1:-1].replace(b"null", b"") + b"\n"
+        self._steps.write(row % self._unit_cells)
 
     def on_scalars(self, step: int, values: Mapping[str, float]) -> None:
         if self._metrics:
@@ -109,4 +112,4 @@ class CsvLogger(Callback):
         self.on_scalars(evaluation.step, evaluation.metrics)
 
     def on_train_end(self, ending: Ending) -> None:
-        self._steps, self._metrics, self._unit_cells = None, (), []
+        self._steps, self._metrics, self._unit_cells = None, (), ()

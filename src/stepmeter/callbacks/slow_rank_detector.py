@@ -70,7 +70,7 @@ class _RankTimes(Callback):
 
     def on_step_end(self, step: Step) -> None:
         # Ranks leave a save or a validation at different times, which is no fault of the next step.
-        if all(part is not Part.PAUSE for part, _ in step.spans):
+        if not step.follows_pause:
             self._pace.add(step)
 
     def report(self, all_reduce_ms: float) -> _Report | None:

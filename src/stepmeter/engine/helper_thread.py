@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
+from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -22,21 +23,22 @@ class HelperThread:
     def __init__(self, on_error: Callable[[Exception], None], name: str = "helper") -> None:
         self._on_error = on_error
         self._due: dict[Task, float] = {}
-        self._changed = threading.Event()
+        self._changes: SimpleQueue[None] = SimpleQueue()
+        """An `Event` would wait in Python code, and hold the GIL for longer at each wake-up."""
         self._is_stopped = False
         self._thread = threading.Thread(target=self._serve, name=f"stepmeter-{name}", daemon=True)
 
     def add(self, task: Task) -> None:
         """Call `task` at once. A task that is already there is only brought forward."""
         self._due[task] = 0.0
-        self._changed.set()
+        self._changes.put(None)
         if self._thread.ident is None and not self._is_stopped:
             self._thread.start()
 
     def stop(self) -> None:
         """Wait for the task in progress, but not for one that hangs."""
         self._is_stopped = True
-        self._changed.set()
+        self._changes.put(None)
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(_JOIN_SECONDS)
 
@@ -46,8 +48,9 @@ class HelperThread:
                 if due <= time.monotonic() and not self._is_stopped:
                     self._call(task)
             soonest = min(self._due.copy().values(), default=None)
-            if self._changed.wait(None if soonest is None else max(soonest - time.monotonic(), 0)):
-                self._changed.clear()
+            seconds = None if soonest is None else max(soonest - time.monotonic(), 0)
+            with contextlib.suppress(Empty):
+                self._changes.get(timeout=seconds)
 
     def _call(self, task: Task) -> None:
         del self._due[task]

@@ -22,20 +22,24 @@ class HiddenHook:
         first: bool = False,
         before: bool = False,
     ) -> None:
-        self._hook = hook
         self._first = first
         # Torch numbers its own hooks upwards from 0.
         self._key = -id(self)
         self._tables: Any = (module._forward_hooks, module._forward_hooks_with_kwargs)
         if before:
             self._tables = (module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs)
+        self._entries = [
+            (table, entry, partial(_without_hidden, table))
+            for table, entry in zip(self._tables, (hook, True), strict=True)
+        ]
 
     def place(self) -> None:
-        for table, entry in zip(self._tables, (self._hook, True), strict=True):
-            table[self._key] = entry
-            table.move_to_end(self._key, last=not self._first)
+        key = self._key
+        for table, entry, reducer in self._entries:
+            table[key] = entry
+            table.move_to_end(key, not self._first)
             # Both `deepcopy` and `pickle` ask the table itself how it is to be rebuilt.
-            table.__reduce_ex__ = partial(_without_hidden, table)
+            table.__reduce_ex__ = reducer
 
     def remove(self) -> None:
         for table in self._tables:

@@ -172,7 +172,8 @@ class Steps:
 
     def _report_update(self, optimizer: Optimizer) -> None:
         self._awaits_closure = False
-        self._enter(_OPTIMIZER)
+        if self._recorder.part is not _OPTIMIZER:
+            self._enter(_OPTIMIZER)
         self._recorder.before_update(optimizer, self._norms.get(optimizer), self._norms)
 
     def _after_update(self, optimizer: Optimizer, *_: Any) -> None:

@@ -1,5 +1,7 @@
 """How long a GPU was idle in the steady steps, and where its queue ran empty."""
 
+from itertools import pairwise
+
 from msgspec import Struct, field
 
 from stepmeter.records.types import Part, Step
@@ -36,12 +38,13 @@ class QueueTimes(Struct):
     def add(self, step: Step) -> None:
         self.steps += 1
         self.step_ms += step.step_ms
-        self.peak_lead_ms += max(step.leads_ms)
-        leads = step.leads_ms
-        for (part, gpu_ms), before, after in zip(step.spans, leads, leads[1:], strict=False):
-            name, host_ms = _NAMES[part], gpu_ms + before - after
-            self.backlog_ms[name] = self.backlog_ms.get(name, 0.0) + min(before, host_ms)
-            self.empty_ms[name] = self.empty_ms.get(name, 0.0) + max(gpu_ms - 2 * after, 0.0)
+        leads, backlog, empty = step.leads_ms, self.backlog_ms, self.empty_ms
+        self.peak_lead_ms += max(leads)
+        # `min` and `max` would double the time of this loop, which runs in every step.
+        for (part, gpu_ms), (before, after) in zip(step.spans, pairwise(leads), strict=False):
+            name, host_ms, kept_up_ms = _NAMES[part], gpu_ms + before - after, gpu_ms - 2 * after
+            backlog[name] = backlog.get(name, 0.0) + (before if before < host_ms else host_ms)
+            empty[name] = empty.get(name, 0.0) + (kept_up_ms if kept_up_ms > 0 else 0.0)
 
     def mean(self) -> "QueueTimes":
         """Of one step."""

@@ -76,6 +76,11 @@ class Step(Struct, gc=False):
     new_level: bool = False
     """It is the last of so many spikes in a row that their level is now taken as the usual one."""
 
+    @property
+    def follows_pause(self) -> bool:
+        """Whether a validation, a save or another pause came since the step before."""
+        return Part.PAUSE in dict(self.spans)
+
 
 class Evaluation(Struct):
     """One finished validation. Its metrics are the same on every rank."""

@@ -18,7 +18,7 @@ from stepmeter.hardware.utilization import (
 )
 from stepmeter.records.gpu_idle import GpuIdle, QueueTimes
 from stepmeter.records.pace import OPENING_STEPS, Pace
-from stepmeter.records.types import Ending, Part, Step
+from stepmeter.records.types import Ending, Step
 
 
 class IdleMeter(Callback):
@@ -84,7 +84,7 @@ class IdleMeter(Callback):
             self._add(step, is_warm_up=count <= warm_up)
 
     def _add(self, step: Step, is_warm_up: bool = False) -> None:
-        if is_warm_up or step.excluded or any(part is Part.PAUSE for part, _ in step.spans):
+        if is_warm_up or step.excluded or step.follows_pause:
             self._count_samples()
             self._steady_since = step.time
         else:

@@ -14,7 +14,7 @@ from stepmeter.engine.guard import WarnOnError
 from stepmeter.engine.run import Run
 from stepmeter.records.pace import OPENING_STEPS
 from stepmeter.records.stalls import SlowStep, Stalls, slow_limit_ms
-from stepmeter.records.types import Ending, Evaluation, Part, Step
+from stepmeter.records.types import Ending, Evaluation, Step
 
 _RECENT_STEPS = 48
 _LEAST_STEPS = 3
@@ -171,8 +171,7 @@ class _Watcher(Callback):
             return
         slow.rank = self.run.rank
         slow.begins_epoch = slow.part == "data" and step.epoch != before.epoch
-        follows_pause = any(part is Part.PAUSE for part, _ in step.spans)
-        finding = Finding(*self._evidence.explain(slow, step, before.time), follows_pause)
+        finding = Finding(*self._evidence.explain(slow, step, before.time), step.follows_pause)
         if self._streak and finding.slow.cause in _LASTING_CAUSES:
             self._streak.append((step, finding))
             if len(self._streak) >= _NEW_PACE_STEPS:

@@ -107,7 +107,7 @@ class Evidence:
 
     def _least_work(self, lost_seconds: float) -> float:
         """The CPU time that explains a loss, at the share of a core that training usually gets."""
-        return lost_seconds * max(_MOST * self.counters.usual_rates().running_seconds, 1 / 8)
+        return lost_seconds * max(_MOST * self.counters.usual_rates.running_seconds, 1 / 8)
 
     def _contention(
         self, slow: SlowStep, excess: CpuCounters, window: _Window, sample: Sample | None

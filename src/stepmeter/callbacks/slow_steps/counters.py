@@ -1,6 +1,7 @@
 """Reads the kernel's and the allocator's counters now and then, to compare a slow step's."""
 
 import time
+from bisect import bisect
 from collections import deque
 from collections.abc import Sequence
 from itertools import pairwise
@@ -36,6 +37,8 @@ class Counters:
         self._retries: deque[tuple[float, int]] = deque(maxlen=_MOST_READINGS)
         self._slow: deque[tuple[float, float]] = deque(maxlen=_MOST_READINGS)
         self._read(time.time(), allocator=True)
+        self.usual_rates = self._median_rates()
+        """Of each counter in a second, as of the last call of `excess`."""
 
     def refresh(self) -> None:
         now = time.time()
@@ -49,6 +52,7 @@ class Counters:
         if self._readings[-1].time < ended or self._retries[-1][0] < ended:
             self._read(time.time(), allocator=True)
         self._slow.append((began, ended))
+        self.usual_rates = self._median_rates()
         # A reading follows the end of a step, which is the next one's beginning, by a moment.
         early = began + lost_seconds / 10
         first = next((each for each in reversed(self._readings) if each.time <= early), None)
@@ -56,7 +60,7 @@ class Counters:
         if first is None or last is None:
             return None
         rest = max(last.time - first.time - lost_seconds, 0.0)
-        columns = zip(first.counters, last.counters, self.usual_rates(), strict=True)
+        columns = zip(first.counters, last.counters, self.usual_rates, strict=True)
         return CpuCounters(*(after - before - rate * rest for before, after, rate in columns))
 
     def allocator_retries(self, began: float, ended: float) -> int:
@@ -65,12 +69,12 @@ class Counters:
         after = [count for time, count in self._retries if time >= ended]
         return after[0] - before[-1] if before and after else 0
 
-    def usual_rates(self) -> CpuCounters:
+    def _median_rates(self) -> CpuCounters:
+        middles = sorted((began + ended) / 2 for began, ended in self._slow)
         rates = [
             [(after - before) / seconds for before, after in zip(first, last, strict=True)]
             for (start, first), (end, last) in pairwise(self._readings)
-            if (seconds := end - start) > 0
-            and not any(start < (began + ended) / 2 < end for began, ended in self._slow)
+            if (seconds := end - start) > 0 and bisect(middles, start) == bisect(middles, end)
         ]
         return CpuCounters(*map(median, zip(*rates or [[1.0, 0.0, 0.0, 0.0]], strict=True)))
 
