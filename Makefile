@@ -45,7 +45,8 @@ bench: peers
 
 bench-gpu: peers
 	$(BIN)/python -m benchmarks.gpu
-	$(BIN)/python -m benchmarks.gpu --fused
+	$(BIN)/python -m benchmarks.gpu --jobs gpt2 --variants NanGuard guards
+	$(BIN)/python -m benchmarks.gpu --jobs gpt2 --variants NanGuard guards --fused
 	$(BIN)/python -m benchmarks.gpu_verdicts
 	$(BIN)/python -m benchmarks.step_cost --device cuda
 	$(BIN)/python -m benchmarks.saves --device cuda

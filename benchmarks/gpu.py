@@ -129,7 +129,9 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
     parser.add_argument("--trainers", nargs="+", default=list(TRAINERS), choices=TRAINERS)
     parser.add_argument("--variants", nargs="+", default=["Monitor"], choices=list(VARIANTS)[1:])
-    parser.add_argument("--fused", action="store_true", help="the guards then do not wait")
+    parser.add_argument(
+        "--fused", action="store_true", help="the guards then do not wait; their target is +0.2%%"
+    )
     parser.add_argument(
         "--device", default="cuda", choices=("cuda", "cpu"), help="cpu tries tiny models"
     )

@@ -29,7 +29,7 @@ import stepmeter as sm
 from stepmeter import monitor
 
 WARM_UP = 300
-TURN_SECONDS = 0.2
+TURN_SECONDS = 0.3
 TRACEML_INTERVAL_SECONDS = 2.0
 STOCK_SHARE = {"Lightning": 1 / 10, "Hugging Face": 1 / 3}
 TRACEML_SHARE = {"Lightning": 0.4, "Hugging Face": 0.3}
@@ -152,7 +152,7 @@ def report(trainer: str, rounds: list[dict[str, Seconds]], clock: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--turns", type=int, default=20, help="of each variant in a round")
+    parser.add_argument("--turns", type=int, default=13, help="of each variant in a round")
     parser.add_argument(
         "--clock", default="wall", choices=("wall", "cpu"), help="cpu is for a busy machine"
     )

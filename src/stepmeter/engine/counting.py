@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -35,7 +34,6 @@ UNKNOWN = math.nan
 IGNORED_LABEL = -100
 # Up to here, counting in Python beats the cost of one torch operation.
 _FEW_POSITIONS = 256
-_count_zeros = operator.methodcaller("count", 0)
 _TOKEN_DTYPES = (torch.int64, torch.int32)
 _MEDIA = (
     *("pixel_values", "pixel_values_videos", "image", "images", "img", "video"),
@@ -98,8 +96,9 @@ def padding_id(model: nn.Module) -> int | None:
 def count_real(mask: Tensor) -> Count:
     if not mask.is_cpu:
         return torch.count_nonzero(mask)
-    if len(shape := mask.shape) == 2 and (positions := shape[0] * shape[1]) <= _FEW_POSITIONS:
-        return positions - sum(map(_count_zeros, mask.tolist()))
+    positions = mask.numel()
+    if positions <= _FEW_POSITIONS and mask.ndim == 2:
+        return positions - sum([row.count(0) for row in mask.tolist()])
     return int(torch.count_nonzero(mask))
 
 

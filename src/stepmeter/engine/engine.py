@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from stepmeter.engine.adapter import Adapter
 from stepmeter.engine.callback import Callback
+from stepmeter.engine.closing import Closing, ending_by, ending_without_error
 from stepmeter.engine.console import Console, Verbosity
 from stepmeter.engine.counting import Counting
 from stepmeter.engine.device import Queue
@@ -38,10 +39,8 @@ from stepmeter.engine.status import TRAINER, Status
 from stepmeter.engine.step_sums import Means
 from stepmeter.engine.unusual_optimizers import UnusualOptimizers
 from stepmeter.records.totals import Mean
-from stepmeter.records.types import Boundary, Ending, Epoch, Evaluation, SaveDecision
-from stepmeter.store.secrets import describe_error, safe_name
-
-_WAIT_AFTER_ERROR_SECONDS = 10.0
+from stepmeter.records.types import Boundary, Epoch, Evaluation, SaveDecision
+from stepmeter.store.secrets import safe_name
 
 
 class Engine:
@@ -62,10 +61,10 @@ class Engine:
         self.status = Status(plan)
         self._requests = Requests()
         self.hooks = Hooks(callbacks, Callback, lambda text: self.run.warn(text))
-        self._helper_thread = HelperThread(
+        helper_thread = HelperThread(
             lambda error: self.run.console.warn(f"a background task failed: {error!r}")
         )
-        parts = RunParts(
+        self._parts = parts = RunParts(
             status=self.status,
             requests=self._requests,
             hooks=self.hooks,
@@ -76,7 +75,7 @@ class Engine:
             counting=counting,
             trainer=adapter,
             callbacks=callbacks,
-            helper_thread=self._helper_thread,
+            helper_thread=helper_thread,
             flush=self._flush_arrived,
             abort=self.finish,
             validate=self._validate_on_request,
@@ -316,67 +315,32 @@ class Engine:
 
     def finish(self, error: BaseException | None = None) -> None:
         """End the run. After `error` nothing is raised here, so that the user's own is."""
-        status = self.status
         # A forked child's `sys.exit` unwinds through here, and the run is its parent's.
-        if status.has_ended or os.getpid() != self._pid:
+        if self.status.has_ended or os.getpid() != self._pid:
             return
-        failures: list[BaseException] = []
-
-        def attempt(action: Callable[..., object], *args: Any) -> None:
-            try:
-                action(*args)
-            except BaseException as failure:
-                failures.append(failure)
-
+        closing = Closing(self._parts, self.recorder, self.learning_rates)
         if error is not None and self._skipper is not None:
             self._skipper.is_after_error = True
         if isinstance(error, Exception):
-            attempt(self._save_good_steps, error)
+            closing.attempt(self._save_good_steps, error)
         elif self._pause is not None:
             # Also if the script has caught the exit, or the adapter was not shown it.
             error = self._pause
         elif error is None:
-            attempt(self.wrap_up)
-            if failures and isinstance(failures[0], Exception):
-                attempt(self._save_good_steps, failures[0])
+            closing.attempt(self.wrap_up)
+            if isinstance(closing.failure, Exception):
+                closing.attempt(self._save_good_steps, closing.failure)
         # Training may wake up while another thread ends a stuck run. Only the first goes on.
         if self._ending_thread.setdefault("id", threading.get_ident()) != threading.get_ident():
             return
-        cause = error or next(iter(failures), None)
-        if cause is None:
-            attempt(self._cut_epoch)
+        if (cause := error or closing.failure) is None:
+            closing.attempt(self._cut_epoch)
+            ending = ending_without_error(self.stop_reason, self._adapter)
         else:
-            self._deliver_after_error(attempt)
-        ending = self._ending(cause)
-        status.has_ended = True
-        self.learning_rates.restore()
-        self.recorder.charge_pause()
-        status.totals.wall_seconds = status.wall_seconds
-        # So that its warnings reach the event log.
-        attempt(self.recorder.flush, True)
-        for hook in self.hooks.train_end:
-            attempt(hook, ending)
-        # A run whose last write or `restore_best` fails has not finished.
-        if cause is None and failures and isinstance(failures[0], Exception):
-            ending = self._ending(failures[0])
-        end = {"kind": "end", "time": time.time(), "step": status.step, "cause": ending.cause}
-        end |= {"detail": ending.detail, "wall_seconds": status.wall_seconds}
-        # Callbacks release what they hold on this event, so each hears it, even after a Ctrl-C.
-        for hook in self.hooks.event:
-            attempt(hook, end)
-        if status.directory is not None:
-            if cause is None and not status.directory.history.moves_steps:
-                status.directory.take_over()
-            attempt(status.directory.close)
-        self._helper_thread.stop()
-        if ending.cause == "paused":
-            # A launcher ends all ranks when the first exits, and rank 0 has the logs to finish.
-            attempt(self._ranks.sum, [0.0])
-        raised = failures.pop(0) if failures and error is None else None
-        for failure in failures:
-            self.run.console.warn(f"while ending the run: {failure!r}")
-        if raised is not None:
-            raise raised
+            closing.deliver_after_error()
+            ending = ending_by(cause)
+        closing.close(ending, is_clean=cause is None)
+        closing.report_failures(raise_first=error is None)
 
     def trainer_returns(self) -> None:
         """The trainer has run the last of its own hooks, after a run without an error."""
@@ -532,35 +496,6 @@ class Engine:
             status.totals.epoch_loss = Mean()
         for hook in self.hooks.epoch_end:
             hook(epoch)
-
-    def _ending(self, error: BaseException | None) -> Ending:
-        if isinstance(error, Paused):
-            return Ending("paused", error.reason)
-        if isinstance(error, Exception):
-            return Ending("failed", describe_error(error), error)
-        if error is not None:
-            return Ending("interrupted", describe_error(error), error)
-        if self.stop_reason is not None:
-            return Ending("stopped", self.stop_reason)
-        if self._adapter.stopped_early:
-            return Ending("stopped", "the trainer or the script ended it early")
-        return Ending("finished")
-
-    def _deliver_after_error(self, attempt: Callable[[Callable[[], object]], None]) -> None:
-        """Deliver every completed step that can still be had, without hanging on a lost rank."""
-        recorder, read_back = self.recorder, self.recorder.read_back
-        # Every rank that applied the last update sends it too, here or in the usual way.
-        attempt(recorder.end_step)
-
-        def receive() -> None:
-            while read_back.in_flight and read_back.next_arrives_within(_WAIT_AFTER_ERROR_SECONDS):
-                recorder.receive()
-
-        attempt(receive)
-        for _ in range(len(recorder.delivery.arrived)):
-            attempt(recorder.delivery.deliver)
-        if not read_back.in_flight:
-            attempt(recorder.deliver_loose_scalars)
 
     def _flush_arrived(self) -> None:
         """Steps still in flight stay there, or this rank would count their votes too early."""
