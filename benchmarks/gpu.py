@@ -6,9 +6,13 @@ rounds with new processes. Its figure is the mean ratio, give or take two standa
 """
 
 import argparse
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
+
+# PEFT imports bitsandbytes if it is installed, which would ask the Hub for a kernel.
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 from benchmarks.jobs import TRAINERS, Job, in_child  # isort: skip
 from benchmarks.turns import ENDLESS, Estimate, Turns, seconds_a_step  # isort: skip

@@ -1,4 +1,4 @@
-"""A script's own `metrics.csv` in the run directory."""
+"""A script's own `metrics.csv` in the run directory, and its own names in `steps.csv`."""
 
 import pytest
 
@@ -58,3 +58,10 @@ def test_a_resume_makes_a_deleted_file_again_from_the_other(name, path):
     resume = sm.latest_checkpoint(path.parent)
     assert attempt("loop", path.parents[1], epochs=2, resume=resume) == [*range(1, 11)]
     assert path.read_bytes() == (path.parent / ".stepmeter.metrics.csv").read_bytes()
+
+
+def test_the_names_of_units_are_written_as_they_are(tmp_path):
+    options = {"unit": "non-null cell", "source_unit": "100%b, raw"}
+    row = train("loop", tmp_path, options=options).rows[0]
+    assert (row["sequence_unit"], row["source_unit"]) == tuple(options.values())
+    assert row["gpu_ms"] is None

@@ -99,7 +99,8 @@ def work_of_a_step(kind, directory, monitored, accumulate=1, clip=None):
             clip=clip,
         )
     if monitored:
-        assert job.rows[FIRST_STEP]["mfu"] and job.summary["gpu_idle"]
+        assert job.rows[FIRST_STEP]["mfu"]
+        assert job.summary["gpu_idle"]
     return counts, kernels.computes_norm
 
 
