@@ -1,21 +1,22 @@
 """The global gradient norm, for trainers that do not hand theirs over."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._nn import flatten_dense_tensors
 from torch.nn.utils import get_total_norm
 from torch.optim import Optimizer
 
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 # Below this many tensors on a CPU, reading each norm beats two more torch calls.
 _FEW_TENSORS = 16
-_FEWEST_JOINED = 128
 # Elements. Above it, the copy takes longer than the call that it saves.
 _LARGEST_JOINED = 1024
+# A longer sum in float32 would lose digits.
+_MOST_JOINED = 256
 
 
 def gradient_norm(optimizer: Optimizer, scaler: Any = None) -> Tensor | float | None:
@@ -66,8 +67,8 @@ def whole(value: Any) -> Any:
 def _norm(grads: list[Tensor]) -> Tensor | float:
     first = grads[0]
     wide = torch.float32 if first.dtype in _HALF_DTYPES else None
-    if len(grads) >= _FEWEST_JOINED and type(first) is Tensor:
-        grads = _with_small_ones_joined(grads, wide)
+    if len(grads) >= _FEW_TENSORS and type(first) is Tensor:
+        grads = _with_small_ones_joined(grads)
     norms = torch._foreach_norm(grads, 2, wide)
     if type(first) is Tensor and first.is_cpu and len(norms) < _FEW_TENSORS:
         return math.hypot(*map(Tensor.item, norms))
@@ -75,17 +76,13 @@ def _norm(grads: list[Tensor]) -> Tensor | float:
     return total
 
 
-def _with_small_ones_joined(grads: list[Tensor], wide: torch.dtype | None) -> list[Tensor]:
-    """Fewer tensors with the same total norm. `cat` takes a tenth of a norm's time for each."""
-    by_shape: defaultdict[torch.Size, list[Tensor]] = defaultdict(list)
+def _with_small_ones_joined(grads: list[Tensor]) -> list[Tensor]:
+    """Fewer tensors with the same values. Joining one takes a quarter of the time of its norm."""
+    small: list[Tensor] = []
+    others: list[Tensor] = []
     for grad in grads:
-        by_shape[grad.shape].append(grad)
-    fewer = []
-    for shape, alike in by_shape.items():
-        if len(alike) >= _FEWEST_JOINED and 0 < shape.numel() <= _LARGEST_JOINED:
-            rows = (torch.cat if shape else torch.stack)(alike).reshape(len(alike), -1)
-            # By rows, since one long sum in float32 loses digits.
-            fewer.append(torch.linalg.vector_norm(rows, dim=1, dtype=wide))
-        else:
-            fewer += alike
-    return fewer
+        (small if grad.numel() <= _LARGEST_JOINED else others).append(grad)
+    if len(small) < _FEW_TENSORS:
+        return grads
+    starts = range(0, len(small), _MOST_JOINED)
+    return [*others, *(flatten_dense_tensors(small[i : i + _MOST_JOINED]) for i in starts)]
