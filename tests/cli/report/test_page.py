@@ -126,6 +126,20 @@ def test_slow_steps_hangs_pauses_and_a_profile_are_shown_as_text(tmp_path):
         assert part in text
 
 
+def test_a_burst_of_spikes_is_marked_once_unless_a_resume_threw_it_away(tmp_path):
+    spike = {"kind": "spike", "name": "loss", "value": 8.5, "usual": 3.0, "repeat": False}
+    events = [
+        spike | {"step": 2},
+        spike | {"step": 3, "repeat": True},
+        spike | {"step": 6},
+        {"kind": "resume", "step": 4},
+    ]
+    run = sm.read_run(write_run(tmp_path / "run", [10.0] * 8, 4, events))
+    [shown] = Charts({"run": run}).data()["runs"]
+    [mark] = (each for each in shown["marks"] if each["name"] == "spike")
+    assert (mark["x"], mark["text"]) == ([2], ["loss spiked to 8.5000"])
+
+
 def charts_of(runs):
     return Charts({run.name: sm.read_run(run) for run in runs}).data()["charts"]
 
