@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the committed project as users do, outside the checkout, and runs the README's examples.
+# Installs the committed project as users do, outside the checkout, and runs the first examples.
 set -euo pipefail
 project=$(cd "$(dirname "$0")/../.." && pwd)
 python=${PYTHON:-python3}
@@ -16,9 +16,8 @@ lacks() {
     "$1/bin/python" -c "import importlib.util, sys; sys.exit(bool(importlib.util.find_spec('$2')))"
 }
 
-readme_example() {
-    awk -v wanted="$1" '/^```python/ { inside = ++seen == wanted; next } /^```/ { inside = 0 } inside' \
-        "$project/README.md"
+first_example() {
+    awk '/^```python/ { inside = ++seen == 1; next } /^```/ { inside = 0 } inside' "$project/$1"
 }
 
 "$python" -m pip wheel -q --no-deps "git+file://$project"
@@ -26,13 +25,14 @@ wheel=$(echo "$work"/stepmeter-*.whl)
 
 install with-lightning "$wheel[lightning]"
 lacks with-lightning transformers
-readme_example 1 > first.py
+first_example README.md > first.py
 with-lightning/bin/python first.py
+first_example docs/tutorial.md > train.py
+with-lightning/bin/python train.py runs/tutorial --workers 2
 
 install with-transformers "stepmeter[transformers] @ git+file://localhost$project"
 lacks with-transformers lightning
-readme_example 2 > second.py
-with-transformers/bin/python second.py
+with-transformers/bin/python "$project/examples/gpt_transformers.py" --steps 20
 
 install bare "$wheel"
 lacks bare torch
