@@ -53,6 +53,10 @@ bench-gpu: peers
 	$(BIN)/python -m benchmarks.tensor_stats --device cuda
 	$(BIN)/python -m benchmarks.advice --device cuda
 
+.PHONY: docs
+docs: $(INSTALLED)
+	$(BIN)/mkdocs build
+
 peers: $(INSTALLED)
 	$(BIN)/pip install -q -c constraints.txt -e '.[bench]'
 
