@@ -41,13 +41,9 @@ _loggers: set[logging.Logger] = set()
 
 
 class RankLogger(logging.LoggerAdapter[logging.Logger]):
-    """A logger whose DEBUG records pass only on the ranks given to `enable_logging`.
+    """A logger that prints DEBUG lines only on the ranks given to `enable_logging`.
 
-    Get one from `get_logger`.
-
-    Args:
-        logger: The standard logger that it wraps.
-        extra: Accepted as by `logging.LoggerAdapter`, and not used.
+    Get one from `get_logger`. It has all the methods of `logging.LoggerAdapter`.
 
     Example:
         ```python
@@ -67,7 +63,15 @@ class RankLogger(logging.LoggerAdapter[logging.Logger]):
         enabled: bool | Callable[[], bool] | None = None,
         **kwargs: Any,
     ) -> None:
-        """`enabled` overrides the ranks either way, and is evaluated only when DEBUG is on."""
+        """Log a DEBUG line.
+
+        Args:
+            msg: The message, as for `logging.Logger.debug`.
+            args: The values for the message's `%` placeholders.
+            enabled: Whether this rank prints the line, whatever ranks were chosen. If it is a
+                function, it is called only when DEBUG is on.
+            kwargs: Passed on to `logging`, such as `exc_info=True`.
+        """
         if self.logger.isEnabledFor(logging.DEBUG):
             kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1
             self.log(logging.DEBUG, msg, *args, enabled=enabled, **kwargs)
@@ -94,7 +98,7 @@ class RankLogger(logging.LoggerAdapter[logging.Logger]):
 
 
 def get_logger(name: str) -> RankLogger:
-    """Return a rank-aware adapter around `logging.getLogger(name)`.
+    """Return a logger like `logging.getLogger(name)`, whose DEBUG lines come from chosen ranks.
 
     Args:
         name: The logger's name, usually `__name__`. The root logger is refused.
@@ -118,7 +122,7 @@ def get_logger(name: str) -> RankLogger:
 
 
 def enable_logging(level: str, ranks: Iterable[int] | None = (0,)) -> None:
-    """Print records to stderr from every logger that `get_logger` makes.
+    """Print the lines of every `get_logger` logger to stderr, each with its rank.
 
     A later call replaces the settings, and worker processes started afterwards inherit them.
 

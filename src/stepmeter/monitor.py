@@ -59,20 +59,27 @@ _MOST_EARLY_EVENTS = 1000
 
 
 class BaseMonitor:
-    """Records every optimizer step, and runs stepmeter's callbacks inside a trainer.
+    """The callback that records every optimizer step and runs stepmeter's own callbacks.
 
     Args:
-        callbacks: stepmeter callbacks, in any order.
-        run_dir: Where the run's files go. The default is the trainer's own output directory.
-        defaults: `False` leaves the default callbacks out. Passing one of them replaces it.
-        verbosity: How much is printed. The files are the same at every level.
-        samples: A function that gives a batch's number of samples.
-        units: A function that gives a batch's number of real, non-padding positions.
-        source_units: A function that gives a batch's raw input size, or a figure for each sample.
-        unit: The name of a unit. The default is `"token"`.
-        source_unit: The name of a source unit. The default is `"byte"`.
-        config: A YAML file with more callbacks and options. A callback given here replaces the
-            file's of the same class, and an option given here wins.
+        callbacks: stepmeter callbacks, in any order. Give the trainer's own callbacks to the
+            trainer.
+        run_dir: The directory for the run's logs and checkpoints. The default is the trainer's own
+            output directory.
+        defaults: Pass `False` to run only the callbacks that you give. Otherwise the default
+            callbacks are added, and one that you give replaces the default of its class.
+        verbosity: How much is printed: `"silent"`, `"quiet"`, `"default"` or `"verbose"`. The files
+            are the same at every level.
+        samples: A function that takes a batch and returns its number of samples. You need it only
+            when stepmeter cannot count them itself.
+        units: A function that takes a batch and returns its number of tokens, or other units,
+            without padding.
+        source_units: The size of the raw input, such as bytes of text or seconds of audio. Pass a
+            function that takes a batch, or one number for every sample.
+        unit: What the output calls one unit, such as `"frame"`. The default is `"token"`.
+        source_unit: What the output calls one source unit. The default is `"byte"`.
+        config: A YAML file with more callbacks and options. Options that you pass here override the
+            file's, and a callback replaces the file's callback of the same class.
 
     Example:
         ```python
@@ -134,24 +141,36 @@ class BaseMonitor:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def record(self, name: str, value: Any) -> None:
-        """Write a number or a one-element tensor to `metrics.csv`, without waiting for it.
+        """Log a metric to `metrics.csv`, without a GPU sync.
 
-        Values recorded within one step, or one validation, are averaged. Outside training
-        this does nothing.
+        Values recorded within one step, or one validation, are averaged. Outside training this does
+        nothing.
+
+        Args:
+            name: The metric's name.
+            value: A number or a one-element tensor.
         """
         if self.engine is not None:
             self.engine.run.record(name, value)
 
     def message(self, text: str) -> None:
-        """Write a note to the console and the event log."""
+        """Print a note, and write it to the event log.
+
+        Args:
+            text: The note.
+        """
         self._note(str(text), "message", text=str(text))
 
     @contextlib.contextmanager
     def section(self, name: str) -> Iterator[None]:
-        """Time a block on the host's clock, for the summary and the verdict. Sections nest.
+        """Time a block of your code, as in `with monitor.section("augment"):`.
 
-        The first calls also go to the console and the event log. In a `DataLoader`'s worker
-        this does nothing.
+        The time is wall-clock time on the CPU, and appears in the summary and the verdict. The
+        first calls also go to the console and the event log. Sections can be nested. In a
+        `DataLoader` worker this does nothing.
+
+        Args:
+            name: What the summary calls the block.
         """
         if torch.utils.data.get_worker_info() is not None:
             yield

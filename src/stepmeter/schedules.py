@@ -30,7 +30,7 @@ __all__ = [
 
 
 class Schedule(ABC):
-    """Base class of schedules. A subclass needs only `__call__`.
+    """The base class of learning rate schedules. A subclass needs only `__call__`.
 
     Example:
         ```python
@@ -47,16 +47,20 @@ class Schedule(ABC):
         """Return the learning rate for the step that follows `completed_steps` steps."""
 
     def resolve(self, total_steps: int | None) -> "Schedule":
-        """Return this schedule fitted to a run of `total_steps` steps (`None` if unknown).
+        """Return this schedule fitted to the length of a run.
 
-        Raises `ValueError` if it needs a total that is unknown, or does not fit in the run.
+        Args:
+            total_steps: The run's length in steps, or `None` if it is unknown.
+
+        Raises:
+            ValueError: The schedule needs a length that is unknown, or does not fit in the run.
         """
         return self
 
 
 @dataclass(frozen=True)
 class Constant(Schedule):
-    """lr(s) = lr.
+    """Keep the learning rate constant.
 
     Args:
         lr: The learning rate of every step.
@@ -108,12 +112,14 @@ class _Finite(Schedule):
 
 @dataclass(frozen=True)
 class Linear(_Finite):
-    """lr(s) = start + (end − start) × s/T, then end.
+    """Change the learning rate linearly, and then keep it at `end_lr`.
+
+    lr(s) = start + (end − start) × s/T.
 
     Args:
         start_lr: The learning rate of step 1.
         end_lr: The learning rate from `total_steps` on.
-        total_steps: The length of the schedule, T. By default, the steps that the run has for it.
+        total_steps: The length of the schedule, T. By default it lasts until the run or phase ends.
 
     Example:
         ```python
@@ -136,12 +142,14 @@ class Linear(_Finite):
 
 @dataclass(frozen=True)
 class Cosine(_Finite):
-    """lr(s) = C(max, min, s/T), then min.
+    """Decay the learning rate along a cosine, and then keep it at `min_lr`.
+
+    lr(s) = C(max, min, s/T).
 
     Args:
         max_lr: The learning rate of step 1.
         min_lr: The learning rate from `total_steps` on.
-        total_steps: The length of the schedule, T. By default, the steps that the run has for it.
+        total_steps: The length of the schedule, T. By default it lasts until the run or phase ends.
 
     Example:
         ```python
@@ -164,7 +172,9 @@ class Cosine(_Finite):
 
 @dataclass(frozen=True)
 class Warmup(Schedule):
-    """lr(s) = target × (s + 1)/steps while s < steps; after that then(s − steps), or target.
+    """Warm the learning rate up linearly, and then keep it or follow another schedule.
+
+    lr(s) = target × (s + 1)/steps while s < steps. After that it is then(s − steps), or target.
 
     Args:
         target_lr: The learning rate at the end of the warm-up.
@@ -232,14 +242,16 @@ class _WarmedUp(_Finite):
 
 @dataclass(frozen=True)
 class WarmupCosine(_WarmedUp):
-    """lr(s) = max × (s + 1)/W while s < W, then C(max, min, (s − W)/(T − W)), then min.
+    """Warm the learning rate up linearly, and then decay it along a cosine.
+
+    lr(s) = max × (s + 1)/W while s < W, then C(max, min, (s − W)/(T − W)), then min.
 
     Args:
         max_lr: The learning rate at the end of the warm-up.
         warmup_steps: The length of the linear warm-up, W.
         min_lr: The learning rate at the end.
-        total_steps: The length of the warm-up and the decay together, T. By default, the steps that
-            the run has for them.
+        total_steps: The length of the warm-up and the decay together, T. By default they last until
+            the run or phase ends.
 
     Example:
         ```python
@@ -259,14 +271,16 @@ class WarmupCosine(_WarmedUp):
 
 @dataclass(frozen=True)
 class WarmupStableDecay(_WarmedUp):
-    """lr(s) = max × (s + 1)/W while s < W, then max, then C(max, min, (s − T + D)/D), then min.
+    """Warm the learning rate up, keep it constant, and decay it in the last steps (WSD).
+
+    lr(s) = max × (s + 1)/W while s < W, then max, then C(max, min, (s − T + D)/D), then min.
 
     Args:
         max_lr: The learning rate between the warm-up and the decay.
         warmup_steps: The length of the linear warm-up, W.
         decay_steps: The length of the decay, D, which takes the last steps.
         min_lr: The learning rate at the end.
-        total_steps: The length of the schedule, T. By default, the steps that the run has for it.
+        total_steps: The length of the schedule, T. By default it lasts until the run or phase ends.
         decay: The shape of the decay: `"cosine"` as in the formula, or `"linear"`.
 
     Example:
@@ -310,12 +324,13 @@ class OneCycle(_Finite):
 
     Args:
         max_lr: The learning rate at the peak.
-        total_steps: The length of the schedule, T. By default, the steps that the run has for it.
+        total_steps: The length of the schedule, T. By default it lasts until the run or phase ends.
         pct_start: The fraction of the steps in which the learning rate rises.
         anneal_strategy: The shape of each phase: `"cos"` as in the formula, or `"linear"`.
         div_factor: `max_lr` divided by the first learning rate.
         final_div_factor: The first learning rate divided by the last.
-        three_phase: Whether to return to first over P more steps before falling to last.
+        three_phase: Whether to fall back to the first learning rate over P more steps, before
+            falling to the last.
 
     Example:
         ```python
@@ -446,11 +461,11 @@ class CosineWarmRestarts(Schedule):
 
 @dataclass(frozen=True)
 class Sequential(Schedule):
-    """Schedules in turn: lr(s) = schedule(s − the lengths before it).
+    """Follow several schedules, one after another. Each counts its own steps from 0.
 
     Args:
-        parts: (schedule, length in steps) pairs. The last schedule goes on to the end of the run; a
-            last length of `None` fits it to that end.
+        parts: Pairs of a schedule and its length in steps. The last schedule continues to the end
+            of the run, and a last length of `None` fits it to the remaining steps.
 
     Example:
         ```python
@@ -505,13 +520,14 @@ class Sequential(Schedule):
 class ReduceOnPlateau:
     """Multiply the learning rate by `factor` when a metric stops improving.
 
-    It is not a schedule of the step: it scales whatever else sets the learning rate.
+    It scales the learning rate that the optimizer or another schedule sets, so you can use both.
 
     Args:
         monitor: A validation metric, `"loss"` for the mean training loss of each epoch, or a
-            function of the run.
+            function that takes the `Run`.
         factor: What each reduction multiplies the learning rate by, above 0 and below 1.
-        patience: How many checks without improvement are tolerated. One more reduces.
+        patience: How many checks without improvement are allowed. The next one reduces the learning
+            rate.
         min_delta: The absolute amount by which a value must beat the best to be an improvement.
         mode: `"min"` or `"max"`. By default it is inferred from the name of the metric.
         cooldown: How many checks after a reduction are not counted.

@@ -57,7 +57,7 @@ def test_a_doubled_batch_is_faster_although_its_steps_are_longer(tmp_path):
     a, b = run("a", 10.0, 4), run("b", 20 / 1.24, 8)
     result = command("compare", a, b, "--fail-if-slower", 0)
     assert (result.exit_code, result.stdout[:32]) == (0, "B is faster by 24.0% in tokens/s")
-    assert "drift between runs is unseen" in result.stdout
+    assert "cannot show the run-to-run variation" in result.stdout
     figures = json.loads(command("compare", a, b, "--json").stdout)
     assert (figures["moved"], figures["options"]) == ("optimizer", {"batch": ["4", "8"]})
     assert figures["loss"]["training"] == {"work": 3200, "values": [approx(6960)] * 2}

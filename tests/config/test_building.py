@@ -141,7 +141,7 @@ def entry(text):
         ("source_units: len", "1:15", "a function cannot come from a config"),
         (entry("early_stoping"), "2:5", "Did you mean 'EarlyStopping'?"),
         (entry("read_run"), "2:5", "no callback 'read_run'"),
-        (entry("os.system: {command: date}"), "2:5", "os.system is no subclass of sm.Callback"),
+        (entry("os.system: {command: date}"), "2:5", "os.system is not a concrete subclass"),
         (entry("Validation"), "2:5", "Validation.function takes a function"),
         (entry("LearningRateScheduler"), "2:5", "needs the option 'schedule'"),
         (entry("EarlyStopping: {patiense: 3}"), "2:21", "Did you mean 'patience'?"),

@@ -79,7 +79,7 @@ def test_plugins_are_loaded_only_when_named_and_cannot_replace_our_own(config):
     [
         ("StopAtt", "Did you mean 'StopAt'"),
         ("StopAt: {step: soon}", "must be a whole number"),
-        ("Helper", "no subclass of sm.Callback"),
+        ("Helper", "not a subclass of sm.Callback"),
         ("Broken", "cannot load callback 'Broken' .* 'a_missing_dependency'"),
         ("Twin", "several packages offer .* broken:Twin, stopper:StopAt"),
     ],

@@ -152,7 +152,7 @@ def test_a_job_whose_directory_goes_leaves_the_next_job_alone(
     (home,) = tmp_path.glob("old" if is_renamed else "run-*")
     assert (stored_losses(home), steps_in(home)) == (losses_of(run), [5, 6])
     assert saving.kept.last.parent == home
-    assert f"The run goes on in {home}" in capsys.readouterr().err
+    assert f"The run continues in {home}" in capsys.readouterr().err
 
 
 def test_a_directory_that_is_removed_is_made_again(adapter, tmp_path):

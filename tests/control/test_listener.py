@@ -114,7 +114,7 @@ def test_files_that_no_command_is_waiting_for_are_deleted_unread(tmp_path, monke
         folder.request("1" * 16).symlink_to(tmp_path / "target")
         os.mkfifo(folder.request("2" * 16))
         folder.request("3" * 16).write_bytes(b'{"launch":"')
-        wait_until(lambda: sum("ignored a request" in e.get("text", "") for e in events) == 4)
+        wait_until(lambda: sum("ignored a stale" in e.get("text", "") for e in events) == 4)
         assert requests_in(run.dir) == []
 
     events = []
@@ -169,7 +169,7 @@ def test_another_user_sees_that_the_run_is_live_and_cannot_steer_it(tmp_path):
 
     results = []
     assert_unsteered(train("loop", tmp_path, At(2, ask)))
-    refusal = "stepmeter: only those who may change the files in . can steer its run\n"
+    refusal = "stepmeter: you need write permission for . to control its run\n"
     assert results == [("Run is live", 2, refusal)]
 
 

@@ -37,7 +37,7 @@ def test_it_multiplies_whatever_sets_the_learning_rate(adapter, setup, tmp_path)
     expected = [step.lr * scale for step, scale in zip(plain.truth, scales, strict=True)]
     assert [step.lr for step in steered.truth] == steered.column("lr") == pytest.approx(expected)
     assert first.answer.text.endswith(f"0.5 after step 2. Step 3 used {expected[2]:.6g}")
-    assert "by 4 after step 4, and by 2 in all" in second.answer.text
+    assert "by 4 after step 4, and by 2 in total" in second.answer.text
 
 
 def test_the_trainers_own_log_shows_it(tmp_path):
@@ -93,4 +93,4 @@ def test_a_fresh_start_says_that_it_goes_without(tmp_path):
     killed("loop", tmp_path, 3, Steer(1, "scale-lr 0.5"))
     fresh = again("loop", tmp_path, sm.Checkpoint(3), scheduler=None)
     assert fresh.column("lr") == [0.05] * 6
-    assert "by 0.5 after step 1. This run starts without" in fresh.events("message")[0]["text"]
+    assert "by 0.5 after step 1. This run starts unscaled" in fresh.events("message")[0]["text"]

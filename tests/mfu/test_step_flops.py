@@ -302,7 +302,7 @@ def test_work_that_nothing_tells_apart_is_blank_with_one_hint(make, tmp_path):
     flops, job = measured("loop", tmp_path, model, sentences(4 * STEPS))
     assert flops.steps == [None] * STEPS
     (warning,) = job.events("warning")
-    assert "same sizes take different work. Pass sm.Mfu(flops=...)" in warning["text"]
+    assert "same shape take different FLOPs. Pass sm.Mfu(flops=...)" in warning["text"]
 
 
 @pytest.mark.parametrize("make", [toy, llama])

@@ -11,4 +11,6 @@ def test_a_log_that_was_removed_before_it_was_opened_begins_anew(tmp_path):
     log.append(path, b"2,late,8\n")
     log.close()
     assert path.read_bytes() == header + b"2,late,8\n"
-    assert warnings == [f"{path} was removed. The log goes on in {path}, without its earlier rows."]
+    assert warnings == [
+        f"{path} was removed. The log continues in {path}, without its earlier rows."
+    ]

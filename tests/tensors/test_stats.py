@@ -101,7 +101,7 @@ def test_patterns_choose_the_modules_and_nothing_is_printed_by_default(tmp_path,
     ]
     assert "abs-max" not in capsys.readouterr().out
     job = train("loop", tmp_path, sm.TensorStats(modules="mlp"))
-    assert "No module is named like 'mlp'" in capsys.readouterr().err
+    assert "No module matches 'mlp'" in capsys.readouterr().err
     assert len(job.rows) == 5
 
 

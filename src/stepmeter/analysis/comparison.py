@@ -89,7 +89,7 @@ class _Run:
         done, step_ms = all_work[used], floats(rows["step_ms"])[used]
         if not (done.sum() and step_ms.sum()):
             raise ValueError(
-                f"{name_of(run.path)} has no step after warm-up, so it has no rate to compare"
+                f"{name_of(run.path)} has no step after warm-up, so it has no throughput to compare"
             )
         self.rate = measure_rate(done, step_ms)
         self.steady_steps = len(done)

@@ -52,7 +52,12 @@ def _padding(comparison: _Comparison) -> _Rows:
         text += " of the positions computed"
         if None not in shares and abs(after - before) >= _LEAST_PADDING_CHANGE:
             worse = "A" if before > after else "B"
-            text = join([text, f"{worse} spends more of each step on padding, which is no work"])
+            text = join(
+                [
+                    text,
+                    f"{worse} spends more of each step on padding, which is wasted work",
+                ]
+            )
         yield "padding", text
 
 
@@ -92,8 +97,10 @@ def _caveat(comparison: _Comparison) -> _Rows:
     a, b = map(len, comparison["runs"])
     if a + b == 2:
         assumed = f"about {comparison['assumed_drift_percent']:.0f}% is assumed"
-        yield "interval", f"with one run a side, drift between runs is unseen, so {assumed}"
+        yield "interval", f"one run on each side cannot show the run-to-run variation, so {assumed}"
         yield "", "to measure it, compare several runs: A1 A2 vs B1 B2"
     else:
-        assumption = "; the single run is taken to vary as the others do" if min(a, b) == 1 else ""
+        assumption = (
+            "; the single run is assumed to vary as the others do" if min(a, b) == 1 else ""
+        )
         yield "interval", f"between runs, {a} against {b}{assumption}"

@@ -21,8 +21,8 @@ def precision(totals: Totals, trainer: str, usual: Times) -> Iterator[Cost]:
         share *= 1 - convolutions
     dtype = light["tensor_core_dtype"]
     evidence = (
-        f"matrix products run in fp32 and take at least {share:.0%} of a step; "
-        f"this GPU's tensor cores are {speedup:.2g} times as fast in {dtype}"
+        f"matmuls run in fp32 and take at least {share:.0%} of a step; this GPU's tensor cores "
+        f"are {speedup:.2g} times as fast in {dtype}"
     )
     seconds = share * (1 - 1 / speedup) * usual.step / usual.steps * totals.pace.steady.steps / 1e3
     topic = "precision" if dtype == "bf16" else "precision without bf16"

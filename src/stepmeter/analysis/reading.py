@@ -23,13 +23,14 @@ from stepmeter.store.tables import StepReader, floats, read_metrics
 
 
 class StoredRun:
-    """A finished, live or killed run. Each file is read once, when it is first asked for.
+    """A finished, live or killed run. Each file is read once, on first use.
 
     Get one from `read_run`, which also finds and checks the directory.
 
     Args:
         path: The run directory itself.
-        columns: The columns of `steps.csv` to read; `step` and `time` always are. By default, all.
+        columns: The columns of `steps.csv` to read. The default is all, and `step` and `time` are
+            always read.
 
     Example:
         ```python
@@ -49,9 +50,10 @@ class StoredRun:
 
     @cached_property
     def steps(self) -> pd.DataFrame:
-        """In `loss`, `lr` and `grad_norm`, a blank is `pandas.NA` and a measured NaN is `nan`.
+        """`steps.csv` as a data frame, with one row for each optimizer step.
 
-        The steps of an RL run also have `generation_ms`.
+        In `loss`, `lr` and `grad_norm`, a value that was not measured is `pandas.NA`, and a
+        measured NaN is `nan`. The steps of an RL run also have `generation_ms`.
         """
         rows = StepReader(self.path, self._columns).read(ended=True)
         metrics = rl_metrics(self.path)
@@ -59,7 +61,7 @@ class StoredRun:
 
     @cached_property
     def metrics(self) -> pd.DataFrame:
-        """The columns `step`, `name` and `value`."""
+        """`metrics.csv` as a data frame, with the columns `step`, `name` and `value`."""
         return read_metrics(self.path, self._has_ended())
 
     @cached_property
@@ -69,7 +71,7 @@ class StoredRun:
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        """What `read_summary` returns."""
+        """The run's summary, as `read_summary` returns it."""
         state = written_state(self.path)
         if state.time or not {*TOTALS_COLUMNS} <= {*self._columns} or self.steps.empty:
             return read_summary(self.path)
@@ -78,11 +80,15 @@ class StoredRun:
 
     @property
     def metric_names(self) -> list[str]:
-        """In the order that they came."""
+        """The names of the metrics, in the order in which they were first logged."""
         return self._metric_codes[1]
 
     def metric(self, name: str | None) -> tuple[NDArray[np.int64], Floats]:
-        """Its steps and values, which are empty if it was not recorded."""
+        """Return the steps and the values of one metric, as two arrays.
+
+        Args:
+            name: The metric's name. If it was never logged, both arrays are empty.
+        """
         codes, names = self._metric_codes
         places = np.flatnonzero(codes == (names.index(name) if name in names else -1))
         return self.metrics["step"].to_numpy()[places], floats(self.metrics["value"].iloc[places])
@@ -92,7 +98,11 @@ class StoredRun:
         return find_metric("val_loss", self.metric_names)
 
     def events_of(self, *kinds: str) -> list[Event]:
-        """The events of these kinds, in order."""
+        """Return the events of some kinds, in order.
+
+        Args:
+            kinds: The kinds to return, such as `"checkpoint"` or `"slow_step"`.
+        """
         return [event for event in self.events if event["kind"] in kinds]
 
     @cached_property
@@ -105,10 +115,13 @@ class StoredRun:
 
 
 def read_run(run_dir: str | os.PathLike[str]) -> StoredRun:
-    """The `.steps`, `.metrics`, `.events` and `.summary` of a run. It needs no torch.
+    """Open a finished, live or killed run for analysis in pandas. It does not import torch.
 
     Args:
         run_dir: A run directory, or a trainer's log directory that holds one.
+
+    Returns:
+        The run, with the attributes `steps`, `metrics`, `events` and `summary`.
 
     Raises:
         FileNotFoundError: There is no run at `run_dir`.

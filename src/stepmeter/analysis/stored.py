@@ -57,9 +57,9 @@ def written_state(run_dir: Path) -> RunState:
 
 
 def read_summary(run_dir: str | os.PathLike[str]) -> dict[str, Any]:
-    """What `summary.json` holds, brought up to the last whole row of `steps.csv`.
+    """Return `summary.json` as a dict, updated with any newer rows of `steps.csv`.
 
-    Its `status` is `live`, `hung` or `dead`, or else the cause of the run's end.
+    Its `status` is `live`, `hung` or `dead`, or else the reason that the run ended.
 
     Args:
         run_dir: A run directory, or a trainer's log directory that holds one.

@@ -148,7 +148,7 @@ class _CostAnalysis:
             seconds = throttling.slowdown * self._usual.compute * self._seconds_per_ms
             evidence = (
                 f"the GPU of rank {throttling.rank} lost {throttling.slowdown:.0%} of its clock "
-                f"rate (reason: {throttling.reason})"
+                f"speed (reason: {throttling.reason})"
             )
             setting = advice(f"{throttling.reason} throttling", self._trainer)
             yield Cost("throttling", seconds, evidence, setting)

@@ -25,9 +25,9 @@ _ROUNDED = [
 
 
 class CsvLogger(Callback):
-    """One row for each step in `steps.csv`, and one for each other value in `metrics.csv`.
+    """Write a row for each step to `steps.csv`, and all other metrics to `metrics.csv`.
 
-    It is a default, so it needs to be passed only beside `defaults=False`.
+    It is a default callback, so you pass it only with `defaults=False`.
 
     Example:
         ```python

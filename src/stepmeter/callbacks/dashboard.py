@@ -12,9 +12,10 @@ _MOST_WAITING_STEPS = 256
 
 
 class Dashboard(Callback):
-    """Send throughput, MFU and step times to the trainer's loggers, whenever it logs.
+    """Send throughput, MFU and step times to the trainer's loggers, such as W&B or MLflow.
 
-    It is a default. Each metric covers the steps since the trainer last logged.
+    It is a default callback. It logs whenever the trainer does, and each metric covers the steps
+    since the previous log entry.
 
     Example:
         ```python

@@ -12,14 +12,19 @@ from stepmeter.text import number
 
 
 class EarlyStopping(Callback):
-    """Stop after `patience` checks in a row that do not beat the best by more than `min_delta`.
+    """Stop training when a metric has stopped improving.
+
+    A validation metric is checked after each validation, and a training metric each time that it is
+    logged.
 
     Args:
-        monitor: A validation metric, a logged training metric such as `"reward"`, `"loss"` for
-            the epoch's mean, or a function of the run.
-        patience: How many checks in a row may fail to improve.
-        min_delta: By how much a value must beat the best to count as an improvement.
-        mode: `"min"` or `"max"`, where the name does not make it plain.
+        monitor: The metric to follow: a validation metric, a logged training metric such as
+            `"reward"`, `"loss"` for each epoch's mean training loss, or a function that takes the
+            `Run`.
+        patience: Stop after this many checks in a row without improvement.
+        min_delta: A value counts as an improvement only if it beats the best by more than this.
+        mode: `"min"` if lower is better, or `"max"` if higher is better. By default it is inferred
+            from the metric's name.
 
     Example:
         ```python

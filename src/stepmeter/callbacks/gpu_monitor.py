@@ -36,13 +36,15 @@ _Place = tuple[int, str]
 
 
 class GpuMonitor(Callback):
-    """GPU telemetry through NVML. Without an NVIDIA GPU and its driver it does nothing.
+    """Record GPU utilization, memory, power, temperature and throttling through NVML.
 
-    It also measures the GPU's idle time and finds the lines that wait for the GPU, for the
-    verdicts `host`, `sync` and `compute`.
+    It is a default callback, and does nothing without an NVIDIA GPU and its driver. It also
+    measures the GPU's idle time and finds the lines of code that cause a GPU sync, for the verdicts
+    `host`, `sync` and `compute`.
 
     Args:
-        every_seconds: The time between a GPU's records. Beyond 8 GPUs it grows in proportion.
+        every_seconds: The time between two records of one GPU. With more than 8 GPUs it grows in
+            proportion to their number.
 
     Example:
         ```python

@@ -11,13 +11,14 @@ from stepmeter.schedules import ReduceOnPlateau, Schedule
 
 
 class LearningRateScheduler(Callback):
-    """Give the first parameter group the schedule's learning rate.
+    """Set the learning rate from a schedule before each step.
 
-    The other groups keep their ratio to it. `ReduceOnPlateau` instead multiplies whatever sets the
-    learning rate: another `LearningRateScheduler`, a phase's schedule, or the trainer's scheduler.
+    The schedule gives the first parameter group's learning rate, and the other groups keep their
+    ratio to it. `ReduceOnPlateau` instead multiplies the learning rate that comes from another
+    `LearningRateScheduler`, a phase's schedule, or the trainer's scheduler.
 
     Args:
-        schedule: One of `sm.schedules`.
+        schedule: A schedule from `sm.schedules`, or your own subclass of `Schedule`.
 
     Example:
         ```python

@@ -22,10 +22,10 @@ _ByDevice = dict[torch.device, MemoryBreakdown]
 
 
 class MemoryReport(Callback):
-    """Record what the memory holds: weights, gradients, optimizer state and activations.
+    """Break memory use down into weights, gradients, optimizer state and activations.
 
-    It is a default. It writes a `memory` event after the first step, when the peak has grown, and
-    when memory runs out.
+    It is a default callback. It writes a `memory` event after the first step, when the peak has
+    grown, and on an out-of-memory (OOM) error.
 
     Example:
         ```python
@@ -47,7 +47,7 @@ class MemoryReport(Callback):
             run.add_callback(_FirstStep(self._measure_peak, self._report_first_step))
 
     def on_refresh(self) -> None:
-        """Report a peak that has grown, so that a run that is killed has told of it."""
+        """Report a peak that has grown now, in case the run is killed later."""
         is_due = self._peak is not None and time.monotonic() - self._looked > _LOOK_SECONDS
         if is_due and _height(peak := self._highest()) > _NOTABLE_GROWTH * self._reported_bytes:
             self._report("peak", peak)

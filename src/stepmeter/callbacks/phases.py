@@ -16,13 +16,13 @@ from stepmeter.text import join
 
 @dataclass(frozen=True)
 class Phase:
-    """A stage of a run, for `Phases`.
+    """One stage of a run, such as training only the head. Pass it to `Phases`.
 
     Args:
-        name: What the banner, the progress bar and the event log call it.
-        steps: Its length in steps.
-        epochs: Its length in epochs, in place of `steps`.
-        schedule: Sets the learning rate, counting from the phase's start.
+        name: The phase's name in the console, the progress bar and the event log.
+        steps: The phase's length in optimizer steps.
+        epochs: The phase's length in epochs. Pass either this or `steps`.
+        schedule: The learning rate schedule for this phase. It counts steps from the phase's start.
 
     Example:
         ```python
@@ -37,7 +37,7 @@ class Phase:
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
-            raise ValueError(f"A phase's name must be some text; got {self.name!r}")
+            raise ValueError(f"A phase's name must be a non-empty string; got {self.name!r}")
         if (self.steps is None) == (self.epochs is None):
             raise ValueError(f"Give phase {self.name!r} either steps= or epochs=")
         unit = "steps" if self.epochs is None else "epochs"
@@ -50,10 +50,10 @@ class Phase:
 
 
 class Phases(Callback):
-    """Run `phases` in order. Together they must be as long as the run.
+    """Split a run into stages, each with its own learning rate schedule or frozen layers.
 
     Args:
-        phases: The stages, in order.
+        phases: The stages, in order. Their lengths must add up to the length of the run.
         on_enter: Called as `on_enter(phase, model, optimizer)` before a phase's first step, and
             again when a run resumes inside it.
 

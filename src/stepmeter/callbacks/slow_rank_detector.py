@@ -24,10 +24,10 @@ _Report = dict[str, float]
 
 
 class SlowRankDetector(Callback):
-    """Name the rank that the others wait for, and the part of the step in which it is slow.
+    """Find the straggler: the rank that the others wait for, and the part of the step that is slow.
 
-    It is a default, and does nothing in a single process. It writes a `slow_rank` event, and gives
-    the summary its verdict.
+    It is a default callback, and does nothing in a single process. It writes a `slow_rank` event,
+    and the verdict `straggler` comes from it.
 
     Example:
         ```python

@@ -24,9 +24,9 @@ _MOST_UNWRITTEN_PAUSE_SECONDS = 0.1
 
 
 class Summary(Callback):
-    """A line for each validation, and the figures, ledger and verdict of the run at its end.
+    """Print each validation's result, and the run's metrics, time breakdown and verdict at its end.
 
-    It is a default, and also keeps `summary.json` up to date.
+    It is a default callback, and also keeps `summary.json` up to date.
 
     Example:
         ```python

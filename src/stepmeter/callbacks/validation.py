@@ -19,16 +19,18 @@ from stepmeter.records.types import Boundary
 
 
 class Validation(Callback):
-    """Evaluate at each epoch's end, or `every_steps`, and once at the run's end.
+    """Run your own validation function after each epoch or every N steps, and at the run's end.
 
-    The function runs in eval mode without gradients, and leaves the random generators as they
-    were. It returns a loss, or a dict of metrics, whose names get the prefix `val_`.
+    The function runs in eval mode without gradients, and the RNG state is restored afterwards. It
+    returns a loss, or a dict of metrics, whose names get the prefix `val_`.
 
     Args:
-        function: `function(model)`, which may also return `"batches"` and `"samples"`. With
-            `data`, `function(model, batch)`, whose results are weighted by each batch's samples.
-        data: Batches that can be gone through many times, such as a `DataLoader`.
-        every_steps: Evaluate at the multiples of this step, instead of at each epoch's end.
+        function: With `data`, it is called as `function(model, batch)`, and its results are
+            averaged with each batch weighted by its samples. Without `data`, it is called once as
+            `function(model)`, and may also return the counts `"batches"` and `"samples"`.
+        data: The validation batches, such as a `DataLoader`. They are iterated once for each
+            validation, so a generator will not do.
+        every_steps: Validate every this many steps, instead of after each epoch.
 
     Example:
         ```python
@@ -44,7 +46,7 @@ class Validation(Callback):
         every_steps: int | None = None,
     ) -> None:
         if not callable(function):
-            raise TypeError(f"function must be a function of the model; got {function!r}")
+            raise TypeError(f"function must be a function that takes the model; got {function!r}")
         if data is not None and (isinstance(data, Iterator) or not isinstance(data, Iterable)):
             raise TypeError(f"data must be a DataLoader or a list of batches; got {data!r}")
         self.function = function

@@ -14,7 +14,7 @@ import typer
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 _RunDir = Annotated[str, typer.Argument(metavar="RUN", help="A run directory, or a mirror's URL.")]
-_Json = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]
+_Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 _EXTRAS = {
     **dict.fromkeys(("jinja2", "plotly"), "report"),
     **dict.fromkeys(("google_crc32c", "pyarrow", "tensorboard"), "export"),
@@ -68,23 +68,26 @@ def main(
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
-    script: Annotated[list[str], typer.Argument(help="A script, then its own arguments.")],
+    script: Annotated[
+        list[str], typer.Argument(help="The training script, followed by its arguments.")
+    ],
     config: Annotated[
         Path | None, typer.Option("--config", "-c", help="A YAML file that sets up the Monitor.")
     ] = None,
     run_dir: Annotated[
-        str | None, typer.Option(metavar="DIR", help="Where the run's files go.")
+        str | None,
+        typer.Option(metavar="DIR", help="The directory for the run's logs and checkpoints."),
     ] = None,
     resume: Annotated[
         bool | None,
         typer.Option(
             "--resume/--fresh",
-            help="Go on from the last checkpoint, or start over. By default the same command goes "
-            "on if its config has a Checkpoint.",
+            help="Resume from the last checkpoint, or start over. By default, repeating a command "
+            "resumes it if its config has a Checkpoint.",
         ),
     ] = None,
     module: Annotated[
-        bool, typer.Option("--module", "-m", help="The script is a module, as in python -m.")
+        bool, typer.Option("--module", "-m", help="Run the script as a module, like python -m.")
     ] = False,
 ) -> None:
     """Run an unchanged Lightning or Hugging Face script with a Monitor."""
@@ -98,7 +101,7 @@ def run(
 
 @app.command()
 def summary(run_dir: _RunDir, as_json: _Json = False) -> None:
-    """Print the figures and verdict of a run, and whether it is live, hung, dead or has ended."""
+    """Print a run's metrics and verdict, and whether it is live, hung, dead or has ended."""
     from stepmeter.analysis.profile import latest_profile
     from stepmeter.analysis.profile_text import render_profile
     from stepmeter.analysis.stored import read_summary
@@ -118,13 +121,17 @@ def summary(run_dir: _RunDir, as_json: _Json = False) -> None:
 def list_runs(
     folders: Annotated[
         list[str],
-        typer.Argument(metavar="FOLDER...", help="Folders of runs, runs, or a mirror's URL."),
+        typer.Argument(
+            metavar="FOLDER...",
+            help="Run directories, folders that contain runs, or a mirror's URL.",
+        ),
     ],
     sort: Annotated[
         str | None,
         typer.Option(
             metavar="NAME",
-            help="A validation metric, an option, or run, status, steps, throughput or verdict.",
+            help="What to sort by: a validation metric, a hyperparameter, or one of run, status, "
+            "steps, throughput and verdict.",
         ),
     ] = None,
     mode: Annotated[
@@ -153,12 +160,12 @@ def watch(
         str | None,
         typer.Option(
             metavar="DURATION",
-            help="When to point out that a live run writes nothing, such as 90 or 10m. By default "
-            "30 s, or more if its steps or validations are long.",
+            help="Warn when a live run has logged nothing for this long, such as 90 or 10m. By "
+            "default 30 s, or more if its steps or validations are long.",
         ),
     ] = None,
 ) -> None:
-    """Follow a run until it ends, and wait for one that has not begun.
+    """Show live progress until the run ends. If it has not started, wait for it.
 
     It exits with 0 if the run finished or stopped, 1 if it failed, 75 if it paused, and 3 if dead.
     """
@@ -187,7 +194,7 @@ def steer(
     value: Annotated[
         str | None,
         typer.Argument(
-            metavar="[NUMBER]", help="The factor for scale-lr, or the steps for profile."
+            metavar="[NUMBER]", help="The factor for scale-lr, or the number of steps for profile."
         ),
     ] = None,
     timeout: Annotated[
@@ -199,7 +206,7 @@ def steer(
         ),
     ] = None,
 ) -> None:
-    """Steer a live run, wait for its answer, and print it."""
+    """Send a command to a live run, and print its answer."""
     from stepmeter.cli.control import NoAnswerError, send
 
     with _one_line_errors():
@@ -223,11 +230,12 @@ def report(
         typer.Option(
             "--output",
             "-o",
-            help="By default stepmeter-report.html, in RUN or, for several runs, here.",
+            help="The file to write. The default is stepmeter-report.html in RUN, or in the "
+            "current directory for several runs.",
         ),
     ] = None,
 ) -> None:
-    """Write one HTML file that opens offline. Several runs overlay."""
+    """Write an HTML report that opens offline. Several runs share the same charts."""
     with _one_line_errors():
         from stepmeter.cli.report.page import write_report
 
@@ -267,12 +275,13 @@ def compare(
             metavar="PERCENT",
             min=0,
             max=100,
-            help="Exit with status 1 if B is clearly slower, and by more than this.",
+            help="Exit with status 1 if B is slower by more than this percentage, and the "
+            "difference is statistically significant.",
         ),
     ] = None,
     as_json: _Json = False,
 ) -> None:
-    """Say whether B does more work in a second than A, and what else changed."""
+    """Compare the throughput of run B with run A, and show what else changed."""
     from stepmeter.analysis import comparison
     from stepmeter.analysis.comparison_text import render_comparison
 
@@ -285,7 +294,8 @@ def compare(
         raise typer.Exit(1)
     if fail_if_slower is not None and -result["change_percent"] > fail_if_slower:
         _note(
-            "B looks slower, but that is within the noise, so the check passes. Add runs to tell."
+            "B looks slower, but that is within the noise, so the check passes. Compare more "
+            "runs to be sure."
         )
 
 
@@ -293,10 +303,12 @@ def compare(
 def export(
     run_dir: _RunDir,
     formats: Annotated[
-        list[Format] | None, typer.Option("--to", help="By default tensorboard and parquet.")
+        list[Format] | None,
+        typer.Option("--to", help="The format to write. The default is tensorboard and parquet."),
     ] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="A folder. By default RUN/export.")
+        Path | None,
+        typer.Option("--output", "-o", help="The output folder. The default is RUN/export."),
     ] = None,
 ) -> None:
     """Write a run as TensorBoard events, Parquet tables or a timeline for Perfetto."""

@@ -185,7 +185,7 @@ class _Exchange:
             control_files.write(self._folder.request(self._key), self._request)
         except PermissionError:
             raise PermissionError(
-                f"only those who may change the files in {self._path} can steer its run"
+                f"you need write permission for {self._path} to control its run"
             ) from None
 
     def _wait(self, timeout_seconds: float | None) -> tuple[str, bool]:

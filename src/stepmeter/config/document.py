@@ -24,10 +24,7 @@ Scalar = str | float | bool | None
 
 
 class ConfigError(ValueError):
-    """A config cannot be used. The message starts with the file, line and column.
-
-    Args:
-        *args: The message, as for `ValueError`.
+    """A YAML config is not valid. The message starts with the file, line and column.
 
     Example:
         ```python

@@ -65,7 +65,7 @@ def _imported(path: str, kinds: Sequence[type]) -> type:
     """Importing runs the module's code. Nothing in it is called unless it is a callback class."""
     if not (parts := _IMPORT_PATH.fullmatch(path)) or parts[1].endswith(".py") or parts[2] == "py":
         raise LookupError(
-            f"{path!r} is no import path. For the class MyCallback in tools/hooks.py, write "
+            f"{path!r} is not an import path. For the class MyCallback in tools/hooks.py, write "
             "tools.hooks.MyCallback."
         )
     home, name = parts.groups()
@@ -81,10 +81,10 @@ def _imported(path: str, kinds: Sequence[type]) -> type:
         raise LookupError(f"there is no callback {name!r} in {place}. {advice}") from None
     if not _is_of(found, kinds):
         is_trainers = not _is_of(found, [Callback]) and hasattr(found, "on_train_end")
-        advice = " A trainer's own callback goes to the Trainer." * (
+        advice = " A trainer's own callback belongs in the Trainer's callbacks." * (
             is_trainers and found is not Callback
         )
-        raise LookupError(f"{path} is no subclass of sm.Callback that can be made.{advice}")
+        raise LookupError(f"{path} is not a concrete subclass of sm.Callback.{advice}")
     return found
 
 
@@ -127,7 +127,7 @@ def _plugin(name: str, kinds: Sequence[type]) -> type | None:
     except Exception as error:
         raise LookupError(f"cannot load callback {name!r} from {target}: {error!r}") from error
     if not _is_of(found, kinds):
-        raise LookupError(f"{name!r} stands for {target}, which is no subclass of sm.Callback")
+        raise LookupError(f"{name!r} refers to {target}, which is not a subclass of sm.Callback")
     return found
 
 

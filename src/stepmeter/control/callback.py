@@ -26,9 +26,9 @@ class _Delivery(NamedTuple):
 
 
 class Control(Callback):
-    """Lets `stepmeter control` steer the run, and `watch` and `summary` see that it is alive.
+    """Let `stepmeter control` save, pause or stop the run, and let other commands see it is alive.
 
-    It is a default, so it needs to be passed only beside `defaults=False`.
+    It is a default callback, so you pass it only with `defaults=False`.
 
     Example:
         ```python

@@ -143,7 +143,7 @@ class Validate(Command):
         if isinstance(result := validate(self.run), Exception):
             self.run.console.warn(f"the validation that was {_REASON} failed: {result!r}")
             why = describe_error(result)
-            self.finish("failed", f"the validation raised {why}. Training goes on.")
+            self.finish("failed", f"the validation raised {why}. Training continues.")
             return
         metrics = {name: value for each in result for name, value in each.metrics.items()}
         shown = [f"{name} {number(value)}" for name, value in metrics.items()] or ["no metrics"]
@@ -177,7 +177,8 @@ class ScaleLr(Command):
             return "cannot scale the learning rate: this optimizer has none that can be set"
         if not least <= (scale := self._scale()) <= most:
             return (
-                f"cannot scale the learning rate by {scale:g} in all, beyond {least:g} to {most:g}"
+                f"cannot scale the learning rate by {scale:g} in total; the allowed range is "
+                f"{least:g} to {most:g}"
             )
         return None
 
@@ -186,7 +187,7 @@ class ScaleLr(Command):
         run.request_lr_scale(scale)
         self._text = f"scaled the learning rate by {factor:g} after step {run.step}"
         if scale != factor:
-            self._text += f", and by {scale:g} in all"
+            self._text += f", and by {scale:g} in total"
         run.console.print(f"stepmeter control {self._text}")
         self.record("done", self._text, factor=factor, lr_scale=scale, asked_time=time.time())
         run.flush()

@@ -27,7 +27,7 @@ DISK_WAIT_SECONDS = 5.0
 
 _RECHECK_SECONDS = 0.02
 _MOST_REQUESTS = 64
-_IGNORED = "ignored a request that no stepmeter control command of this launch is waiting for"
+_IGNORED = "ignored a stale request: no stepmeter control command is waiting for it"
 _T = TypeVar("_T")
 
 

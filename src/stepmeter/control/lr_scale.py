@@ -37,7 +37,7 @@ class LaterScales(Callback):
             run.message(
                 f"{asked}, which is kept"
                 if goes_on
-                else f"in the earlier run here, {asked}. This run starts without that."
+                else f"in the earlier run in this directory, {asked}. This run starts unscaled."
             )
         return cls(changes if goes_on else [])
 

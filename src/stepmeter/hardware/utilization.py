@@ -86,7 +86,7 @@ class Utilization:
         if self._gpu.is_slice:
             return "NVML does not measure a MIG slice"
         if self._latest is None:
-            return "NVML does not report this GPU's utilisation"
+            return "NVML does not report this GPU's utilization"
         if self._shared > _MOST_SHARED_SAMPLES * self._samples:
             return SHARED
         if self._samples < _LEAST_SAMPLES or self.seconds < _LEAST_STEPS * step_seconds:

@@ -41,8 +41,8 @@ def has_own_monitor(callbacks: Iterable[object], ours: BaseMonitor) -> bool:
     own = [each for each in callbacks if isinstance(each, BaseMonitor) and each is not ours]
     if own and any(environment.chosen_options().values()):
         own[0].message(
-            "The script has its own Monitor, so the config and run directory given from outside "
-            "are not used."
+            "The script has its own Monitor, so the config and run directory from the command "
+            "line or the environment are ignored."
         )
     return bool(own)
 
@@ -74,7 +74,7 @@ def resume_point(
                 checkpoint = fetched
             mirror.starts_over = checkpoint is None
     if checkpoint is not None:
-        monitor.message(f"Going on from {checkpoint}. To start over, use {_START_OVER}.")
+        monitor.message(f"Resuming from {checkpoint}. To start over, use {_START_OVER}.")
     elif choice and is_first and not saves:
         raise FileNotFoundError(
             f"There is no checkpoint to resume in {run_dir or 'a new log directory'}, and the "
@@ -109,8 +109,9 @@ def _choose(
         return _checkpoint_since(_last_fresh_time([*_run_dirs, other.parent]), other)
     if checkpoint is not None and not choice and (origin := _other_origin(_last_launch(run_dir))):
         raise FileExistsError(
-            f"{checkpoint} was made by {origin}. To go on from it, use {_GO_ON}. To set that run "
-            f"aside and start over, use {_START_OVER}. To keep both, choose another run directory."
+            f"{checkpoint} was made by {origin}. To resume from it, use {_GO_ON}. To move that "
+            f"run to abandoned/ and start over, use {_START_OVER}. To keep both, choose another "
+            "run directory."
         )
     return checkpoint
 

@@ -23,7 +23,7 @@ class LoggerFeed(Callback):
         self._trainer = trainer
         self._take_metrics = take_metrics
         self._loggers = [
-            (logger, WarnOnError(run, f"sending figures to {type(logger).__name__}"))
+            (logger, WarnOnError(run, f"sending metrics to {type(logger).__name__}"))
             for logger in trainer.loggers
         ]
         self._due: deque[tuple[int, int]] = deque()

@@ -31,18 +31,21 @@ _MOST_IDLE_EPOCHS = 100
 
 
 class Loop(BaseMonitor):
-    """Runs stepmeter's callbacks in a loop of your own.
+    """Record a training loop that you write yourself, and run stepmeter's callbacks in it.
 
     Args:
         model: The model, already on its device.
         optimizer: One optimizer, or a list of them.
         callbacks: stepmeter callbacks, in any order.
-        run_dir: Where the run's files go.
-        keep: Other objects with `state_dict` to save and resume, by name, such as a scheduler.
-        resume: A checkpoint to go on from, such as `sm.latest_checkpoint(run_dir)`.
-        accumulate: Micro-batches in a step. Step the optimizer when `loop.step_due`.
+        run_dir: The directory for the run's logs and checkpoints. It is required, here or in a
+            config.
+        keep: Other objects to save in checkpoints, by name, such as `{"scheduler": scheduler}`.
+            Each needs `state_dict` and `load_state_dict`.
+        resume: A checkpoint to resume from, such as `sm.latest_checkpoint(run_dir)`.
+        accumulate: The number of micro-batches in a step, for gradient accumulation. Call
+            `optimizer.step()` only when `loop.step_due` is true.
         backend: The `Accelerator`, `Fabric` or `GradScaler` that runs the backward pass.
-        options: The other options of `Monitor`.
+        options: Any other argument of `Monitor`, such as `verbosity` or `config`.
 
     Example:
         ```python
@@ -142,9 +145,15 @@ class Loop(BaseMonitor):
     def batches(
         self, loader: Iterable[Batch], *, epochs: int | None = None, steps: int | None = None
     ) -> Iterator[Batch]:
-        """All the run's batches, until `epochs` or `steps` are done or a callback stops it.
+        """Yield the run's batches, until it reaches its length or a callback stops it.
 
-        With neither, the run is one epoch long.
+        With neither `epochs` nor `steps`, the run is one epoch long. With both, it ends at
+        whichever comes first.
+
+        Args:
+            loader: The training data, such as a `DataLoader`. It is iterated once for each epoch.
+            epochs: The number of epochs to train for.
+            steps: The number of optimizer steps to train for.
         """
         if self._began is None or self.engine is not None:
             raise RuntimeError(
@@ -168,7 +177,13 @@ class Loop(BaseMonitor):
         return self._run(engine, self._steps, loader)
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        """Use this in place of `loss.backward()`, with the micro-batch's own, undivided loss."""
+        """Call this instead of `loss.backward()`.
+
+        Args:
+            loss: The micro-batch's loss. Do not divide it for gradient accumulation, since this
+                method does that.
+            kwargs: Passed on to the backward call, such as `retain_graph=True`.
+        """
         if self._steps is None:
             raise RuntimeError("Call loop.backward(loss) inside `for batch in loop.batches(...)`")
         self._steps.backward(loss, kwargs)
@@ -242,7 +257,7 @@ class Loop(BaseMonitor):
                 if not done:
                     raise ValueError(
                         f"The loader gave no batch in epoch {epoch}. For several epochs pass "
-                        "something that can be gone through again, such as a DataLoader."
+                        "something that can be iterated more than once, such as a DataLoader."
                     )
                 enter(Part.OTHER)
                 if not engine.is_over and epoch != epochs:

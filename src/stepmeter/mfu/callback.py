@@ -24,14 +24,19 @@ _RECHECK_SECONDS = 2.0
 
 
 class Mfu(Callback):
-    """Model FLOPs utilisation. It needs no arguments for most models on a well-known GPU.
+    """Measure model FLOPs utilization (MFU): the fraction of the GPU's peak FLOP/s that a step
+    uses.
+
+    It is a default callback, and needs no arguments for most models on a well-known GPU.
 
     Args:
-        flops: The FLOPs of a forward and backward pass: a function that gives those of a
-            micro-batch, or a number for each token or sample, as `per` says.
-        per: `"token"` (padding included) or `"sample"`. The default is a token where the batches
-            have tokens.
-        peak: One device's FLOP/s, or `"measure"` to time a large matrix product.
+        flops: The FLOPs of a forward and backward pass, if stepmeter cannot count them. Pass a
+            number for each token or sample, or a function that takes a micro-batch and returns its
+            FLOPs.
+        per: What a number in `flops` is for: `"token"` (padding included) or `"sample"`. The
+            default is `"token"` if the batches have tokens.
+        peak: The peak FLOP/s of one device, or `"measure"` to time a large matmul. The default
+            comes from the GPU's datasheet.
 
     Example:
         ```python

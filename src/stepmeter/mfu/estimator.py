@@ -92,7 +92,7 @@ class FlopEstimator:
             return self._formula(*arguments)
         self._needs_counts = True
         if counted and not self._formula.blocks_were_counted(micro.positions, observer):
-            self._counts.unknown_reason = "some of the model's layers showed no matrix product"
+            self._counts.unknown_reason = "some of the model's layers ran no visible matmul"
             return None
         return counted
 
@@ -168,7 +168,7 @@ class CountedFlops:
         ):
             self._repeats += 1
         else:
-            self.unknown_reason = "batches of the same sizes take different work"
+            self.unknown_reason = "batches of the same shape take different FLOPs"
         if self._repeats >= _REPEATS_THAT_CONFIRM and not any(self._counts.values()):
             self.unknown_reason = "the step multiplied no matrices"
         return flops

@@ -111,7 +111,7 @@ class StepFlops:
         index = self._index
         if not self.can_count():
             reason = self._estimator.unknown_reason
-            self._on_unknown(reason or "the FLOPs do not follow from the sizes of the batch")
+            self._on_unknown(reason or "the FLOPs cannot be predicted from the batch's shape")
             return
         if (before := self._missed_at.get(kind)) is None:
             self._scheduled.update(range(index + 1, index + COUNTS_IN_A_ROW + 1))

@@ -28,7 +28,8 @@ def plain_mode(name: str) -> Mode | None:
 def choose_mode(monitor: Monitored, mode: Mode | None) -> Mode:
     if not callable(monitor) and (not isinstance(monitor, str) or not monitor.strip()):
         raise ValueError(
-            f'monitor must be a name such as "val_loss", or a function of the run; got {monitor!r}'
+            'monitor must be a name such as "val_loss", or a function that takes the run; got '
+            f"{monitor!r}"
         )
     if mode is None and isinstance(monitor, str):
         mode = plain_mode(monitor)

@@ -126,7 +126,7 @@ class RunDirectory:
         else:
             self.path, what = self._lock_anew(), "was removed or taken over"
         self.moves += 1
-        self._writer.notices.append(f"{old} {what}. The run goes on in {self.path}.")
+        self._writer.notices.append(f"{old} {what}. The run continues in {self.path}.")
 
     def _lock_anew(self) -> Path:
         events, log = layout.locate(self.path, layout.EVENTS), self._writer.logs.get(layout.EVENTS)

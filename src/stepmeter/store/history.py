@@ -277,7 +277,9 @@ class History:
     def _tell(self) -> None:
         if self._aside is not None:
             what = (
-                f"what came after step {self._origin.step}" if self.continued else "an earlier run"
+                f"the data from after step {self._origin.step}"
+                if self.continued
+                else "an earlier run"
             )
             self.notices.append(
                 f"moved {what} to {self._aside}. {layout.ABANDONED}/ now holds "

@@ -166,7 +166,7 @@ class LogWriter:
             except OSError as error:
                 log.is_lost = True
                 self.notices.append(
-                    f"{log.name} gets no more rows: its disk takes none, and nor does the "
+                    f"{log.name} gets no more rows: writes fail both on its disk and in the "
                     f"temporary folder ({error})"
                 )
 
@@ -176,7 +176,7 @@ class LogWriter:
         try:
             where = f"in {log.backlog.spill()}"
         except OSError as error:
-            where = f"lost, since the temporary folder takes none either ({error})"
+            where = f"lost, since the temporary folder cannot be written either ({error})"
             if not log.name.endswith(".log"):
                 rows = b"".join(log.backlog.chunks).decode(errors="replace")
                 where = f"in {log.backlog.path} and here" if log.backlog.path else "here"
@@ -240,9 +240,9 @@ class LogWriter:
         # Its hidden copy has the same rows.
         if name == layout.METRICS:
             return
-        text = f"cannot write {self._paths.get(name) or name} ({error}). Training goes on"
+        text = f"cannot write {self._paths.get(name) or name} ({error}). Training continues"
         if (log := self.logs.get(name)) is not None and log.backlog:
             with contextlib.suppress(OSError):
-                text += f", and the rows wait in {log.backlog.spill()}"
+                text += f", and the rows are buffered in {log.backlog.spill()}"
         if is_first:
             self.notices.append(text)

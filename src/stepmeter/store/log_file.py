@@ -67,14 +67,14 @@ class LogFile:
         if not is_removed and path.name == layout.METRICS:
             self._given_up = True
             copy = layout.hidden(path.name)
-            self._warn(f"something else writes {path} too. stepmeter goes on in {copy}.")
+            self._warn(f"something else writes {path} too. stepmeter now writes to {copy}.")
             return
         target = path if is_removed else path.with_name(layout.hidden(path.name))
         is_whole = self._copy_rows(file, target)
         cause = f"{path} was removed" if is_removed else f"something else writes {path} too"
         lost = "its earlier rows" if was_removed else "the rows that were overwritten"
         rows = "with all its rows" if is_whole else f"without {lost}"
-        self._warn(f"{cause}. The log goes on in {target}, {rows}.")
+        self._warn(f"{cause}. The log continues in {target}, {rows}.")
 
     def _copy_rows(self, file: io.FileIO, target: Path) -> bool:
         """An open file keeps its content when it is removed or replaced."""

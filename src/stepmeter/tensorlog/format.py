@@ -48,7 +48,7 @@ class Spec:
         type: The format's name for the type (`"float"` is 32 bits), or a NumPy or torch dtype or
             its name.
         shape: The size of each dimension. The default is a scalar.
-        port: A number that is only carried along, for LLVM's tools.
+        port: A number that is only stored in the header, for LLVM's tools.
 
     Example:
         ```python

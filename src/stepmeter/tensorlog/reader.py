@@ -29,10 +29,7 @@ _RELEASE_EVERY_BYTES = 16 * 2**20
 
 
 class DamagedLogError(ValueError):
-    """The file breaks the format's rules. The message gives the byte offset.
-
-    Args:
-        *args: The message, as for `ValueError`.
+    """The file is not a valid tensor log. The message gives the byte offset of the problem.
 
     Example:
         ```python
@@ -49,9 +46,6 @@ class DamagedLogError(ValueError):
 
 class TruncatedLogWarning(UserWarning):
     """The file ends part way through an observation, as it does when its writer is killed.
-
-    Args:
-        *args: The message, as for `UserWarning`.
 
     Example:
         ```python
@@ -72,7 +66,8 @@ class Observation:
     The arrays are read-only views of the file.
 
     Args:
-        context: The context that it was written to, which is `""` until the log names one.
+        context: The named stream that it was written to, such as `"train"`. It is `""` until the
+            log names one.
         index: Its number within that context, from 0.
         features: The array of each feature, by name.
         score: Its reward, or `None` in a log without a score.
@@ -93,7 +88,7 @@ class Observation:
 
 
 def read(path: str | os.PathLike[str]) -> "Reader":
-    """Check the log's header now, and return an iterator over its observations.
+    """Open a tensor log, check its header, and return an iterator over its observations.
 
     Args:
         path: The log's file. It is memory-mapped, so it may be larger than memory.
@@ -120,9 +115,9 @@ def read(path: str | os.PathLike[str]) -> "Reader":
 
 
 class Reader(Iterator[Observation]):
-    """An iterator over observations. `features`, `score` and `advice` are the header's specs.
+    """An iterator over a tensor log's observations. To read a file, get one from `read`.
 
-    For a file, get one from `read`.
+    Its attributes `features`, `score` and `advice` are the specs in the log's header.
 
     Args:
         data: The whole log, as bytes or a memory map.
@@ -165,9 +160,11 @@ class Reader(Iterator[Observation]):
         raise StopIteration
 
     def state_before(self, is_later: Callable[[Observation], bool]) -> dict[str, Any]:
-        """Read up to the first observation that `is_later`, or to where the log stops being whole.
+        """Read up to an observation, and return the state from which a `Writer` continues there.
 
-        Returns the state from which a `Writer` continues at that place.
+        Args:
+            is_later: Returns true for the first observation to leave out. Reading also stops where
+                the log is damaged or cut off.
         """
         size_bytes, context, counts = self._offset, self._context, dict(self._counts)
         with contextlib.suppress(EOFError, DamagedLogError):

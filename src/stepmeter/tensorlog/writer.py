@@ -30,16 +30,18 @@ class BinaryOutput(Protocol):
 
 
 class Writer:
-    """Streams observations to a tensor log.
+    """Write a tensor log, one observation at a time.
 
     Args:
-        target: A path, or a binary object with `write`, which is never closed.
-        features: The specs of an observation's tensors. By default, those of the first one.
-        score: The spec of the reward. By default, that of the first observation's, if it has one.
+        target: A path, or a binary file object. The writer never closes a file object.
+        features: A `Spec` for each tensor of an observation. By default they are taken from the
+            first observation.
+        score: The `Spec` of the reward. By default it is taken from the first observation, if that
+            has a score.
         advice: A spec that is only stored in the header, for LLVM's tools.
-        state: What `state_dict` returned, to continue that log from that place.
-        overwrite: Whether to drop what the path already holds, beyond what `state` covers.
-            Otherwise such a path is refused.
+        state: The result of an earlier writer's `state_dict`, to continue its log from there.
+        overwrite: Whether to discard what the file already holds, apart from what `state` covers.
+            Otherwise such a file is an error.
 
     Example:
         ```python
@@ -78,9 +80,14 @@ class Writer:
     def write(
         self, features: Mapping[str, Any], score: Any = None, *, context: str | None = None
     ) -> None:
-        """Append one observation to `context`, or to the context of the last one.
+        """Append one observation.
 
-        In a log with a score, leaving `score` out lets `reward` give it later; otherwise it is 0.
+        Args:
+            features: The tensors, arrays or numbers, by name.
+            score: The reward. In a log with scores, you can leave it out and call `reward` later.
+                If you do neither, it is 0.
+            context: The named stream to append to, such as `"train"`. The default is that of the
+                last observation.
         """
         if not isinstance(features, Mapping):
             raise ValueError(f"features must map names to tensors, got a {type(features)}.")
@@ -102,7 +109,13 @@ class Writer:
         self._awaiting_reward = score is None and header.score is not None
 
     def write_rows(self, features: Mapping[str, Any], *, context: str | None = None) -> None:
-        """Append one observation for each row of the features. A scalar goes into all of them."""
+        """Append one observation for each row of the features.
+
+        Args:
+            features: Tensors or arrays with the same number of rows, by name. A scalar is repeated
+                in every observation.
+            context: The named stream to append to, as in `write`.
+        """
         arrays, count = split_rows(features)
         for row in range(count):
             self.write({name: array[row, ...] for name, array in arrays.items()}, context=context)
@@ -113,7 +126,11 @@ class Writer:
                 break
 
     def reward(self, score: Any) -> None:
-        """Give the last observation its score, for a reward that is known only afterwards."""
+        """Give the last observation its score, for a reward that is known only afterwards.
+
+        Args:
+            score: The reward.
+        """
         if not self._awaiting_reward:
             raise ValueError(
                 "No observation is waiting for a reward. Start the log with "
@@ -130,10 +147,12 @@ class Writer:
         )
 
     def flush(self) -> None:
+        """Flush what has been written so far to the file."""
         if not self._closed and hasattr(self._file, "flush"):
             self._file.flush()
 
     def close(self) -> None:
+        """Finish the log. Leaving a `with` block calls this."""
         if self._closed:
             return
         try:

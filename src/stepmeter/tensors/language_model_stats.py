@@ -25,15 +25,19 @@ _CACHES = frozenset({"past_key_values", "cache", "cache_params"})
 
 
 class LanguageModelStats(Callback):
-    """Record `loss_first_1024`, `logsumexp_max` and `logsumexp_mean`, over all ranks' tokens.
+    """Record a language model's loss on early positions, and the size of its logits.
+
+    The metrics are `loss_first_1024`, `logsumexp_max` and `logsumexp_mean`, over the tokens of all
+    ranks.
 
     Args:
-        every_steps: The steps between samples. Step 1 is sampled too.
-        positions: How many of each sequence's first positions the loss covers.
-        validation: Whether to record them for each whole validation too, with the prefix `val_`.
-        module: The name of the module that returns the logits, where it is not found.
-        targets: A function of the batch that gives the token each position should predict, or a
-            negative number for none. The default is the batch's labels.
+        every_steps: Measure every this many steps, and also at step 1.
+        positions: How many positions at the start of each sequence the loss covers.
+        validation: Whether to record the metrics for each validation too, with the prefix `val_`.
+        module: The name of the module that returns the logits, such as `"lm_head"`. You need it
+            only when stepmeter does not find that module.
+        targets: A function that takes a batch and returns the token that each position should
+            predict, or a negative number to ignore it. The default is the batch's labels.
 
     Example:
         ```python
@@ -60,7 +64,7 @@ class LanguageModelStats(Callback):
         if not isinstance(module, str | None):
             raise TypeError(f'module must be a name such as "lm_head"; got {module!r}')
         if targets is not None and not callable(targets):
-            raise TypeError(f"targets must be a function of the batch; got {targets!r}")
+            raise TypeError(f"targets must be a function that takes a batch; got {targets!r}")
         self.every_steps = check_count("every_steps", every_steps)
         self.positions = check_count("positions", positions)
         self.validation = check_switch("validation", validation)
@@ -177,7 +181,9 @@ class _LogitReader:
         elif name in modules:
             modules = {name: modules[name]}
         else:
-            raise ValueError(f"No module is named {name!r}. The last are {list(modules)[-8:]}.")
+            raise ValueError(
+                f"No module is named {name!r}. The model's last modules are {list(modules)[-8:]}."
+            )
         self.hooks = LayerHooks(modules, self._on_output)
         self._batch: Any = None
         self._found: _Logits | None = None

@@ -28,17 +28,18 @@ Chooser = Callable[[Any, Any], Mapping[str, Any] | None]
 
 
 class TensorLogger(Callback):
-    """Write tensors from training and validation batches to `tensors.log`.
+    """Save tensors from training and validation batches to `tensors.log`.
 
     Args:
-        tensors: Names of entries in the outputs or the batch, of modules (for their output) or of
-            weights. Or `function(batch, outputs)`, which returns a dict, or `None` to skip a batch.
-        every_steps: The steps between logged steps. Each batch of such a step is written.
-        validation: Whether the batches of each validation are written too.
-        per_example: Whether each row is an observation of its own, so that batches can differ in
-            size. Otherwise, or when a weight is named, a batch is one observation.
-        all_ranks: Whether the other ranks write too, to `tensors-rank1.log` and so on.
-        budget_bytes: The most host memory for tensors that are on their way to the file.
+        tensors: The names of the tensors to save: keys of the model's outputs or of the batch,
+            names of modules (for their output) or names of weights. It can also be a
+            `function(batch, outputs)` that returns a dict of tensors, or `None` to skip the batch.
+        every_steps: Save the tensors every this many steps, from each micro-batch of that step.
+        validation: Whether to save them from validation batches too.
+        per_example: Whether each row is saved as its own observation, so that batches can differ in
+            size. Otherwise, or when you name a weight, a whole batch is one observation.
+        all_ranks: Whether the other ranks save theirs too, to `tensors-rank1.log` and so on.
+        budget_bytes: The most CPU memory to use for tensors that are waiting to be written.
 
     Example:
         ```python
@@ -175,8 +176,8 @@ class _TensorOutput:
         if self.context:
             if not self._saw_outputs:
                 self._warn(
-                    f"saw no {self.context} outputs. It cannot after model.compile(), where "
-                    "torch.compile(model) works, nor in a Validation that is given no data."
+                    f"saw no {self.context} outputs. Use torch.compile(model) instead of "
+                    "model.compile(), and pass data to any sm.Validation."
                 )
             self._stop_capturing()
 
@@ -246,7 +247,8 @@ class _TensorOutput:
         if missing := [name for name in tensors if name not in known]:
             raise LookupError(
                 f"TensorLogger found no {missing} in the outputs or the batch, which hold "
-                f"{list(known)}, nor such a weight or a module that ran outside compiled code."
+                f"{list(known)}. No weight has that name either, and no module that ran outside "
+                "compiled code."
             )
         return {name: known[name] for name in tensors}
 

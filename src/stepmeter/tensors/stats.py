@@ -29,13 +29,15 @@ _Measured = tuple[_Label, Tensor, Tensor, Tensor]
 
 
 class TensorStats(Callback):
-    """Record the size of each module's activations, weights and gradients on sampled steps.
+    """Record the magnitude of each module's activations, weights and gradients every N steps.
 
-    Rank 0 writes them as an `abs_max` event.
+    Use it to find the layer where values explode or vanish. Rank 0 writes the results as an
+    `abs_max` event.
 
     Args:
-        every_steps: The steps between samples. Step 1 is sampled too.
-        modules: Patterns such as `"*.mlp"` for the names of the modules. The default is all.
+        every_steps: Measure every this many steps, and also at step 1.
+        modules: Patterns for the names of the modules to measure, such as `"*.mlp"`. The default is
+            all modules.
 
     Example:
         ```python
@@ -236,7 +238,9 @@ def _left_out(plan: Plan) -> str | None:
 def _matching(modules: dict[str, nn.Module], patterns: Sequence[str]) -> dict[str, nn.Module]:
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in modules):
-            raise ValueError(f"No module is named like {pattern!r}. Some are {list(modules)[1:9]}.")
+            raise ValueError(
+                f"No module matches {pattern!r}. The model's modules include {list(modules)[1:9]}."
+            )
     return {
         name: module
         for name, module in modules.items()

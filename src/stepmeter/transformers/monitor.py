@@ -24,7 +24,11 @@ class Monitor(BaseMonitor, TrainerCallback):
     """From the end of training until `train` returns."""
 
     def attach(self, trainer: Trainer) -> None:
-        """Add this monitor to a trainer that has already been built."""
+        """Add this monitor to a trainer that has already been built.
+
+        Args:
+            trainer: The trainer. A Lightning `Monitor` has the same method for its `Trainer`.
+        """
         if self not in trainer.callback_handler.callbacks:
             trainer.add_callback(self)
         guard_pushes(trainer)

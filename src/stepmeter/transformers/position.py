@@ -60,7 +60,11 @@ class Position:
         if not self._took_over:
             order.resumed = None
         elif has_lost_its_epoch(self._trainer):
-            say_inexact(run, "an earlier epoch was short, and Monitor was added too late to say so")
+            say_inexact(
+                run,
+                "an earlier epoch was short, and Monitor was added too late to correct the "
+                "Trainer's epoch count",
+            )
         if order.resumed is not None:
             generations.restore(self._trainer, run, order.resumed.get("generations"))
         order.resume_between_epochs(run)

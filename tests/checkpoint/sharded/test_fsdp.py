@@ -50,7 +50,7 @@ def weights_in(run, step, scratch):
 
 
 def doubts_of(run):
-    return [text for text in warnings_of(run) if not text.startswith("moved what came after")]
+    return [text for text in warnings_of(run) if not text.startswith("moved the data from after")]
 
 
 def before(owner, name, action):

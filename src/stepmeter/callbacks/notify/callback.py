@@ -37,19 +37,21 @@ _TOPICS_OF_ANY_RANK = ("failure", "hang")
 
 
 class Notify(Callback):
-    """Sends a message when the run ends, fails, pauses, hangs, or has a NaN or a loss spike.
+    """Send an alert when the run ends, fails, pauses, hangs, or has a NaN or a loss spike.
 
-    It needs `pip install 'stepmeter[notify]'`. A URL written `"$NAME"` is read from that
-    environment variable.
+    It needs the `notify` extra. To keep a URL out of your code, write `"$NAME"`, and it is read
+    from that environment variable.
 
     Args:
-        url: An apprise URL for Slack, mail and the like, a webhook that takes JSON, or a list of
-            them. The default is the environment variable `STEPMETER_NOTIFY_URL`.
-        on: Some of `"end"`, `"failure"`, `"pause"`, `"hang"`, `"nan"`, `"spike"` and
-            `"rollback"`.
-        heartbeat: A URL to fetch while the run is alive, for a service that notices its silence.
+        url: Where to send alerts: an apprise URL for Slack, email or another service, a webhook
+            that takes JSON, or a list of them. The default is the environment variable
+            `STEPMETER_NOTIFY_URL`.
+        on: The events to send an alert for, from `"end"`, `"failure"`, `"pause"`, `"hang"`,
+            `"nan"`, `"spike"` and `"rollback"`.
+        heartbeat: A URL to request regularly while the run is alive. A monitoring service can then
+            alert you when the requests stop, such as when the machine dies.
         heartbeat_seconds: The time between two heartbeats, such as `60` or `"5m"`.
-        name: What the messages call the run. The default is its directory.
+        name: The run's name in alerts. The default is its directory.
 
     Example:
         ```python
@@ -77,7 +79,7 @@ class Notify(Callback):
         self.urls: list[str] = _listed(url)
         self.on: list[Topic] = _listed(on)
         if not self.on or any(topic not in TOPICS for topic in self.on):
-            raise ValueError(f"on must name some of {', '.join(TOPICS)}; got {on!r}")
+            raise ValueError(f"on must name one or more of {', '.join(TOPICS)}; got {on!r}")
         if not self.urls and heartbeat is None:
             raise ValueError("Notify needs a url or a heartbeat; got an empty list")
         self.heartbeat = heartbeat
@@ -114,7 +116,7 @@ class Notify(Callback):
             case {"kind": "hang", "text": text}:
                 self._put("hang", "failure", f"hangs at step {step}", text)
             case {"kind": "hang_recovered", "seconds": seconds}:
-                text = f"Training goes on after {duration(seconds)}."
+                text = f"Training continues after {duration(seconds)}."
                 self._put("hang", "success", f"recovered at step {step}", text)
             case {"kind": "non_finite", "loss": loss}:
                 self._put("nan", "failure", f"has a NaN at step {step}", f"The loss is {loss}.")

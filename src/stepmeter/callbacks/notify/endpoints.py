@@ -46,8 +46,9 @@ def service(given: str) -> Send:
         log.removeFilter(_drop)
     if not is_known:
         raise ValueError(
-            "url is not one that apprise knows (it is not shown, since it is a secret). Write it "
-            "like https://hooks.slack.com/services/..., ntfy://topic or mailto://user:password@host"
+            "url is not a URL that apprise supports (it is not shown, since it is a secret). "
+            "Write it like https://hooks.slack.com/services/..., ntfy://topic or "
+            "mailto://user:password@host"
         )
 
     def send(message: Message) -> bool:

@@ -8,16 +8,17 @@ from stepmeter.records.types import ProfileRequest
 
 
 class Profiler(Callback):
-    """Capture a few steps with torch.profiler, on every rank, at a given step or on a request.
+    """Profile a few steps with torch.profiler on every rank, at a given step or on request.
 
     The traces go to `stepmeter-profiles/` in the run directory, where `stepmeter summary` and
-    `stepmeter report` read them. The captured steps are left out of the steady figures and the
-    verdict. A job that the host limits may stay 11 to 36% slower afterwards.
+    `stepmeter report` read them. Profiled steps are left out of the steady step time and the
+    verdict. A CPU-bound job may stay 11 to 36% slower after a profile.
 
     Args:
-        steps: How many steps to capture from `start`, and for `stepmeter control RUN profile`.
-        start: The first step to capture, counted from 1. With `None`, it only waits for a
-            `ProfileRequest`, at no cost.
+        steps: How many steps to profile. It is also the default for `stepmeter control RUN
+            profile`.
+        start: The first step to profile, counted from 1. With `None`, the profiler costs nothing
+            until `stepmeter control` or a callback's `ProfileRequest` starts it.
 
     Example:
         ```python

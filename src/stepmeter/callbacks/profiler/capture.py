@@ -16,9 +16,7 @@ from stepmeter.store import layout
 from stepmeter.text import step_range
 
 _LEDGER_PART = "profiler"
-_AFTERWARDS = (
-    "A job that the host limits may stay 11 to 36% slower after a profile, until it is restarted."
-)
+_AFTERWARDS = "A CPU-bound job may stay 11 to 36% slower after a profile, until it is restarted."
 
 
 class Capture(Callback):

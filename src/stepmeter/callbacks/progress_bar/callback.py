@@ -18,9 +18,10 @@ _MOST_METRICS = 12
 
 
 class ProgressBar(Callback):
-    """A bar in a terminal or notebook, and a plain line now and then in a job log.
+    """Show a progress bar in a terminal or notebook, and an occasional plain line in a job log.
 
-    It is a default, and is disabled if you switched the trainer's bar off or chose another one.
+    It is a default callback, and is disabled if you turned the trainer's bar off or chose another
+    one.
 
     Args:
         line_seconds: The time between lines when the output is not a terminal.
@@ -91,7 +92,7 @@ class ProgressBar(Callback):
         try:
             self._close(final=True)
             if ending.cause == "paused" and self._view is not None:
-                self.run.console.print(f"Paused. To go on, {how_to_go_on(self.run.step)}.")
+                self.run.console.print(f"Paused. To continue, {how_to_go_on(self.run.step)}.")
         finally:
             self._view = None
 

@@ -28,11 +28,13 @@ _STEPS_BEFORE_BREAKDOWN = 2
 
 
 class RunLog(Callback):
-    """Everything sparse about a run, one JSON object a line, without its secrets.
+    """Write the run's settings and events to `events.jsonl`, one JSON object on each line.
+
+    It is a default callback. Secrets such as API keys and passwords are redacted.
 
     Args:
-        on_record: Called on rank 0 with each record as it is written.
-        breakdown_seconds: The time between records of a step's micro-batches.
+        on_record: A function that is called on rank 0 with each record as it is written.
+        breakdown_seconds: How often to record the timing of each micro-batch in a step.
 
     Example:
         ```python
@@ -52,7 +54,8 @@ class RunLog(Callback):
     ) -> None:
         if on_record is not None and not callable(on_record):
             raise TypeError(
-                f"on_record must be a function of the record, such as print; got {on_record!r}"
+                "on_record must be a function that takes a record, such as print; got "
+                f"{on_record!r}"
             )
         self.on_record = on_record
         self.breakdown_seconds = check_seconds("breakdown_seconds", breakdown_seconds, True)

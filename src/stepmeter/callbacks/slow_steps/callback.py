@@ -29,9 +29,9 @@ _LATER_EVENT_SECONDS = 60.0
 
 
 class SlowStepDetector(Callback):
-    """Give each step that is far slower than usual a `slow_step` event, with its cause and line.
+    """Find the steps that are far slower than usual, with the cause and the line of code of each.
 
-    It is a default, and the verdict `stalls` comes from it.
+    It is a default callback. It writes `slow_step` events, and the verdict `stalls` comes from it.
 
     Example:
         ```python

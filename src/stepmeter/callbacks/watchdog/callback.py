@@ -14,14 +14,16 @@ _ACTIONS = ("report", "exit")
 
 
 class Watchdog(Callback):
-    """Notice a hang, write each rank's stacks to `hang-rank-R.txt`, and name the suspect.
+    """Detect a hang, write each rank's stack traces to `hang-rank-R.txt`, and name the stuck rank.
 
-    It is a default. It adds no work to a step: a thread looks at the run once a second.
+    It is a default callback. It adds no work to a step, because a background thread checks the run
+    once a second.
 
     Args:
-        seconds: For how long the run may stand still, such as `300` or `"5m"`. The default is
-            learned for each part of the run: at least 20 seconds, and 20 minutes the first time.
-        action: `"report"` leaves the run as it is. `"exit"` ends the process with status 75, so
+        seconds: How long the run may make no progress, such as `300` or `"5m"`. By default the
+            limit is learned for each part of the run. It is then at least 20 seconds, and 20
+            minutes the first time that a part runs.
+        action: `"report"` only reports the hang. `"exit"` also ends the process with status 75, so
             that torchrun or SLURM can restart it from its last checkpoint.
 
     Example:

@@ -97,7 +97,7 @@ class Inquiry:
         states = sorted([own, *states], key=lambda state: state.rank)
         if not evidence and silent and not alarm.question:
             # All the ranks seem silent when the store is. Rank 0's process or launcher hosts it.
-            text = "the ranks' store does not answer, so suspect rank 0's machine"
+            text = "the torch.distributed store does not answer, so suspect rank 0's machine"
             return Blame([0], f"{text}; rank {own.rank} {own.where}")
         return blame(states, evidence or {rank: self._no_answer(rank) for rank in silent})
 

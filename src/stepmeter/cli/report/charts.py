@@ -54,7 +54,7 @@ _MARKS = {
     "profile": {"symbol": "star", "color": "#0f172a"},
 }
 _GPU = {
-    "gpu_utilization_percent": "GPU utilisation (%)",
+    "gpu_utilization_percent": "GPU utilization (%)",
     "sm_clock_mhz": "GPU clock (MHz)",
     "power_watts": "GPU power (W)",
     "temperature_celsius": "GPU temperature (°C)",

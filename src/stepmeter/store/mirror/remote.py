@@ -80,8 +80,8 @@ class Remote:
         if orphans and not (manifest := self.newest()).number:
             last = max(orphans, key=lambda top: int(top.partition("-")[0]))
             raise DamagedError(
-                f"The mirror {self.name} has checkpoints, but its {_MANIFESTS}/ is missing. To go "
-                f"on, download {self.url_of(last)} into the run directory as "
+                f"The mirror {self.name} has checkpoints, but its {_MANIFESTS}/ is missing. To "
+                f"resume, download {self.url_of(last)} into the run directory as "
                 f"{last.split('-', 2)[2]}, and use another mirror. To start over, delete the rest."
             )
         return manifest
