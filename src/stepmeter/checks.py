@@ -11,7 +11,7 @@ Seconds = float | str | timedelta
 
 _AMOUNT = r"[0-9]+(?:\.[0-9]+)?|\.[0-9]+"
 _SIXTIETHS = r"[0-5][0-9]"
-# The forms with a colon or a dash are SLURM's. YAML 1.1 reads those that it knows alike.
+# The forms with a colon or a dash are SLURM's. YAML 1.1 gives those that it knows the same value.
 _DURATIONS = (
     rf"(?P<s>{_AMOUNT})",
     " ?".join(rf"(?:(?P<{unit}>{_AMOUNT}) ?{unit})?" for unit in "dhms"),

@@ -1,4 +1,4 @@
-"""What `Monitor` is in every trainer: its settings, and the user's own notes and scalars."""
+"""The part of `Monitor` that all trainers share: its settings, and the user's own metrics."""
 
 import contextlib
 import os

@@ -1,1 +1,1 @@
-"""Figures and words made from a run's records."""
+"""Summaries, verdicts and comparisons, computed from a run's records."""

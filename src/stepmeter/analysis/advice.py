@@ -1,4 +1,4 @@
-"""What to try against each cost, in each trainer's own words.
+"""The advice for each cost, using each trainer's own option names.
 
 Choices are joined by ", or ". The verdict's seconds are those of the first.
 """

@@ -1,4 +1,4 @@
-"""`Totals.add_step` for whole columns. A test holds the two equal."""
+"""A vectorized `Totals.add_step` for whole columns. A test checks that the two agree."""
 
 import math
 from collections.abc import Mapping
@@ -38,7 +38,7 @@ def add_steps(totals: Totals, columns: Columns, has_loss: NDArray[np.bool_]) -> 
 
 
 def step_at(columns: Columns, place: int) -> Step:
-    """Good for its times only, since its counts are floats and it takes a NaN for a blank."""
+    """Use only its times, since its counts are floats and it treats a NaN as a blank."""
     cells = ((name, values.item(place)) for name, values in columns.items())
     fields: dict[str, Any] = {"epoch": 0, "time": 0.0}
     fields |= {name: cell for name, cell in cells if not math.isnan(cell)}
@@ -84,7 +84,7 @@ def _add_losses(totals: Totals, losses: Floats, steps: Floats) -> None:
         totals.first_non_finite_step = totals.first_non_finite_step or int(not_finite[0])
     means = totals.epoch_loss, totals.loss_since_validation, totals.finite_loss
     for mean, values in zip(means, (losses, losses, losses[finite]), strict=True):
-        # Losses are stored exactly, so they are added in the engine's order, which rounds alike.
+        # Losses are stored exactly, so adding them in the engine's order gives the same rounding.
         with np.errstate(invalid="ignore", over="ignore"):
             mean.total = float(np.append(mean.total, values).cumsum()[-1])
         mean.count += len(values)

@@ -1,4 +1,4 @@
-"""Whether one set-up does more work in a second than another, and what else changed."""
+"""Compares the throughput of two setups, and finds what else changed."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +20,8 @@ SEPARATOR = "vs"
 
 _COLUMNS: tuple[str, ...] = ("sequence_unit", "loss", "batch_size", "units", "mfu", *TIME_COLUMNS)
 _COLUMNS += ("padded_units", "gpu_ms")
-# Assumed, where one run a side cannot show it. A CPU is shared with whatever else the machine does.
+# The assumed run-to-run variation, when each side has one run. A CPU varies more, because it is
+# shared with whatever else the machine does.
 _CPU_DRIFT, _GPU_DRIFT = 0.2, 0.05
 _LOSS_WINDOW = 0.1
 
@@ -35,7 +36,7 @@ def split_sides(arguments: Sequence[str]) -> tuple[list[Path], list[Path]]:
             f"got {' '.join(arguments)}"
         )
     place = arguments.index(SEPARATOR)
-    # A run that is named twice is no second sample.
+    # A run that is named twice counts once.
     a, b = (
         list({run.resolve(): run for name in names for run in find_runs(name)}.values())
         for names in (arguments[:place], arguments[place + 1 :])
@@ -72,7 +73,7 @@ def compare(a_dirs: Sequence[Path], b_dirs: Sequence[Path]) -> dict[str, Any]:
 
 
 def is_slower(comparison: dict[str, Any], allowed_percent: float) -> bool:
-    """Whether B is slower beyond chance, and by more than is allowed."""
+    """Whether B is significantly slower, and by more than is allowed."""
     if comparison["interval_percent"] is None:
         raise ValueError("the runs have too few steps after warm-up for --fail-if-slower to judge")
     loss_percent: float = -comparison["change_percent"]
@@ -106,7 +107,7 @@ class _Run:
         )
 
     def training_loss(self, until: float) -> float | None:
-        """The mean over the last stretch of work before `until`."""
+        """The mean over the last interval of work before `until`."""
         assert self.work_so_far is not None
         weights = np.diff(self.work_so_far.clip((1 - _LOSS_WINDOW) * until, until))
         losses = self._run.steps["loss"]
@@ -181,7 +182,7 @@ def _rewards(sides: list[list[_Run]]) -> dict[str, Any]:
 
 
 def _losses(sides: list[list[_Run]]) -> dict[str, Any]:
-    """Each at the most work that all the runs have reached."""
+    """Each run's value at the largest amount of work that all the runs have reached."""
     runs = [run for side in sides for run in side]
     ends = [float(run.work_so_far[-1]) for run in runs if run.work_so_far is not None]
     if len(ends) < len(runs):

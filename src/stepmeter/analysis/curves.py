@@ -7,7 +7,7 @@ Floats = NDArray[np.float64]
 
 
 def extremes(values: Floats, buckets: int) -> NDArray[np.intp]:
-    """The places of the ends and of each bucket's lowest and highest finite value."""
+    """The indices of both ends and of each bucket's lowest and highest finite value."""
     if len(values) <= 2 * buckets:
         return np.flatnonzero(np.isfinite(values))
     width = -(-len(values) // buckets)

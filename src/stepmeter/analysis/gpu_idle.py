@@ -80,7 +80,7 @@ class IdleTime:
         return backlog_ms + sum(sync.count for sync in syncs) * _SYNC_MS
 
     def _syncs_explain_other(self) -> bool:
-        """A trainer's own sync does not, since it would get the blame for any slow callback."""
+        """A trainer's own sync does not count, since it would be blamed for any slow callback."""
         is_users = any(sync.part == "other" and not sync.setting for sync in self._syncs)
         return is_users and self._wait_ms("other") >= self._queue.empty_ms["other"] / 2
 
@@ -136,7 +136,7 @@ class IdleTime:
 
 
 def empty_parts(idle: GpuIdle) -> list[str]:
-    """Where the GPU keeps up with the host for much of a step, if it is idle for that long."""
+    """The parts with an empty GPU queue for much of a step, if the GPU is idle that long."""
     if (idle.share or 0.0) < _LEAST_EMPTY_SHARE:
         return []
     least_ms = _LEAST_EMPTY_SHARE * idle.queue.step_ms

@@ -1,4 +1,4 @@
-"""95% intervals for the ratio of two rates of work."""
+"""95% confidence intervals for the ratio of two throughputs."""
 
 import math
 from collections.abc import Sequence
@@ -17,11 +17,11 @@ class Rate(NamedTuple):
 
     per_second: float
     relative_variance: float | None
-    """Of `per_second` as an estimate. `None` with too few steps."""
+    """The relative variance of `per_second` as an estimate. `None` with too few steps."""
 
 
 def measure_rate(work: NDArray[np.float64], step_ms: NDArray[np.float64]) -> Rate:
-    """Neighbouring steps are alike, so the variance is that of the sums of long batches of them.
+    """Neighboring steps are correlated, so the variance comes from sums of long batches of them.
 
     It is widened by whatever correlation is left between one batch and the next.
     """
@@ -36,9 +36,9 @@ def measure_rate(work: NDArray[np.float64], step_ms: NDArray[np.float64]) -> Rat
 def ratio_interval(
     a: Sequence[Rate], b: Sequence[Rate], drift: float = 0.0
 ) -> tuple[float, float] | None:
-    """For B's rate over A's. With several runs it covers the spread between them too.
+    """The interval for B's throughput over A's. With several runs it covers their spread too.
 
-    One run a side cannot show that spread, so `drift`, the log of a ratio, stands in for it.
+    One run on each side cannot show that spread, so `drift`, the log of a ratio, is assumed.
     """
     variances = [
         None if rate.relative_variance is None else rate.relative_variance / len(side) ** 2
@@ -57,7 +57,7 @@ def ratio_interval(
 
 
 def typical_rate(rates: Sequence[Rate]) -> float:
-    """The geometric mean, so that every run counts alike."""
+    """The geometric mean, so that every run has the same weight."""
     return math.exp(_logs(rates).mean())
 
 

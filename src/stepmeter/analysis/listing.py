@@ -26,7 +26,7 @@ class Listing(NamedTuple):
 
     runs: list[Overview]
     metric: str | None
-    """The one that ranks the first of the runs with a result."""
+    """The metric that ranks the first of the runs with a result."""
     sort: str | None
     mode: Mode
     """`"min"` if the lowest value of `sort` comes first."""
@@ -36,7 +36,7 @@ class Listing(NamedTuple):
 def list_runs(paths: Sequence[Path], sort: str | None = None, mode: Mode | None = None) -> Listing:
     """`sort` names a metric, a column or an option. By default it is the most common metric."""
     runs = [read_overview(path) for path in paths]
-    # A run spells a metric as its trainer does.
+    # Trainers spell the same metric differently, such as `val_loss` and `eval_loss`.
     spellings = [{shared_name(name): name for name in reversed(run.metrics)} for run in runs]
     metrics = dict.fromkeys(name for each in spellings for name in each)
     name = {"state": "status"}.get(sort or "", sort)
@@ -69,7 +69,7 @@ def shared_name(metric: str | None) -> str:
 
 
 def leading_metric(results: Mapping[str, Mapping[str, Any]]) -> str | None:
-    """The one to show of a run, if only one can be."""
+    """The metric to show for a run when there is room for only one."""
 
     def order(name: str) -> tuple[bool, int]:
         return results[name]["best"] is None, _preference(shared_name(name))

@@ -16,7 +16,7 @@ _LONGEST_VALUE = 24
 _MOST_NAMED = 12
 _GAP = "  "
 _NUMBERS = (2, 3, 4)
-"""The places of the columns that are aligned to the right."""
+"""The indices of the columns that are aligned to the right."""
 
 
 def render_listing(listing: Listing, width: int | None) -> str:
@@ -106,7 +106,7 @@ def _table(rows: Sequence[Sequence[str]], first: int = 0) -> list[str]:
 
 
 def _narrow(rows: list[list[str]], settings: list[list[str]], width: int) -> Iterator[str]:
-    """The options leave the table first, then the names, and last the columns are given up."""
+    """To fit the width, drop the options from the table first, then the names, then the columns."""
     whole, unnamed = _table(rows), [_GAP + line for line in _table(rows, first=1)]
     fits, fits_unnamed = (max(map(cell_len, lines)) <= width for lines in (whole, unnamed))
     if fits or fits_unnamed:

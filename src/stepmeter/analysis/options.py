@@ -10,10 +10,10 @@ from typing import Any, Protocol
 from stepmeter.store.events import Event, attempts
 
 KINDS = ("start", "resume", "options", "dataset", "gpu_model")
-"""Of the events that hold settings."""
+"""The kinds of event that hold settings."""
 
 _LOCATION_OPTIONS = ("output_dir", "logging_dir", "run_name", "default_root_dir", "run_dir")
-"""These tell any two runs apart, and change nothing."""
+"""These differ between any two runs, and do not affect training."""
 _LAUNCH = ("trainer", "device", "world_size", "git_commit", "versions")
 _SIZES = ("length", "batch_size", "workers")
 _UNSET = "unset"
@@ -31,7 +31,7 @@ class HasEvents(Protocol):
 
 
 def options_of(run: HasEvents) -> Options:
-    """Those of the last attempt."""
+    """The options of the last attempt."""
     found = _recorded(run.events)
     for event in attempts(run.events)[-1:]:
         found["command"] = shlex.join(event.get("command") or ())

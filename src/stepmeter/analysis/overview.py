@@ -48,7 +48,7 @@ class Overview(msgspec.Struct):
 
 
 def read_overview(run_dir: Path) -> Overview:
-    """One unreadable run must not hide the others, so its fault becomes its status."""
+    """One unreadable run must not hide the others, so its error becomes its status."""
     try:
         return _read(run_dir)
     except (OSError, ValueError, msgspec.MsgspecError) as error:
@@ -113,7 +113,7 @@ def _add_totals(run: Overview, state: RunState, totals: Totals) -> None:
 
 
 def _add_last_row(run: Overview, state: RunState, totals: Totals, row: dict[str, str]) -> None:
-    """A live or killed run's summary is some seconds old. Its rows have the rates so far."""
+    """A live or killed run's summary is some seconds old. Its rows have the latest throughput."""
     if row and (steps := int(row["step"])) > totals.last_step:
         run.steps = steps
         rates = {name: float(row[column] or 0) for name, column in _RATES.items()}

@@ -1,4 +1,4 @@
-"""The verdict `precision`: matrix products in fp32 on a GPU that has tensor cores."""
+"""The verdict `precision`: matmuls in fp32 on a GPU that has tensor cores."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ from stepmeter.records.totals import Totals
 
 
 def precision(totals: Totals, trainer: str, usual: Times) -> Iterator[Cost]:
-    """The products take at least their time at the fp32 peak, which is what MFU is a share of."""
+    """The matmuls take at least their time at the fp32 peak, which is the peak that MFU uses."""
     light = totals.speed_of_light or {}
     speedup = light.get("tensor_core_speedup")
     # Above the peak, something that torch does not show has switched TF32 on.

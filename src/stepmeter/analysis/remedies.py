@@ -9,16 +9,16 @@ from stepmeter.records.pace import Times
 from stepmeter.records.totals import PauseTimes, SaveInterval, Totals
 
 FAIR_PAUSE_SHARE = 0.05
-"""Of the steps' time, for validations and for saves."""
+"""The fraction of the steps' time to allow for validations, and for saves."""
 
 # A setting that removes less of a cost than this is not the advice to lead with.
 _LEAST_REMOVED_SHARE = 0.5
-# Workers cost the user next to nothing, so they are worth naming for less.
+# Adding workers is easy for the user, so it is worth advising for a smaller gain.
 _LEAST_WORKERS_SHARE = 0.25
 _MOST_WORKERS = 32
 _MOST_PREFETCH_FACTOR = 16
 _MOST_BATCH_FACTOR = 16
-# Of the free memory. The allocator reserves more than the tensors take.
+# A fraction of the free memory. The allocator reserves more than the tensors take.
 _USABLE_MEMORY_SHARE = 0.7
 # A checkpoint this much more recent than the last was leaves little to save.
 _LEAST_LOST_SHARE = 0.2
@@ -39,7 +39,7 @@ class Remedies:
         self._length = totals.setup.total_steps or totals.last_step
 
     def apply(self, cost: Cost) -> Cost:
-        """`cost.seconds` comes as all that is avoidable. A cost that has advice stays as it is."""
+        """`cost.seconds` starts as all the avoidable time. A cost with advice is unchanged."""
         if cost.advice is not None:
             return cost
         remedy = {
@@ -118,7 +118,7 @@ class Remedies:
         """The most workers that the dataset takes as it is, and that the machine has cores for."""
         setup, workers = self._totals.setup, self._totals.loader_workers or 0
         most = min(setup.cores or max(2 * workers, 4), _MOST_WORKERS + workers)
-        # Workers that a stream does not tell apart would each give all of its samples.
+        # If a stream does not split its samples between workers, each worker repeats all of them.
         splits = setup.shards or (most if workers > 1 or not setup.is_stream else 1)
         return min(most, splits), most
 
@@ -237,6 +237,6 @@ def _each(pauses: PauseTimes) -> float:
 
 
 def _round_up(count: float) -> int:
-    """To 1, 2 or 5 times a power of ten."""
+    """Round to 1, 2 or 5 times a power of ten."""
     power = 10 ** math.floor(math.log10(max(count, 1)))
     return int(next(power * digit for digit in (1, 2, 5, 10) if power * digit >= count))

@@ -171,7 +171,7 @@ def _seconds_since(time: float, rows: pd.DataFrame, totals: Totals) -> float:
 
 
 def _source_units(rows: pd.DataFrame, totals: Totals) -> NDArray[np.float64]:
-    """A row has source units only as their rate so far."""
+    """A row has source units only as their throughput so far."""
     rates, before = floats(rows["wall_source_units_per_second"]), totals.source_units
     counted = ~np.isnan(rates)
     wall_ms = before.wall_ms + floats(rows["step_ms"])[counted].cumsum()

@@ -43,7 +43,7 @@ class StallAnalysis:
     def __init__(self, totals: Totals) -> None:
         self._totals = totals
         self._stalls = totals.stalls or _from_slowest(totals)
-        # A large batch is work, and no loss.
+        # A large batch is more work, so its extra time is not lost.
         self._groups = [g for g in self._stalls.groups.values() if g.worst.cause != "batch"]
         steady = totals.pace.steady
         calm = steady - sum((_times(group.lost_ms) for group in self._groups), Times())
@@ -59,7 +59,7 @@ class StallAnalysis:
         self.causes = _by_cause(self._lost)
 
     def longest_seconds(self, cause: str) -> float:
-        """The most that one step lost to it, on whichever rank."""
+        """The most time that one step lost to this cause, on any rank."""
         return max(group.worst.lost for group in self._lost if group.worst.cause == cause) / 1e3
 
     @property
@@ -125,7 +125,7 @@ def slow_step_figures(totals: Totals) -> dict[str, Any] | None:
 
 
 def slow_steps_text(summary: Mapping[str, Any]) -> str:
-    """It is empty where the verdict tells of them."""
+    """It is empty if the verdict already reports the slow steps."""
     figures, verdict = summary["slow_steps"], summary["verdict"]
     if figures is None or any(each["cause"] == "stalls" for each in (verdict, *verdict["also"])):
         return ""
@@ -177,7 +177,7 @@ def _cause_figures(groups: list[Group]) -> dict[str, Any]:
     where = _largest([group.lines_ms for group in groups], lost_ms / 4)
     rank = _largest([group.ranks_ms for group in groups], lost_ms * 0.9)
     recent = sorted((each for group in groups for each in group.recent), key=lambda each: each[0])
-    # Chance delays of the same cause fall between those that have a period.
+    # Random delays with the same cause can fall between the periodic ones.
     typical_ms = largest.lost / largest.steps
     large = [each for each in recent if each[1] >= typical_ms / 2]
     period = _period([each for each in large if each[2] == where]) or _period(large)

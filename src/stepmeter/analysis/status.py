@@ -27,7 +27,7 @@ _POLL_SECONDS = 0.05
 
 
 class Status(NamedTuple):
-    """Where a run stands."""
+    """Whether a run is live, hung, dead or has ended."""
 
     state: str
     """`live`, `hung` or `dead`, or else the cause of its end."""
@@ -109,7 +109,7 @@ def _judge(
 
 
 def _reported_hang(folder: ControlFolder, beat: Heartbeat) -> str | None:
-    """Another rank's watchdog speaks for a rank 0 that cannot."""
+    """Another rank's watchdog reports the hang if rank 0 cannot."""
     ongoing = read_ongoing(folder.path.parent, since=beat.time)
     return beat.hang if ongoing is None else ongoing.hang.text
 

@@ -110,7 +110,7 @@ def starting_state(run_dir: Path) -> RunState:
 
 
 def add_ongoing_hang(totals: Totals, run_dir: Path, since: float) -> None:
-    """One that the run is still in, or was killed in, after the summary of that Unix time."""
+    """A hang after that Unix time, which the run is still in or was killed in."""
     if (ongoing := read_ongoing(run_dir, since)) is not None:
         totals.add_hang(ongoing.hang)
         totals.wall_seconds += ongoing.hang.seconds

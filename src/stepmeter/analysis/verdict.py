@@ -15,7 +15,7 @@ from stepmeter.records.totals import PauseTimes, Totals
 from stepmeter.text import counted, duration, milliseconds
 
 LEAST_SHARE = 0.15
-"""Of the time after start-up and warm-up. A smaller gain is not worth an alarm."""
+"""A fraction of the time after start-up and warm-up. A smaller gain is not worth reporting."""
 LEAST_STEPS = 3
 
 # Less than these is within what a busy machine does to a short run.
@@ -25,7 +25,7 @@ _LEAST_PAUSE_SECONDS = 0.5
 _FREE_DATA_MS = 1.0
 _FREE_OTHER_MS = 5.0
 _LEAST_PADDING = 0.3
-# RL cannot do without generation, so this much of it, for the time of training, is not avoidable.
+# RL needs generation, so this much of it, relative to the training time, is unavoidable.
 _FAIR_GENERATION_SHARE = 0.5
 _LEAST_LONE_VALIDATION_SHARE = 1 / 3
 
@@ -169,7 +169,7 @@ class _CostAnalysis:
 
 
 def _validating_seconds(totals: Totals) -> float:
-    """A lone validation has no others to be measured by, so it counts only when it is large."""
+    """A single validation has no others to be compared with, so it counts only when it is long."""
     validations = totals.validations
     steady_seconds = validations.seconds + totals.pace.steady.step / 1e3
     least = max(LEAST_ONE_OFF_SECONDS, _LEAST_LONE_VALIDATION_SHARE * steady_seconds)

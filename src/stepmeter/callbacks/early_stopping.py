@@ -71,7 +71,7 @@ class EarlyStopping(Callback):
 
     def _stop_if_spent(self) -> None:
         tracker = self.tracker
-        # A stop that waits for the trainer's minimum lapses if the value has recovered.
+        # A stop that waits for the trainer's minimum length is canceled if the metric improves.
         self.run.withdraw_stop(self._reason)
         if (checks := tracker.checks_since_best) < max(self.patience, 1):
             return

@@ -209,7 +209,7 @@ class _Telemetry(Callback):
         """The other ranks wait for the idlest one inside NCCL's kernels, which count as busy."""
         if not on_ranks:
             return
-        # A rank without a figure may be the idlest.
+        # A rank without a measurement may be the most idle one.
         idle = max(on_ranks, key=lambda each: math.inf if each.share is None else each.share)
         uuids = [model.uuid for model in self._models.values() if model]
         if len(set(uuids)) < len(uuids):

@@ -141,7 +141,7 @@ def _steps_of(phase: Phase, plan: Plan) -> int | None:
 
 
 def _check_total(phases: tuple[Phase, ...], lengths: list[int | None], plan: Plan) -> None:
-    """The phases must fill the run: in steps, or in epochs where an epoch's length is unknown."""
+    """The phases must fill the run: in steps, or in epochs if an epoch's length is unknown."""
     unit, total = "steps", plan.total_steps
     if None in lengths:
         unit, total, lengths = "epochs", plan.total_epochs, [phase.epochs for phase in phases]

@@ -14,7 +14,7 @@ _LEAST_SHARE_OF_STEPS = 0.95
 
 
 def check_length_holds(run: Run, schedule: Schedule) -> None:
-    """Accumulation by hand, or a short sampler, takes fewer steps than a loader's length says."""
+    """Manual gradient accumulation or a short sampler takes fewer steps than were planned."""
     plan = run.plan
     if not _needs_length(schedule):
         return

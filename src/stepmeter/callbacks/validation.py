@@ -1,4 +1,4 @@
-"""Runs the user's own evaluation on a cadence."""
+"""Runs the user's own validation function after each epoch or every N steps."""
 
 import re
 import statistics

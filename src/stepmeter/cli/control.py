@@ -44,7 +44,7 @@ class NoAnswerError(Exception):
 def send(
     run_dir: str, command: str, value: str | None, timeout: str | None, say: Callable[[str], None]
 ) -> Answer:
-    """The answer's text is fit for a terminal. `say` is told why the wait is long."""
+    """The answer's text is safe to print. `say` is called with the reason for a long wait."""
     request = _request(command, value)
     seconds = None if timeout is None else check_seconds("--timeout", timeout)
     if is_url(run_dir):
@@ -161,7 +161,7 @@ class _Exchange:
 
     @contextlib.contextmanager
     def _waiting(self) -> Iterator[None]:
-        """The request stands for the length of the block."""
+        """The request is valid until the block ends."""
         path, done = self._folder.request(self._key), threading.Event()
 
         def count() -> None:

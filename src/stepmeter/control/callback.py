@@ -89,7 +89,7 @@ class Control(Callback):
         elif kind == "end" and self.run.has_ended:
             self._listener = None
             if self.run.directory is not None:
-                # A run that has neither a heartbeat nor an end on disk is taken for dead.
+                # A run that has neither a heartbeat nor an `end` event on disk would look dead.
                 self.run.directory.flush()
             listener.close()
 

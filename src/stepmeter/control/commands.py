@@ -1,4 +1,4 @@
-"""What each command does between two steps, and how rank 0 learns what came of it."""
+"""What each command does between two steps, and how rank 0 learns the result."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -35,7 +35,7 @@ class Command(Callback):
         self._step = run.step
 
     def refusal(self) -> str | None:
-        """Why it cannot be done, alike on all ranks."""
+        """Why it cannot be done. The answer is the same on all ranks."""
         return None
 
     def start(self) -> None:
@@ -121,7 +121,7 @@ class Stop(Command):
 
 
 class Pause(Stop):
-    """A stop that the same command goes on from."""
+    """A stop from which the same command resumes."""
 
     _cause = "paused"
 
@@ -167,7 +167,7 @@ class Profile(Command):
 
 
 class ScaleLr(Command):
-    """Is recorded at once, so that a kill cannot lose it, and answers with the next row's rate."""
+    """Logged at once, so that a kill cannot lose it. Answers with the next step's learning rate."""
 
     passive = True
 

@@ -22,7 +22,7 @@ from stepmeter.store.control_files import Answer, ControlFolder, Heartbeat, Requ
 
 POLL_SECONDS = 0.5
 SILENT_COMMAND_SECONDS = 2.0
-"""A request whose counter stands still for so long has no command waiting for it."""
+"""If a request's counter has not changed for this long, no command is waiting for it."""
 DISK_WAIT_SECONDS = 5.0
 
 _RECHECK_SECONDS = 0.02
@@ -59,7 +59,7 @@ class Listener:
     """Passes on each request once, after it has seen that a command is waiting for it."""
 
     def __init__(self, run: Run, launch: Launch, deliver: Callable[[str, Request], None]) -> None:
-        """`deliver` is called on the disk thread. Other ranks than 0 only hear of `stacks`."""
+        """`deliver` is called on the disk thread. Ranks other than 0 receive only `stacks`."""
         self._run = run
         self._launch = launch
         self._deliver = deliver

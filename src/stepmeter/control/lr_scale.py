@@ -16,7 +16,7 @@ class _Change(NamedTuple):
 
 
 class LaterScales(Callback):
-    """Sets each scale again at its step, so that the run is that which was never killed."""
+    """Sets each scale again at its step, so that the run matches one that was never killed."""
 
     def __init__(self, changes: list[_Change]) -> None:
         self._changes = changes

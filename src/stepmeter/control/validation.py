@@ -1,4 +1,4 @@
-"""Runs a validation that training is not to notice."""
+"""Runs an extra validation that has no effect on training."""
 
 import contextlib
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ def validators(run: Run) -> list[Evaluate]:
 
 
 def validate(run: Run) -> list[Evaluation] | Exception:
-    """Call it on all ranks. An error is returned if training can safely go on, and else raised."""
+    """Call it on all ranks. An error is returned if training can continue, or else raised."""
     # After an error on one rank, the others would wait in the validation's collectives.
     is_alone = run.plan.world_size == 1
     before = digest(local_weights(run.plan)) if is_alone else None
@@ -29,7 +29,7 @@ def validate(run: Run) -> list[Evaluation] | Exception:
         with _undisturbed(run):
             return [run.validate(evaluate) for evaluate in validators(run)]
     except Exception as error:
-        # It may have come while a moving average stood in for the weights.
+        # The error may have come while a moving average was swapped in for the weights.
         if not is_alone or digest(local_weights(run.plan)) != before:
             raise
         return error
@@ -39,7 +39,7 @@ def validate(run: Run) -> list[Evaluation] | Exception:
 def _undisturbed(run: Run) -> Iterator[None]:
     plan, splits = run.plan, run.trainer.describe()["loaders"]
     data = [each.data for each in run.callbacks if isinstance(each, Validation)]
-    # A validation can draw from a generator that the training loader shares.
+    # A validation can draw from a `torch.Generator` that the training loader shares.
     loaders = Loaders([], [*data, *(each for split in splits.values() for each in _listed(split))])
     loaders_state = loaders.state()
     generators = rng_state(plan.device) | other_gpus_state(plan.device, plan.devices)

@@ -1,1 +1,1 @@
-"""GPU telemetry, peak rates and memory."""
+"""GPU telemetry, peak FLOP/s and memory."""

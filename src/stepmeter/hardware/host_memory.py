@@ -43,7 +43,7 @@ def cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
 def _rooms(folder: Path) -> list[int]:
     stat = dict(line.split(" ", 1) for line in _lines(folder / "memory.stat"))
     limits = [line for name in _LIMITS for line in _lines(folder / name)]
-    # Version 1 also tells of a limit on an ancestor that is not mounted.
+    # Version 1 also shows the limit of an ancestor that is not mounted.
     limits.append(stat.get("hierarchical_memory_limit", "max"))
     used = sum(int(stat.get(name, 0)) for name in _USES)
     return [int(limit) - used for limit in limits if limit.isdecimal()]

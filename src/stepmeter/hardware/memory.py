@@ -68,7 +68,7 @@ def memory_breakdown(
 
 
 def over_devices(breakdowns: Sequence[MemoryBreakdown]) -> MemoryBreakdown:
-    """The sums over one process's devices. A figure that any of them lacks is None."""
+    """The sums over one process's devices. A value that any of them lacks is None."""
     columns = zip(*map(msgspec.structs.astuple, breakdowns), strict=True)
     sums: list[Any] = [None if None in column else sum(column) for column in columns]
     host = breakdowns[0]

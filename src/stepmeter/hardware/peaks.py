@@ -1,4 +1,4 @@
-"""A device's peak rate of matrix arithmetic: from the maker's figures, or measured."""
+"""A device's peak matmul FLOP/s: from the maker's datasheet, or measured."""
 
 import contextlib
 import time
@@ -12,7 +12,7 @@ MatmulDtype = Literal["fp32", "tf32", "bf16", "fp16", "fp8"]
 
 
 class _Teraflops(NamedTuple):
-    """Dense rates with FP32 accumulation. Datasheets often headline twice these, for sparsity."""
+    """Dense FLOP/s with FP32 accumulation. Datasheets often headline twice these, for sparsity."""
 
     fp32: float
     tf32: float | None
@@ -23,7 +23,7 @@ class _Teraflops(NamedTuple):
     """Of an AMD device, whose name does not change when it is partitioned."""
 
 
-# The comment above each group names the maker's publication of its figures.
+# The comment above each group names the source of its numbers.
 _TERAFLOPS_BY_NAMES = {
     # V100 datasheet
     ("Tesla V100-SXM2-16GB", "Tesla V100-SXM2-32GB"): _Teraflops(15.7, None, None, 125),
@@ -70,7 +70,7 @@ _TERAFLOPS_BY_NAMES = {
     ("NVIDIA GeForce RTX 4070",): _Teraflops(29.1, 29.1, 58.3, 58.3, 116.6),
     ("NVIDIA GeForce RTX 4080",): _Teraflops(48.7, 48.7, 97.5, 97.5, 194.9),
     ("NVIDIA GeForce RTX 4090",): _Teraflops(82.6, 82.6, 165.2, 165.2, 330.3),
-    # H100 architecture whitepaper. The H200, GH200 and H800 datasheets give the same rates.
+    # H100 architecture whitepaper. The H200, GH200 and H800 datasheets give the same FLOP/s.
     ("NVIDIA H100 PCIe", "NVIDIA H800 PCIe"): _Teraflops(51.2, 378, 756, 756, 1513),
     (
         "NVIDIA H100 80GB HBM3",
@@ -80,11 +80,11 @@ _TERAFLOPS_BY_NAMES = {
         "NVIDIA GH200 144G HBM3e",
         "NVIDIA H800",
     ): _Teraflops(66.9, 494.7, 989.4, 989.4, 1978.9),
-    # H100 and H200 datasheets, their sparse figures halved
+    # H100 and H200 datasheets, their sparse FLOP/s halved
     ("NVIDIA H100 NVL", "NVIDIA H200 NVL"): _Teraflops(60, 417.5, 835.5, 835.5, 1670.5),
     # No public datasheet was found. Trade publications agree on these, and TRL on 148.
     ("NVIDIA H20", "NVIDIA H20-3e"): _Teraflops(44, 74, 148, 148, 296),
-    # HGX B200 and HGX B300 specifications, their sparse figures halved, for one GPU
+    # HGX B200 and HGX B300 specifications, their sparse FLOP/s halved, for one GPU
     ("NVIDIA B200", "NVIDIA B300 SXM6 AC", "NVIDIA B300 SXM6 PC"): _Teraflops(
         75, 1100, 2250, 2250, 4500
     ),
@@ -133,7 +133,7 @@ _TERAFLOPS_BY_NAMES = {
 def peak_flops(
     device_name: str, dtype: MatmulDtype, compute_units: int | None = None
 ) -> float | None:
-    """A GPU's dense peak FLOP/s with FP32 accumulation, from its maker's figures.
+    """A GPU's dense peak FLOP/s with FP32 accumulation, from its maker's datasheet.
 
     Args:
         device_name: The whole of `torch.cuda.get_device_name()`.

@@ -1,4 +1,4 @@
-"""Hears of each operation that makes the host wait for a GPU, and prints nothing."""
+"""Detects each operation that makes the host wait for a GPU, and prints nothing."""
 
 import contextlib
 import re

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from stepmeter.hardware.nvml import Gpu, GpuState
 
 _LEAST_BUSY_SAMPLES = 3
-# Under full load a healthy GPU runs well below its highest clock rate.
+# Under full load a healthy GPU runs well below its highest clock speed.
 _LOWEST_HEALTHY_CLOCK = 0.6
 _LEAST_DRAW_AT_THE_CAP = 2 / 3
 
 
 @dataclass
 class _Sums:
-    """Over samples, of their shares of the highest clock rate and of the power limit."""
+    """Sums over samples, of their fractions of the highest clock speed and of the power limit."""
 
     samples: int = 0
     clock: float = 0.0
@@ -21,10 +21,10 @@ class _Sums:
 
 
 class ClockLoss:
-    """How much of its clock rate a busy GPU has lost to heat, power or a setting.
+    """How much of its clock speed a busy GPU has lost to heat, power or a setting.
 
     A low-power GPU, such as a T4 or an L4, is built to run at its default power limit with half of
-    its highest clock rate. That is no loss, and it is what other losses are measured from.
+    its highest clock speed. That is normal, and is the baseline for other losses.
     """
 
     def __init__(self, gpu: Gpu) -> None:

@@ -63,7 +63,7 @@ def fingerprint(experiment: bytes, like: str = "") -> str:
 
 @functools.cache
 def _first_seen(path: Path) -> bytes | None:
-    """An edit made while the script runs is no part of its later folds."""
+    """Cached, so that an edit made while the script runs does not affect its later folds."""
     try:
         return hashlib.sha256(path.read_bytes()).digest()
     except OSError:

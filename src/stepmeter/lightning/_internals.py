@@ -100,7 +100,7 @@ SAVES_SHARDS: Private[bool] = Private("strategy._save_distributed_checkpoint")
 
 
 class Validating:
-    """From the trainer: what stands aside while a validation runs on request."""
+    """From the trainer: what is swapped out while a validation runs on request."""
 
     loop = Patch("fit_loop.epoch_loop.val_loop")
     metrics = Patch("_logger_connector")
@@ -194,7 +194,7 @@ def note_choices(pl: ModuleType) -> None:
     """Note two of the user's choices that Lightning has forgotten by the time of its first hook.
 
     They are which callbacks the Trainer was given, and whether `ckpt_path` was `"last"`. No
-    callback has a trainer that early, so this wraps two methods on Lightning's classes, for good.
+    callback has a trainer that early, so this wraps two methods on Lightning's classes permanently.
     """
     connectors, for_good = import_module(f"{pl.__name__}.trainer.connectors"), Patches()
     configure = AtImport.add_default_callbacks.get(connectors)

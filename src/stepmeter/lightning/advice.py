@@ -10,7 +10,7 @@ def advice_for(trainer: Any, pl: ModuleType, has_checkpoint: bool) -> dict[str, 
     """By the verdict's topics. An empty text says that the usual advice would fail."""
     found: dict[str, str] = {}
     if any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs):
-        # Lightning raises an error if such a scheduler's turn comes before a validation.
+        # Lightning raises an error if such a scheduler steps before there has been a validation.
         found |= {"validation": "", "validation by epochs": ""}
     saves_too = any(isinstance(each, pl.callbacks.ModelCheckpoint) for each in trainer.callbacks)
     if has_checkpoint and saves_too:

@@ -67,7 +67,7 @@ class EpochSums:
 
     @contextlib.contextmanager
     def ending_epoch(self) -> Iterator[None]:
-        """Lends Lightning the names that were logged only before the resume, for it to reduce."""
+        """Has Lightning also reduce the metrics that were logged only before the resume."""
         results = Loop.training_results.get(self._trainer)
         lent = [key for key in list(self._unclaimed) if self._log_again(key)]
         # Ranks synchronise values in the order of first logging, which a resume can make differ.

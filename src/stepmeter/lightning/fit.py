@@ -42,7 +42,7 @@ class Fit:
         self._requested = RequestedValidation(trainer, pl)
         self._patches = Patches()
         self._recording_patches = Patches()
-        """A trial of the Tuner must not meet these."""
+        """The patches that must not be active during a trial of the Tuner."""
         self._optimizers: list[Optimizer] = []
         """The plan's list, kept up to date."""
         self._data_ended: bool | None = None
@@ -51,7 +51,7 @@ class Fit:
         saving = find_checkpoint_callback(monitor.callbacks)
         _internals.check(trainer, pl, saves=saving is not None)
         self._default_bar = _internals.default_bar(trainer, pl) if monitor.has_bar else None
-        # First, so that the other callbacks see this step's rate and cannot fail before us.
+        # First, so that other callbacks see this step's learning rate and cannot fail before us.
         others = [c for c in trainer.callbacks if c is not monitor and c is not self._default_bar]
         trainer.callbacks = [monitor, *others]
         self.state: LightningState | None = None
@@ -179,7 +179,7 @@ class Fit:
         # Lightning calls no hook for a finished run, whose end a kill may have cut short.
         monitor.on_train_start(trainer, module)
         monitor.on_train_end(trainer, module)
-        # That kill may also have come before an average took the weights' place.
+        # That kill may also have come before the averaged weights were swapped in.
         averaging = getattr(self._pl.callbacks, "WeightAveraging", ())
         for callback in trainer.callbacks:
             is_swa = isinstance(callback, self._pl.callbacks.StochasticWeightAveraging)
@@ -249,7 +249,7 @@ class Fit:
     def _report_epochs_values(self) -> None:
         if self._data_ended is not None:
             self._data_ended = None
-            # DeepSpeed goes on accumulating in the next epoch.
+            # DeepSpeed continues the gradient accumulation in the next epoch.
             carries_on = self.engine.run.plan.deepspeed is not None
             if self.trainer.lightning_module.automatic_optimization and not carries_on:
                 self.engine.recorder.abandon_step()

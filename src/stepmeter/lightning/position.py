@@ -1,4 +1,4 @@
-"""Saves Lightning's place in its data, and resumes exactly there."""
+"""Saves Lightning's position in its data, and resumes exactly there."""
 
 import copy
 import itertools
@@ -184,7 +184,7 @@ class Position:
         if self.order.resumed is None:
             return original()
         with warnings.catch_warnings():
-            # Lightning takes the loader to start over, which is what we are about to prevent.
+            # Lightning assumes that the loader starts over, which is what we are about to prevent.
             warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before")
             return original()
 

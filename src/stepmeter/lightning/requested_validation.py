@@ -1,4 +1,4 @@
-"""Runs Lightning's validation between two steps, without its having any say in training."""
+"""Runs Lightning's validation between two steps, with no effect on training."""
 
 import copy
 import math
@@ -34,7 +34,7 @@ class RequestedValidation:
         Validating.metrics.replace(trainer, patches, metrics)
         Validating.stage.replace(trainer, patches, type(trainer.state.stage).SANITY_CHECKING)
         Validating.batches.replace(trainer, patches, math.inf)
-        # Lightning's bars cannot go on after a sanity check.
+        # Lightning's progress bars cannot continue after a sanity check.
         bar = self._pl.callbacks.ProgressBar
         callbacks = [each for each in trainer.callbacks if not isinstance(each, bar)]
         Validating.callbacks.replace(trainer, patches, callbacks)

@@ -1,4 +1,4 @@
-"""The adapter for a loop that the user keeps owning."""
+"""The adapter for a training loop that the user writes."""
 
 import dataclasses
 import itertools

@@ -1,1 +1,1 @@
-"""Model FLOPs utilisation: how many FLOPs a step does, and what share of the peak that is."""
+"""Model FLOPs utilization: how many FLOPs a step does, and what fraction of the peak that is."""

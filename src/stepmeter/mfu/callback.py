@@ -67,7 +67,7 @@ class Mfu(Callback):
 
     def on_train_begin(self, run: Run) -> None:
         peak, guard = PeakThroughput(run, self.peak), WarnOnError(run, "counting FLOPs")
-        # Last, so that no other callback's work on a batch is taken for the model's.
+        # Last, so that no other callback's work on a batch is counted as the model's.
         if self.flops is not None:
             run.add_callback(_GivenFlops(peak, guard, self.flops, self.per), last=True)
         elif peak.has_peak:

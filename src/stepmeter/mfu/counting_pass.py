@@ -21,7 +21,7 @@ autograd_nodes = _get_sequence_nr
 
 
 class CountingPass(Callback):
-    """Starts at once, and steps aside for each update unless `through_updates` is set."""
+    """Starts at once, and is suspended during each update unless `through_updates` is set."""
 
     def __init__(self, run: Run, through_updates: bool = False) -> None:
         self.observer = OperatorObserver(ignores_cpu=run.plan.device.type != "cpu")

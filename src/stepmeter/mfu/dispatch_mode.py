@@ -13,7 +13,7 @@ from stepmeter.engine.patches import Patches
 CAN_WATCH_COMPILED_CODE = hasattr(
     _python_dispatch, "set_is_in_mode_without_ignore_compile_internals"
 )
-"""Otherwise a function that is called under a mode stays eager for good, or is compiled again."""
+"""Otherwise a function that is called under a mode stays eager forever, or is compiled again."""
 
 
 class HarmlessDispatchMode(_python_dispatch.TorchDispatchMode):

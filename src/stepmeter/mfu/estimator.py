@@ -145,7 +145,7 @@ class CountedFlops:
         return None if per_sample is None else per_sample * samples
 
     def refuse(self, reason: str) -> None:
-        """Take no count, because none would be the model's FLOPs."""
+        """Stop counting, because no count would give the model's FLOPs."""
         self.unknown_reason, self._is_refused = reason, True
 
     def learn(self, samples: int, sizes: Sizes, observer: OperatorObserver) -> float | None:

@@ -1,7 +1,7 @@
 """Counts the matmul FLOPs of a real forward and backward pass, without changing its results.
 
 Torch's `FlopCounterMode` will not do: it decomposes operators, which changes their rounding, and it
-leaves a compiled model eager for good. A pass on meta tensors would run the user's step twice.
+leaves a compiled model eager forever. A pass on meta tensors would run the user's step twice.
 """
 
 import sys
@@ -70,7 +70,7 @@ class OperatorObserver(HarmlessDispatchMode):
         parts: dict[str, float] = defaultdict(float)
         for matmul, times in (self.forward + self._backward + gradients).items():
             parts[matmul.part] += matmul.flops * times
-        # A bmm looks alike in both passes. It has two gradients, and one recomputation at most.
+        # A bmm looks the same in both passes. It has two gradients, and one recomputation at most.
         bmm = sum_flops(gradients, "bmm")
         most = min(bmm, 2 * sum_flops(self.forward, "bmm"))
         if most < bmm:

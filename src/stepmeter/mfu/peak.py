@@ -1,4 +1,4 @@
-"""Finds the peak that MFU is held to, and says what the figure rests on or why there is none."""
+"""Finds the peak FLOP/s for MFU, and reports its source or why there is none."""
 
 from collections import Counter
 from typing import Literal
@@ -15,7 +15,7 @@ _HALVES: tuple[peaks.MatmulDtype, ...] = ("bf16", "fp16")
 
 
 class PeakThroughput:
-    """Gives the run the peak FLOP/s of its devices, in the dtype of its matrix products."""
+    """Gives the run the peak FLOP/s of its devices, in the dtype of its matmuls."""
 
     def __init__(self, run: Run, peak: float | Literal["measure"] | None) -> None:
         self._run = run
@@ -23,7 +23,7 @@ class PeakThroughput:
         self._device = run.plan.devices[0]
         self._device_name = peaks.device_name(self._device)
         self._compute_units = peaks.compute_units(self._device)
-        # Every listed device has this rate.
+        # Every listed device has a peak for this dtype.
         self.has_peak = bool(peak or peaks.peak_flops(self._device_name, "fp32"))
         here = [(peaks.device_name(each), peaks.compute_units(each)) for each in run.plan.devices]
         kinds = [kind for on_rank in run.ranks.gather(here) for kind in on_rank]
@@ -94,7 +94,7 @@ class PeakThroughput:
             self._run.console.print(text, "verbose")
 
     def _tensor_cores(self, dtype: peaks.MatmulDtype | None) -> dict[str, str | float]:
-        """What products in fp32 leave unused. A given peak does not say which dtype it is of."""
+        """The speedup that fp32 matmuls leave unused. The dtype of a user's own peak is unknown."""
         if dtype != "fp32" or isinstance(self._given, float):
             return {}
         fp32 = peaks.peak_flops(self._device_name, "fp32")

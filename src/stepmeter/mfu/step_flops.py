@@ -103,7 +103,7 @@ class StepFlops:
             self._on_description(description, count.observer)
         if estimator.unknown_reason:
             self._on_unknown(estimator.unknown_reason)
-        # Counting slows a step, so its MFU would be low. A short run has no others to go by.
+        # Counting slows a step, so its MFU would be low. A short run has no other steps to use.
         return flops if self._is_short else None
 
     def _schedule_count(self, kind: Kind) -> None:

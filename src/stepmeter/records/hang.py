@@ -1,4 +1,4 @@
-"""A hang, as the event log and the summary tell of it."""
+"""A hang, as the event log and the summary report it."""
 
 from msgspec import Struct
 

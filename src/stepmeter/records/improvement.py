@@ -16,7 +16,7 @@ _MODES: dict[str, Mode] = {
 
 
 def plain_mode(name: str) -> Mode | None:
-    """The direction that the words of `name` leave no doubt about."""
+    """Whether lower or higher is better, if `name` makes that certain."""
     words = re.findall(r"[a-z]+\d*", name.lower())
     modes = {_MODES[word] for word in words if word in _MODES}
     # Only as the last word, since the name of a reward's spread has it too.

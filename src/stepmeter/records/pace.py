@@ -1,4 +1,4 @@
-"""Tells steady steps from warm-up and from outliers, in memory that does not grow."""
+"""Separates steady steps from warm-up and outliers, in constant memory."""
 
 import operator
 from statistics import median_low
@@ -110,7 +110,7 @@ class Pace(Struct):
         return self._slow_steps()[: (self.steady.steps + 2) // 5]
 
     def warmup_steps(self) -> int:
-        """The first step, and up to the last early one that was far slower than its fellows."""
+        """The first step, and all up to the last early step that was far slower than the others."""
         # A loader's stalls are no warm-up, except in the first step. Nor is generation, which an
         # RL trainer may do in only some steps.
         busy_ms = [times.step - times.data - times.generation for times in self.opening]
@@ -119,7 +119,7 @@ class Pace(Struct):
         usual_ms = median_low(busy_ms[1:])
         early = enumerate(busy_ms[: OPENING_STEPS // 2], 1)
         slow = max((count for count, ms in early if ms > 3 * usual_ms + 50), default=1)
-        # `Mfu` watches an attempt's first steps, which slows them, and gives those no figure.
+        # `Mfu` counts the FLOPs of an attempt's first steps, which slows them, so they get no MFU.
         watched = next((place for place, times in enumerate(self.opening) if times.rated), 0)
         return max(slow, watched)
 

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 
 class Setup(Struct):
-    """What is `None` is not known."""
+    """A field that is `None` is not known."""
 
     total_steps: int | None = None
     steps_per_epoch: int | None = None

@@ -55,7 +55,7 @@ def _checked_listing(folder: Path) -> list[Path]:
             if found != sizes[name] and name.endswith((".distcp", ".metadata")):
                 raise ValueError(f"{name} has {found:,} bytes of {sizes[name]:,}")
         return [folder / name for name in names]
-    # Hugging Face wrote it: the weights, the optimizer, the generators and, last, this file.
+    # Hugging Face wrote it: the weights, the optimizer, the RNG state and, last, this file.
     if "trainer_state.json" not in (names := _parts(folder)):
         raise ValueError("it has no trainer_state.json")
     has_optimizer = any("optimizer" in name or name.startswith("global_step") for name in names)

@@ -72,7 +72,7 @@ class RunDirectory:
         self.close = self._writer.close
 
     def take_over(self) -> None:
-        """Let the earlier files make way."""
+        """Move the earlier run's files out of the way."""
         self.is_taken_over = True
 
     def log(self, name: str) -> AppendLog:

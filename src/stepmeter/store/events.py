@@ -95,7 +95,7 @@ def _starts(kinds: tuple[str, ...]) -> tuple[bytes, ...]:
 
 
 def saved_names(run_dir: Path) -> set[str]:
-    """The names of the checkpoints that a log tells of."""
+    """The names of the checkpoints that a log mentions."""
     return {Path(event["path"]).name for event in events_of_kinds(run_dir, ("checkpoint",))}
 
 

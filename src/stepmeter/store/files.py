@@ -1,4 +1,4 @@
-"""Writes a file whole or not at all, and never through a symbolic link."""
+"""Writes a file atomically, and never through a symbolic link."""
 
 import contextlib
 import os

@@ -64,9 +64,9 @@ class History:
         self.marks: dict[str, Mark] = {}
         """What each log holds once the plan has been applied."""
         self.notices: list[str] = []
-        """What the user should be told then."""
+        """The messages to show the user then."""
         self.keeps_events = False
-        """Whether the event log that is there goes on."""
+        """Whether the existing event log is continued."""
         self._copies: dict[str, list[Piece]] = {}
         self._cuts: dict[str, Mark] = {}
         self._strays: list[str] = []
@@ -104,7 +104,7 @@ class History:
         return aside.rows_after(mark, saved_at, self._folders())
 
     def leave(self, name: str) -> None:
-        """Another rank sees to this file."""
+        """Another rank handles this file."""
         self._strays = [each for each in self._strays if each != name]
 
     def take_checkpoints(self) -> None:
@@ -123,7 +123,7 @@ class History:
                 self._strays.append(name)
 
     def apply(self, path: Path) -> None:
-        """After an error it can be called again, and goes on where it failed."""
+        """After an error it can be called again, and continues where it failed."""
         self._path = path
         if self._actions is None:
             self._actions = deque(
@@ -150,7 +150,7 @@ class History:
         kept = {self.name_for(layout.SUMMARY)} if self.continued else set()
         events = self._path / (self.name_for(layout.EVENTS) or "")
         if self.continued and events.exists():
-            # It is never rewound, so that it tells of every attempt.
+            # It is never rewound, so that it records every attempt.
             wanted.pop(layout.EVENTS, None)
             self.marks[layout.EVENTS] = _without_torn_line(events)
             self.keeps_events = True
@@ -168,7 +168,8 @@ class History:
             elif layout.HANG_FILES.fullmatch(entry.name) and not self.continued:
                 self._strays.append(entry.name)
             elif _is_log(name) or name == layout.SUMMARY:
-                # Beside a hidden log that goes on, the usual name has someone else's version.
+                # When the hidden log is the one that continues, the usual name has someone else's
+                # file.
                 theirs = layout.is_foreign(entry) or (
                     name == entry.name and self._stays_hidden(name)
                 )
@@ -176,7 +177,7 @@ class History:
                     self._strays.append(entry.name)
 
     def _plan_log(self, name: str, own: str, mark: Mark) -> bool:
-        """Returns whether the file that is there goes on."""
+        """Returns whether the existing file is continued."""
         path = self._path / own
         is_here = self.continued and mark.starts(path)
         pieces = [Piece(path, 0, mark.length)] if is_here else self._find(name, mark)

@@ -35,7 +35,7 @@ class Index(Struct):
     earlier: dict[str, int] = {}
     """The signatures of checkpoints that were left in place, but do not lead to this run."""
     resumed: str | None = None
-    """The checkpoint that this run went on from, if it has another folder or name than ours."""
+    """The checkpoint that this run resumed from, if it has another folder or name than ours."""
     resumed_step: int = 0
     first_step: int | None = None
     """The lowest step that has ever been in `made`."""

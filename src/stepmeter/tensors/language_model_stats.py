@@ -114,7 +114,8 @@ class LanguageModelStats(Callback):
             return None
         self._sampling = False
         local, has_targets = self._reader.take()
-        # A rank whose measuring failed must still join in, so its error is only a warning.
+        # A rank whose measurement failed must still join the collective, so its error is only a
+        # warning.
         loss, targets, logsumexp, tokens, largest = self._over_ranks(local)
         try:
             self._reader.hooks.check()

@@ -55,7 +55,7 @@ class Step:
 
 
 class Evaluating:
-    """From the trainer: what stands aside while an evaluation runs on request."""
+    """From the trainer: what is swapped out while an evaluation runs on request."""
 
     callbacks = Patch("callback_handler.callbacks")
     control = Patch("control")

@@ -41,7 +41,7 @@ _BESIDE_LOGS += ("hang-rank-*.txt",)
 
 
 def guard_pushes(trainer: Any) -> None:
-    """For good, since a script usually pushes after `train` has returned."""
+    """The patch is permanent, since a script usually pushes after `train` has returned."""
     for method in (Lasting.push, Lasting.push_checkpoint):
         if getattr(method.get(trainer), "func", None) is not _push:
             method.wrap(trainer, Patches(), _push)

@@ -22,14 +22,14 @@ def connect_loggers(
     kinds = tuple(INTEGRATION_TO_CALLBACK.values())
     metrics: dict[str, float] = {}
     loggers = [each for each in trainer.callback_handler.callbacks if isinstance(each, kinds)]
-    # A script may report from one rank only, but all must take delivery at the same step.
+    # A script may report from one rank only, but all ranks must read back at the same step.
     if not recorder.run.ranks.sum([len(loggers)])[0]:
         return False
 
     def log(
         original: Callable[..., Any], args: Any, state: Any, control: Any, *rest: Any, **kw: Any
     ) -> Any:
-        # Evaluations and a script's own `trainer.log` calls come with this flag down.
+        # This flag is false for evaluations and a script's own `trainer.log` calls.
         if control.should_log and state.global_step == recorder.status.step:
             recorder.deliver_all()
             metrics.update(take_metrics())

@@ -33,7 +33,7 @@ class Monitor(BaseMonitor, TrainerCallback):
             trainer.add_callback(self)
         guard_pushes(trainer)
         if getattr(trainer.train, "func", None) != self._train:
-            # No hook tells of an exception, so `train` itself is wrapped.
+            # No hook reports an exception, so `train` itself is wrapped.
             _internals.wrap_train(trainer, self._train)
 
     def on_init_end(self, *args: Any, **kwargs: Any) -> None:
@@ -52,7 +52,7 @@ class Monitor(BaseMonitor, TrainerCallback):
                 )
             guard_pushes(trainer)
             self._training = Training(self, trainer)
-            # Put straight into the trainer's list, we first hear of it when `train` is running.
+            # A monitor that was appended straight to the trainer's list first runs inside `train`.
             atexit.register(self._end_at_exit)
         self._training.start(_internals.resumed_checkpoint(self, self._training.trainer))
 

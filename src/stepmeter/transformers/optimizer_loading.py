@@ -1,4 +1,4 @@
-"""Stands around the Trainer's loading of its optimizer and scheduler."""
+"""Wraps the Trainer's loading of its optimizer and scheduler."""
 
 import pickle
 import sys

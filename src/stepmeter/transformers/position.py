@@ -1,6 +1,6 @@
-"""Saves the Trainer's place in its data, and resumes exactly there.
+"""Saves the Trainer's position in its data, and resumes exactly there.
 
-The Trainer's own skipping restores the generators after the next batch has been loaded, gives a
+The Trainer's own skipping restores the RNG state after the next batch has been loaded, gives a
 loader's workers other seeds, and loses its place in a stream that has started over.
 """
 
@@ -105,7 +105,7 @@ class Position:
         place, run, length = self._place, self._run, length_of(self._loader)
         if self.order.resumed is not None:
             self.order.replay(run, self._iterate)
-            # In a resumed epoch, older Trainers would go on beyond the loader's length.
+            # In a resumed epoch, older Trainers would continue beyond the loader's length.
             return itertools.islice(place, length and max(length - place.fetched, 0))
         if self._took_over and not length:
             # The Trainer believes that a stream is still in its first epoch.

@@ -1,4 +1,4 @@
-"""Keeps the checkpoints of an earlier `Checkpoint` from costing the Trainer any of its own."""
+"""Keeps an earlier `Checkpoint`'s folders from making the Trainer delete its own checkpoints."""
 
 from collections.abc import Callable
 from functools import partial

@@ -53,7 +53,7 @@ class Training:
             resume_in_saved_epoch(trainer, self._patches)
         self._has_unreported_step = False
         self._data_ended: bool | None = None
-        """Set from the Trainer's `on_epoch_end` until the engine has heard of it."""
+        """Set from the Trainer's `on_epoch_end` until that has been reported to the engine."""
         self._logged_in_evaluation: dict[str, Any] = {}
 
     def start(self, checkpoint: str | None) -> None:
@@ -117,7 +117,7 @@ class Training:
         self.engine.begin_epoch(self._epoch)
 
     def note_epoch_end(self) -> None:
-        """The Trainer evaluates after this hook, so the engine hears of it later."""
+        """The Trainer evaluates after this hook, so the engine ends the epoch later."""
         self._data_ended = self._has_run_out() or not self.wants_to_stop
         if self._data_ended:
             # A callback can end an epoch early, so the next need not start at a round step.
@@ -151,7 +151,7 @@ class Training:
     def hand_over_rates(self, replace_scheduler: bool) -> None:
         def rate_used(original: Callable[[], float]) -> float:
             if self.engine.run.step_open and not self.engine.recorder.updated:
-                # LOMO is handed its rate with the loss.
+                # LOMO is passed its learning rate with the loss.
                 return float(trainer.optimizer.param_groups[0]["lr"])
             return original() if (rate := self.steps.rate_used) is None else rate
 
@@ -246,7 +246,7 @@ class Training:
         return metrics
 
     def _evaluate_on_request(self) -> dict[str, Any]:
-        """The Trainer's other callbacks, such as early stopping, do not hear of it."""
+        """The Trainer's other callbacks, such as early stopping, are not called for it."""
         trainer, patches = self.trainer, Patches()
         ignore_keys = _internals.keys_ignored_in_evaluation(self._monitor)
         Evaluating.callbacks.replace(trainer, patches, [self._monitor])
@@ -268,7 +268,7 @@ class Training:
 
 
 class _IdleScheduler:
-    """Stands in for the default scheduler, and is saved like it so that any Trainer can resume."""
+    """Replaces the default scheduler, and is saved like it so that any Trainer can resume."""
 
     def __init__(self, default: Any) -> None:
         self._default = default

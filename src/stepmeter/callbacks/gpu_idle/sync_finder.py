@@ -72,7 +72,8 @@ class SyncFinder(Callback):
         offsets_ms: dict[Sync, float] = {}
         for place, offset_ms in sorted(self._offsets_ms.items(), key=lambda item: item[1]):
             part, stack = place
-            # A line that has stood still since the step began, such as `trainer.fit`, is no cause.
+            # A frame that has not moved since the step began, such as `trainer.fit`, is not the
+            # cause.
             inner = tuple(takewhile(lambda line: line not in self._outer, stack))
             offsets_ms.setdefault(sync := sync_at(inner or stack[:1], part), offset_ms)
             first[sync] += self._by_step[0][place]

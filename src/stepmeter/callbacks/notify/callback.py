@@ -1,4 +1,4 @@
-"""Decides which of a run's events deserve a message, and words it."""
+"""Decides which of a run's events need an alert, and writes its text."""
 
 import os
 import socket
@@ -183,7 +183,7 @@ class Notify(Callback):
 
 
 class _NotifyListener(Callback):
-    """Hears events ahead of all other callbacks, any of which may be stuck or raise an error."""
+    """Receives events before all other callbacks, any of which may be stuck or raise an error."""
 
     optional = True
 

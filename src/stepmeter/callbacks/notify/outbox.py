@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 QUIET_SECONDS = 600.0
-"""After a topic's first messages. It doubles with each further one."""
+"""The wait after a topic's first messages. It doubles with each further message."""
 RETRY_SECONDS = (1.0, 5.0, 30.0, 120.0, 600.0)
 LAST_WAIT_SECONDS = 10.0
 """For how long the end of a run waits for its messages."""
@@ -63,7 +63,7 @@ class Outbox:
             self._changed.notify()
 
     def close(self) -> None:
-        """Send all that is waiting, without regard to its turn, and then end the thread."""
+        """Send all waiting messages, ignoring the rate limit, and then end the thread."""
         with self._changed:
             self._is_closing = True
             self._changed.notify()

@@ -20,7 +20,7 @@ _AFTERWARDS = "A CPU-bound job may stay 11 to 36% slower after a profile, until 
 
 
 class Capture(Callback):
-    """Add it on all ranks alike. It removes itself when it is done."""
+    """Add it on every rank. It removes itself when it is done."""
 
     def __init__(self, first_step: int, steps: int) -> None:
         self._first, self._last = first_step, first_step + steps - 1
@@ -120,7 +120,7 @@ def report_failure(run: Run, error: str) -> None:
 
 
 def _failure_of(action: Callable[[], None]) -> str | None:
-    """A profile is not worth the run."""
+    """A failed profile must not end the run."""
     try:
         action()
     except Exception as error:

@@ -22,7 +22,7 @@ _Instance = TypeVar("_Instance")
 
 
 def another_profiler_runs() -> bool:
-    """One with a schedule counts while it waits, too, since a process has only one recording."""
+    """A profiler with a schedule counts even while it waits, since a process can run only one."""
     return _is_recording() or any(each.step_rec_fn for each in _instances(profile))
 
 
@@ -56,14 +56,14 @@ class Trace:
 
     def stop(self) -> None:
         newer = (each for each in _instances(_Session) if each not in self._known_sessions)
-        # The recording is then no longer this one's to stop.
+        # Another profiler has then taken the recording over, so this one must not stop it.
         if not _is_recording() or any(each.entered for each in newer):
             raise RuntimeError("another torch.profiler was started during the capture")
         self._profile.add_metadata_json(PARTS_KEY, json.dumps(self._parts))
         self._profile.stop()
 
     def write(self, path: Path) -> None:
-        """Whole or not at all."""
+        """Write the trace atomically."""
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".stepmeter-", dir=path.parent) as folder:
             written = Path(folder, path.name)

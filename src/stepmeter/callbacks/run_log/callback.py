@@ -177,7 +177,7 @@ class RunLog(Callback):
 
 
 def _without_message(warning: str, error: BaseException) -> str:
-    """A warning that is given while `error` is handled may quote it, and it a sample."""
+    """A warning raised while `error` is handled may quote the error, which may quote a sample."""
     quote = repr(error) if repr(error) in warning else str(error)
     return warning.replace(quote, describe_error(error)) if quote else warning
 

@@ -32,7 +32,7 @@ _MOST_FILES = 20
 
 
 def versions() -> dict[str, str | None]:
-    """Of Python, stepmeter and those of the usual packages that the process has loaded."""
+    """The versions of Python, stepmeter and the common packages that the process has imported."""
     found: dict[str, str | None] = {"python": platform.python_version(), "stepmeter": None}
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         found["stepmeter"] = importlib.metadata.version("stepmeter")
@@ -43,7 +43,7 @@ def versions() -> dict[str, str | None]:
 
 
 def git_commit() -> str | None:
-    """Of the working directory."""
+    """The commit of the working directory."""
     try:
         command = ["git", "rev-parse", "--verify", "HEAD"]
         done = subprocess.run(command, capture_output=True, text=True, timeout=5, check=True)
@@ -53,7 +53,7 @@ def git_commit() -> str | None:
 
 
 def optimizer_settings(optimizers: Sequence[Optimizer]) -> dict[str, Any] | None:
-    """Of the first parameter group. A sweep varies them, and a trainer may not know them."""
+    """The first parameter group's settings. A sweep varies them, and trainers may omit them."""
     if not optimizers or not optimizers[0].param_groups:
         return None
     group = optimizers[0].param_groups[0]
@@ -69,12 +69,12 @@ def optimizer_settings(optimizers: Sequence[Optimizer]) -> dict[str, Any] | None
 
 
 def datasets(loaders: Any, split: str = "") -> Iterator[dict[str, Any]]:
-    """A record for each loader or dataset in a nest of them. No sample is read."""
+    """A record for each loader or dataset in nested lists and dicts. No sample is read."""
     return ({"split": name, **_describe(each)} for name, each in sources(loaders, split))
 
 
 def sources(loaders: Any, split: str = "") -> Iterator[tuple[str, Any]]:
-    """Each loader or dataset in a nest of them, with its name."""
+    """Each loader or dataset in nested lists and dicts, with its name."""
     if type(loaders) is dict:
         nested = list(loaders.items())
     elif isinstance(loaders, list | tuple) and all(isinstance(x, DataLoader) for x in loaders):

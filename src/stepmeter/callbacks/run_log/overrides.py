@@ -1,4 +1,4 @@
-"""Puts the values that a resume really uses in the place of those that its checkpoint overrides."""
+"""Logs the values that a resume really uses, where its checkpoint overrides the given ones."""
 
 import re
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _BASE_LR = re.compile(r"(base_|max_|peak_|init_|initial_)?(lr|learning_rate)")
 
 
 def as_used(settings: dict[str, Any], overrides: Sequence[Override]) -> dict[str, Any]:
-    """An option is known for an overridden setting by its name and its value."""
+    """An option matches an overridden setting by its name and its value."""
     if not overrides:
         return settings
     used: dict[str, Any] = _replaced("", settings, overrides, is_scaled=False)

@@ -20,7 +20,7 @@ _RECENT_STEPS = 48
 _LEAST_STEPS = 3
 _UPDATE_STEPS = 8
 _UPDATE_SECONDS = 2.0
-# So many slow steps in a row are a new pace, as after unfreezing layers, and no stall.
+# This many slow steps in a row are a new baseline, as after unfreezing layers, and not a stall.
 _NEW_PACE_STEPS = 24
 _NEW_PACE_STEPS_AT_END = 8
 _LASTING_CAUSES = ("code", "data", "batch")

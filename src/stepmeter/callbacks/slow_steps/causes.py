@@ -24,7 +24,7 @@ from stepmeter.text import counted
 
 _MOST = 0.5
 _MUCH = 0.25
-# Of the lost time. Less than these is a side effect, and not what the time went to.
+# Fractions of the lost time. A cause that explains less is only a side effect.
 _DISK_BYTES_PER_SECOND = 20e6
 _FRESH_BYTES_PER_SECOND = 1e6
 _GIL_WAITS_PER_SECOND = 40
@@ -106,7 +106,7 @@ class Evidence:
         )
 
     def _least_work(self, lost_seconds: float) -> float:
-        """The CPU time that explains a loss, at the share of a core that training usually gets."""
+        """The CPU time that would explain the lost time, at training's usual share of a core."""
         return lost_seconds * max(_MOST * self.counters.usual_rates().running_seconds, 1 / 8)
 
     def _contention(

@@ -13,7 +13,7 @@ from stepmeter.hardware.cpu_time import CpuCounters, CpuTime
 
 _MOST_READINGS = 48
 _LEAST_SECONDS = 0.05
-# Once the usual rates are known, and while no step has been slow for a while.
+# The interval once the counters' usual growth is known and no recent step was slow.
 _CALM_SECONDS = 0.4
 _ALERT_SECONDS = 10.0
 _FIRST_READINGS = 8

@@ -12,7 +12,7 @@ from stepmeter.engine.guard import WarnOnError
 from stepmeter.engine.run import Run
 from stepmeter.records.stalls import SlowStep
 
-# A gather waits for the device, so it has to be small beside the loss that calls for it.
+# A gather causes a GPU sync, so it must cost little beside the lost time that triggers it.
 _LEAST_LOST_MS = 250.0
 _LEAST_STEPS = 5
 _RANKS_FOR_EACH_STEP = 8

@@ -127,7 +127,7 @@ class StackSampler:
         self.samples.append(sample)
         if sample.kind is None and self._cpu.waits_for_disk():
             self.samples[-1] = sample = sample._replace(kind="storage")
-        # A long stall's samples that are alike become one, so that its first ones stay.
+        # Equal samples of a long stall are merged, so that its first samples are kept.
         last = self.samples[-2] if len(self.samples) > 1 else None
         if last and sample._replace(age_ms=last.age_ms, weight=last.weight) == last:
             self.samples[-2] = last._replace(weight=last.weight + sample.weight)

@@ -27,7 +27,7 @@ class RankState(Struct):
     is_waiting: bool = False
     """Whether it waits for a collective."""
     needs_time: bool = False
-    """Whether it is at work, and within its own limit."""
+    """Whether it is working, and within its own time limit."""
     place: tuple[float, int] = (0.0, 0)
     """Changes with any progress: when it last checked in, and the collectives it has entered."""
     groups: Groups = {}
@@ -86,7 +86,7 @@ def _missing(states: Sequence[RankState]) -> Iterator[Blame]:
 
 
 def _mismatched(states: Sequence[RankState]) -> Iterator[Blame]:
-    """The suspects are the fewest, or else those whose call is the less usual at that point."""
+    """The suspects are the minority, or else the ranks whose collective is less usual there."""
     for group, awaited in _awaited(states).items():
         sides: defaultdict[tuple[str, str], list[tuple[RankState, Collective]]] = defaultdict(list)
         for state in states:

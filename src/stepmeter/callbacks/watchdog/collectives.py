@@ -63,7 +63,7 @@ def count_collectives() -> tuple[int, bool]:
     for trace in map(_decode, _dumps(may_call_cuda=False)):
         groups = trace.pg_status.values()
         entered += sum(each.last_enqueued_collective for each in groups)
-        # Gloo finishes them in any order, so its status is no guide.
+        # Gloo finishes collectives in any order, so its status does not tell which is unfinished.
         is_waiting |= (
             not all(each.retired for each in trace.entries)
             if trace.entries

@@ -42,7 +42,7 @@ class Rank(NamedTuple):
 
 
 class Silence:
-    """One stretch without a beat that has outlasted its limit."""
+    """One period without a heartbeat that has lasted longer than its limit."""
 
     def __init__(self, rank: Rank, thread_id: int, step: int, part: str) -> None:
         self._rank = rank

@@ -46,7 +46,7 @@ class Inquiry:
         self._reported = 0
 
     def confirm(self) -> Alarm | None:
-        """This rank is overdue. That is a hang unless another is at work, such as on a save."""
+        """This rank is overdue. That is a hang unless another rank is busy, such as with a save."""
         run, own = self._run, {self._run.rank: self._timer.standstill.activity.time}
         if not self._others:
             return Alarm(own, 0)
@@ -138,7 +138,7 @@ class Inquiry:
         )
 
     def _may_be_saving(self, alarm: Alarm) -> bool:
-        """A library can hold the GIL while it writes a large file, so that its rank is silent."""
+        """A library can hold the GIL while it writes a large file, so its rank cannot answer."""
         timer, silent = self._timer, set(self._others) - alarm.places.keys()
         return (
             bool(silent)

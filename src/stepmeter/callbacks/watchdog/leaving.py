@@ -24,11 +24,11 @@ _POLL_SECONDS = 0.1
 
 
 class Hung(BaseException):
-    """Why the run ended. It is no `Exception`, after which the engine might try to save."""
+    """Why the run ended. It is not an `Exception`, after which the engine might try to save."""
 
 
 class _Hold(Callback):
-    """Keeps a training thread that wakes up from going on with a run that is being ended."""
+    """Stops a training thread that wakes up from continuing a run that is being ended."""
 
     def __init__(self, training_thread: int) -> None:
         self._thread = training_thread
@@ -74,7 +74,7 @@ def leave(
 
 
 def _record_end(run: Run, error: Hung) -> None:
-    """In the engine's place, when a callback's `on_train_end` is stuck too."""
+    """End the run without the engine, when a callback's `on_train_end` is stuck too."""
     run.event(
         "end", cause="interrupted", detail=describe_error(error), wall_seconds=run.wall_seconds
     )

@@ -1,4 +1,4 @@
-"""How long each kind of work may stand still, learned from how long it has taken."""
+"""How long each kind of work may make no progress, learned from how long it has taken."""
 
 from collections import defaultdict
 
@@ -25,7 +25,7 @@ class Limits:
         self.fixed_seconds = fixed_seconds
         self.least_seconds = fixed_seconds or LEAST_SECONDS
         self.known = set(STEP_PARTS)
-        """The kinds whose first time is over."""
+        """The kinds of work that have finished at least once."""
         self._longest: defaultdict[str, float] = defaultdict(float)
 
     def learn(self, kind: str, seconds: float) -> None:
@@ -43,5 +43,5 @@ class Limits:
         return max(least, _TIMES_LONGEST * self._longest[kind], _TIMES_STEP * step_seconds)
 
     def of_second_step(self) -> float:
-        """It has only the first to go by, which the later steps leave out for its warm-up."""
+        """Based on the first step, which later limits leave out because of its warm-up."""
         return self.fixed_seconds or _TIMES_LONGEST * self._longest[FIRST_STEP]

@@ -1,4 +1,4 @@
-"""Asks the other ranks where they are, through their store. Any call here can block for good."""
+"""Asks the other ranks where they are, through the c10d store. Any call can block forever."""
 
 import os
 import re
@@ -42,7 +42,7 @@ class Peers:
         return torch._C._distributed_c10d.PrefixStore(self._name, self._connection)
 
     def forget_addresses(self) -> None:
-        """torchrun's store outlives the ranks, and their successors would connect to the dead."""
+        """torchrun's store outlives the ranks, so new ranks would connect to the dead ones."""
         store = self._connection
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and hasattr(store, "list_keys"):
             for key in filter(_BACKENDS_KEY.search, store.list_keys()):

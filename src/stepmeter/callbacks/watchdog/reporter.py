@@ -1,4 +1,4 @@
-"""Tells of a hang: in this rank's file, on the console and in the event log."""
+"""Reports a hang in this rank's file, on the console and in the event log."""
 
 import dataclasses
 import threading
@@ -56,7 +56,7 @@ class Reporter:
         part = "teardown" if standstill.kind == "teardown" else activity.part
         hang = Hang(activity.step, part, standstill.seconds, suspects, text, self._action)
         self._ledger.expect(hang, standstill)
-        # The first rank that answers stands in for a rank 0 that does not.
+        # If rank 0 does not answer, the first rank that does reports instead.
         leads = run.rank == min(alarm.places)
         ongoing, progress = hangs.Ongoing(hang, time.time(), run.rank == 0), self._progress()
         if leads:
@@ -73,14 +73,14 @@ class Reporter:
             hang.seconds = standstill.seconds
             if leads:
                 hangs.write_ongoing(run.dir, ongoing)
-        # An error ends a standstill too, so a recovery takes more.
+        # An error also ends the wait, so a recovery needs more evidence than that.
         while self._progress() == progress and not (self._timer.is_overdue or self.ending):
             time.sleep(_POLL_SECONDS)
         if self.ending is None or self.ending.error is None or self._progress() != progress:
             self._recover(hang.step, standstill.seconds, leads)
 
     def catch_up(self, standstill: Standstill, since: float) -> None:
-        """Rank 0 has slept since that Unix time. Log any hang that was reported in its place."""
+        """Rank 0 has been stopped since that Unix time. Log any hang that another rank reported."""
         if (ongoing := hangs.read_ongoing(self._run.dir, since)) is not None:
             hang = ongoing.hang
             self._ledger.expect(hang, dataclasses.replace(standstill, seconds=hang.seconds))

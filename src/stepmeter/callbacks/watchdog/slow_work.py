@@ -36,7 +36,7 @@ _SAMPLES = 10
 
 
 class SlowWork:
-    """Samples one process while its training thread stands still."""
+    """Samples one process while its training thread makes no progress."""
 
     def __init__(self, pid: int, training_thread: int, has_fixed_limit: bool) -> None:
         self._pid = pid
@@ -46,7 +46,7 @@ class SlowWork:
         self._bytes: int | None = None
 
     def explains(self, stacks: dict[int, Stack], seconds: float) -> bool:
-        """Whether this sample shows a reason for having stood still for `seconds`."""
+        """Whether this sample explains why there has been no progress for `seconds`."""
         stack = stacks.get(self._thread, ())
         if any(frame.function in _BREAKPOINTS for frame in stack):
             return True

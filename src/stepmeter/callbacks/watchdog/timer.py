@@ -1,4 +1,4 @@
-"""Measures for how long training has stood still, and against which limit."""
+"""Measures how long training has made no progress, and chooses the limit that applies."""
 
 import os
 import sys

@@ -107,7 +107,8 @@ class Watcher:
             now, before = time.monotonic(), timer.standstill
             slept, self._looked_at = now - self._looked_at, now
             self.beat()
-            # Time in which this thread slept too is a suspended job, or is the GIL process's.
+            # If this thread slept too, the job was suspended, or the GIL's watcher process reports
+            # it.
             timer.tick(min(slept, 2 * self._tick_seconds))
             if slept >= timer.limits.least_seconds and run.rank == 0 and not self._runs("report"):
                 self._start(
@@ -143,7 +144,7 @@ class Watcher:
         return name in self._jobs and self._jobs[name].is_alive()
 
     def _start(self, name: str, job: Callable[[], None]) -> None:
-        """Each can block for good, on a disk or on the store, so it gets a thread of its own."""
+        """Each task can block forever, on a disk or on the store, so it gets its own thread."""
         with self._lock:
             if not self._runs(name) and not self._stopped.is_set():
                 self._jobs[name] = threading.Thread(

@@ -47,7 +47,7 @@ def write_report(run_dirs: Sequence[str | os.PathLike[str]], output: Path | None
 
 
 def _read(path: Path) -> StoredRun:
-    """Without a summary, one pass over `steps.csv` serves both the charts and the figures."""
+    """Without a summary, one pass over `steps.csv` serves both the charts and the metrics."""
     return StoredRun(path, COLUMNS if written_state(path).time else (*COLUMNS, *TOTALS_COLUMNS))
 
 

@@ -132,7 +132,7 @@ def _polls(run: Follower) -> Iterator[None]:
         time.sleep(_POLL_SECONDS)
         run.poll()
         if run.status.state == DEAD:
-            # Nothing takes this back, so a run on another machine is given more time.
+            # This verdict is final, so a run on another machine is given more time.
             run.poll(SILENT_SECONDS)
 
 
@@ -149,6 +149,6 @@ def _sparkline(values: Floats) -> str:
     _, means = ratios(values, np.ones(len(values)), _CURVE_WIDTH)
     if not len(means) or encodable(_BARS, sys.stdout) != _BARS:
         return ""
-    # Rounding error in the means of a constant is no trend.
+    # Rounding error in the means of a constant must not look like a trend.
     span = max(np.ptp(means), 1e-6 * np.abs(means).max()) or 1
     return "".join(_BARS[round(level)] for level in (means - means.min()) / span * (len(_BARS) - 1))

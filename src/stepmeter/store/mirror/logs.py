@@ -1,4 +1,4 @@
-"""A log in a mirror is a row of parts, so that only what is new travels in either direction."""
+"""A log in a mirror is a sequence of parts, so that only new data is uploaded or downloaded."""
 
 import hashlib
 from collections.abc import Collection, Sequence

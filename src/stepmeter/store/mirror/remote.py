@@ -115,7 +115,7 @@ class Remote:
                     self._fs.rm_file(self._path(_numbered(_MANIFESTS, number)))
 
     def set_aside(self, manifest: Manifest) -> str:
-        """Keep a manifest and its objects for good. Returns the URL that reads it."""
+        """Keep a manifest and its objects permanently. Returns the URL that reads it."""
         with self._explained():
             self._write(_numbered(layout.ABANDONED, manifest.number), msgspec.json.encode(manifest))
         return f"{self.name}/{layout.ABANDONED}/{manifest.number}"
@@ -152,10 +152,10 @@ class Remote:
         return Part(key, len(content), hashlib.sha256(content).hexdigest())
 
     def put_file(self, key: str, path: Path, on_bytes: Callable[[int], None]) -> Part:
-        """`on_bytes` hears how much has been sent so far, and may raise to give up."""
+        """`on_bytes` is called with how much has been sent so far, and may raise to cancel."""
         from fsspec import AbstractFileSystem, Callback
 
-        # The driver for a mounted disk copies in one call, which tells of no progress.
+        # The driver for a mounted disk copies in one call, which reports no progress.
         in_pieces = partial(AbstractFileSystem.put_file, self._fs)
         put = in_pieces if self._is_mounted else self._fs.put_file
         progress = Callback(hooks={"sent": lambda size, sent, **_: on_bytes(sent)})
@@ -199,7 +199,7 @@ class Remote:
         return self._newest_whole(self._numbers(_MANIFESTS))
 
     def _newest_whole(self, numbers: Collection[int]) -> Manifest:
-        """On a plain file system, a kill can leave half a manifest. The one before it stands."""
+        """On a plain file system, a kill can leave half a manifest. Then use the one before."""
         last, whole = max(numbers, default=0), Manifest()
         for number in sorted(numbers, reverse=True):
             with contextlib.suppress(DamagedError):
