@@ -55,7 +55,7 @@ bench-gpu: peers
 
 .PHONY: docs
 docs: $(INSTALLED)
-	$(BIN)/mkdocs build
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 peers: $(INSTALLED)
 	$(BIN)/pip install -q -c constraints.txt -e '.[bench]'
