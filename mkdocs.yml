@@ -8,7 +8,7 @@ theme:
   name: material
   # The theme would otherwise load its fonts from Google.
   font: false
-  features: [content.code.copy, navigation.footer, navigation.tabs, search.highlight]
+  features: [content.code.copy, navigation.footer, navigation.indexes, navigation.tabs, search.highlight]
   palette:
     - media: "(prefers-color-scheme: light)"
       scheme: default
@@ -48,6 +48,7 @@ plugins:
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_labels: false
             show_root_full_path: false
             show_root_heading: true
             show_source: false
