@@ -247,7 +247,7 @@ def test_a_failing_display_warns_once_and_training_goes_on(adapter, tmp_path, ca
         ((), {"verbosity": "loud"}, "verbosity must be one of"),
         ((), {"run_dir": "s3://bucket/run"}, "local or mounted disk"),
         ((), {"samples": 4}, "function of the batch"),
-        ((), {"source_units": -1}, "positive figure"),
+        ((), {"source_units": -1}, "positive number"),
         ((), {"unit": ""}, "must be a name"),
         ((sm.CsvLogger,), {}, r"Monitor\(CsvLogger\(...\)\)"),
         (([sm.CsvLogger()],), {}, "not in a list"),

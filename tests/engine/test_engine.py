@@ -160,5 +160,5 @@ def test_hundreds_of_names_outgrow_a_slot_safely(tmp_path):
 
 @pytest.mark.parametrize(("name", "value"), [("x", torch.ones(2)), ("x", "1"), ("", 1), (3, 1)])
 def test_a_bad_scalar_is_refused(name, value, tmp_path):
-    with pytest.raises(TypeError, match=r"one number|some text"):
+    with pytest.raises(TypeError, match=r"one number|non-empty string"):
         Script(tmp_path, [], None).engine.recorder.scalars.record(name, value)

@@ -116,7 +116,8 @@ class Checkpoint(Callback):
         self.keep_every_steps = self.policy.keep_every_steps
         if monitor is None and (restore_best or mode is not None or keep_best != 1):
             raise ValueError(
-                'restore_best, keep_best and mode need a value to go by: pass monitor="val_loss"'
+                "restore_best, keep_best and mode need a metric to rank checkpoints by: pass "
+                'monitor="val_loss"'
             )
         self.monitored = None if monitor is None else (monitor, choose_mode(monitor, mode))
         self.signals = {SIGTERM, *([] if signal is None else [signal_named(signal)])}
@@ -141,7 +142,9 @@ class Checkpoint(Callback):
 
     def on_train_begin(self, run: Run) -> None:
         if sum(isinstance(callback, Checkpoint) for callback in run.callbacks) > 1:
-            raise ValueError("Monitor takes one Checkpoint, which can combine several cadences")
+            raise ValueError(
+                "Monitor takes one Checkpoint, which can have both every_steps and every_seconds"
+            )
         reason, torchrun = self._pause or (None, None)
         if torchrun is not None and torchrun == run.ranks.on_first(torchrun_id):
             # torchrun takes any status for a failure, and its restart would undo the pause.

@@ -75,7 +75,9 @@ class DataOrder:
         elif state["length"] != self._length:
             change = f"an epoch had {state['length']} batches and now has {self._length}"
         elif state["fetched"] and (count := len(state["places"])) != len(self.places):
-            change = f"it holds the place in {count} loader(s), and the run has {len(self.places)}"
+            change = (
+                f"it has the data position of {count} loader(s), and the run has {len(self.places)}"
+            )
         self._warn(run, change or self._obstacle(state))
         return change is None
 
@@ -111,10 +113,10 @@ class DataOrder:
             if not place.parts.in_order:
                 return "its loader has in_order=False"
             if isinstance(place.loader, Iterator) and not place.parts.stateful:
-                return "its data is an iterator, which is taken to start from the beginning"
+                return "its data is an iterator, which is assumed to start from the beginning"
             # Inside an epoch, the fingerprint tells.
             if not state["fetched"] and keeps_an_iterator(place.loader):
-                return "its loader keeps one iterator for all epochs, which starts anew"
+                return "its loader keeps one iterator for all epochs, which restarts"
             alive = state["now"]["workers_alive"]
             were_reused = any(path.partition(".")[0] == f"train{index}" for path in alive)
             if state["fetched"]:
@@ -123,7 +125,7 @@ class DataOrder:
             # Old workers hold the dataset as it was when they started, and new ones as it is now.
             has_epoch = hasattr(getattr(place.loader, "dataset", None), "set_epoch")
             if were_reused and (has_epoch or not any(unchanged[index : index + 1])):
-                return "persistent workers start anew, which matters if they draw random numbers"
+                return "persistent workers restart, which matters if they draw random numbers"
         return None
 
     def _warn(self, run: Run, reason: str | None) -> None:

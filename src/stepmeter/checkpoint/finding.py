@@ -104,7 +104,7 @@ def _newest_whole(checkpoints: list[tuple[int, Path]]) -> Path | None:
     for _, entry in sorted(checkpoints, key=itemgetter(0))[::-1]:
         if (damage := find_damage(entry)) is None:
             for text in damages:
-                warnings.warn(f"Passing over the damaged checkpoint {text}", stacklevel=4)
+                warnings.warn(f"Skipping the damaged checkpoint {text}", stacklevel=4)
             return entry
         damages.append(f"{entry}: {damage}")
     if damages:

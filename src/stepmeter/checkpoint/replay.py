@@ -166,7 +166,7 @@ class Replay:
             source, drawn = "sampler", set().union(*sampler.draws)
         if not drawn & draws.by_others:
             return None
-        return f"its {source} draws from a global generator that training also uses"
+        return f"its {source} draws from a global RNG that training also uses"
 
 
 class _Draws:

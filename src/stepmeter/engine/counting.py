@@ -71,7 +71,7 @@ class Counting:
             per_sample is None or callable(per_sample) or (is_amount(per_sample) and per_sample)
         ):
             raise ValueError(
-                "source_units must be a function of the batch or a positive figure for each "
+                "source_units must be a function of the batch or a positive number for each "
                 f"sample; got {per_sample!r}"
             )
         for name in ("unit", "source_unit"):

@@ -91,7 +91,7 @@ class LearningRates:
                 if initial != first and not first:
                     raise ValueError(
                         "A schedule keeps each parameter group's ratio to the first one, whose "
-                        "rate is 0. Give the first group a positive rate."
+                        "learning rate is 0. Give the first group a positive learning rate."
                     )
                 _set_rate(group, rate if initial == first else rate * float(initial / first))
 

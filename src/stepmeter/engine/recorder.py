@@ -113,9 +113,9 @@ class Recorder:
         self.current.split = False
         self.status.flops.append(UNKNOWN)
         self.run.warn_once(
-            "cannot see the batch that this trainer computes its loss on, so the counts stay blank "
-            "and its forward pass is booked as generation. Call the model that training_step is "
-            "given, or return the batch from _prepare_inputs."
+            "cannot see the batch that this trainer computes its loss on, so the counts stay "
+            "blank and its forward pass is counted as generation. Call the model that "
+            "training_step is given, or return the batch from _prepare_inputs."
         )
 
     @property

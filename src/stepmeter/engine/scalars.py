@@ -47,7 +47,7 @@ class Scalars:
 
 def as_number(name: object, value: Any) -> float:
     if not isinstance(name, str) or not name:
-        raise TypeError(f"A recorded value's name must be some text; got {name!r}")
+        raise TypeError(f"A recorded value's name must be a non-empty string; got {name!r}")
     if not is_number(value):
         shape = getattr(value, "shape", None)
         found = repr(value)[:60] if not shape else f"shape {tuple(shape)}"

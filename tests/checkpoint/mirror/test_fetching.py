@@ -97,7 +97,7 @@ def test_a_damaged_best_checkpoint_does_not_stop_a_resume(bucket, tmp_path):
     saving = {"monitor": lambda run: run.step, "mode": "min"}
     mirrored("loop", tmp_path, bucket.url, saving=saving, val_data=sentences(4))
     damage(bucket, "*checkpoint-3.ckpt")
-    with pytest.warns(UserWarning, match="Passing over"):
+    with pytest.warns(UserWarning, match="Skipping"):
         sm.latest_checkpoint(tmp_path / "new", mirror=bucket.url)
     assert steps_in(tmp_path / "new") == [6]
 
@@ -107,7 +107,7 @@ def test_a_damaged_best_checkpoint_does_not_keep_the_next_best_out(bucket, tmp_p
     settings = {"saving": saving, "val_data": sentences(4)}
     mirrored("loop", tmp_path / "a", bucket.url, **settings)
     damage(bucket, "*checkpoint-3.ckpt")
-    with pytest.warns(UserWarning, match="Passing over"):
+    with pytest.warns(UserWarning, match="Skipping"):
         second = mirrored("loop", tmp_path / "b", bucket.url, epochs=3, **settings)
     third = mirrored("loop", tmp_path / "c", bucket.url, epochs=4, **settings)
     assert same_weights(third.model, weights_in(second.run_dir / "checkpoint-6.ckpt"))

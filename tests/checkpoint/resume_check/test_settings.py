@@ -38,16 +38,16 @@ CHANGES = {
     "batch size": (stream(), stream(batch_size=2), "batch size was 4 and is now 2, so samples may"),
     "accumulation": (stream(), stream(accumulate=2), " was 1 and is now 2, so samples may"),
     "length": ({}, {"data": sentences(15)}, "the dataset's length was 16 and is now 15"),
-    "precision": ({}, {"precision": "bf16"}, "which holds from here on"),
+    "precision": ({}, {"precision": "bf16"}, "which is used from here on"),
     "weight decay": (
         {},
         optimizer(torch.optim.AdamW, 0.05, weight_decay=0.2),
-        "weight_decay is given as 0.2, but the checkpoint overrides that, and its 0.01 holds",
+        "weight_decay is given as 0.2, but the checkpoint's 0.01 is used instead",
     ),
     "scheduler": (
         {"scheduler": lambda made: CosineAnnealingLR(made, 3)},
         {"scheduler": lambda made: CosineAnnealingLR(made, 6)},
-        "T_max is given as 6, but the checkpoint overrides that, and its 3 holds",
+        "T_max is given as 6, but the checkpoint's 3 is used instead",
     ),
 }
 
@@ -67,7 +67,7 @@ def test_a_changed_setting_is_named(adapter, change, tmp_path):
     run = extended(adapter, tmp_path, before, after)
     if change == "batch size" and run.rows[-1]["batch_size"] == 4:
         # Older Trainers take the batch size from the checkpoint.
-        words = "is given as 2, but the checkpoint overrides that, and its 4 holds"
+        words = "is given as 2, but the checkpoint's 4 is used instead"
     assert words in doubts(run)
     assert (run.summary["resume"]["result"], run.events("resume_check")) == ("may differ", [])
 
@@ -75,7 +75,7 @@ def test_a_changed_setting_is_named(adapter, change, tmp_path):
 def test_clipping_and_the_seed_are_named(tmp_path):
     run = extended("transformers", tmp_path, {}, {"clip": 0.5, "trainer_options": {"seed": 1}})
     assert "seed was 42 and is now 1" in doubts(run)
-    assert "max_grad_norm was 0.0 and is now 0.5, which holds" in doubts(run)
+    assert "max_grad_norm was 0.0 and is now 0.5, which is used" in doubts(run)
 
 
 def test_an_unchanged_resume_says_what_was_checked_and_no_more(adapter, tmp_path):
@@ -107,7 +107,7 @@ def test_a_learning_rate_that_the_checkpoint_overrides_is_not_recorded(trainer, 
     with_lr(trainer, tmp_path, 0.03125, 3)
     for steps in (6, 9):
         run = with_lr(trainer, tmp_path, 0.0625, steps)
-        assert "given as 0.0625, but the checkpoint overrides that" in run.summary["resume"]["text"]
+        assert "given as 0.0625, but the checkpoint's" in run.summary["resume"]["text"]
         assert set(run.column("lr")) == {recorded_lr(run)} == {0.03125}
     assert "0.0625" not in str(run.events("options"))
     shown = CliRunner().invoke(app, ["compare", str(other.run_dir), str(run.run_dir)])
@@ -118,7 +118,7 @@ def test_a_learning_rate_that_the_script_sets_again_is_recorded(trainer, tmp_pat
     with_lr(trainer, tmp_path, 0.03, 3)
     setting = At(4, lambda run: run.plan.optimizers[0].param_groups[0].update(lr=0.07))
     run = with_lr(trainer, tmp_path, 0.07, 4, setting)
-    assert "the learning rate was 0.03 and is now 0.07, which holds" in doubts(run)
+    assert "the learning rate was 0.03 and is now 0.07, which is used" in doubts(run)
     assert run.column("lr")[-1] == recorded_lr(run) == 0.07
 
 

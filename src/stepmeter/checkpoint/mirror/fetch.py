@@ -107,7 +107,7 @@ class _Fetch:
         if follows and local is not None and step_of(local) > manifest.step:
             why = "the mirror no longer has it" if is_fetched else "the other nodes cannot read it"
             instead = f"its step {manifest.step}" if manifest.step else "none, so the run restarts"
-            warnings.warn(f"Passing over {local}: {why}. The mirror has {instead}.", stacklevel=2)
+            warnings.warn(f"Skipping {local}: {why}. The mirror has {instead}.", stacklevel=2)
         if not manifest.resumable:
             return None if follows else local
         least_step = 0 if follows or local is None else step_of(local) + 1
@@ -123,7 +123,7 @@ class _Fetch:
                 f"{' '.join(self._damages)} To start over, use another mirror."
             )
         for damage in self._damages:
-            warnings.warn(f"Passing over a damaged checkpoint: {damage}", stacklevel=2)
+            warnings.warn(f"Skipping a damaged checkpoint: {damage}", stacklevel=2)
         return local
 
     def _download(self, manifest: Manifest, checkpoint: MirroredCheckpoint) -> bool:

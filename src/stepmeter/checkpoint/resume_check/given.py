@@ -110,11 +110,14 @@ def given_changes(
         label = "the learning rate" if name == LR else name
         if key in overrides:
             yield (
-                f"{label} is given as {given[key]:.10g}, but the checkpoint overrides that, and "
-                f"its {saved[key]:.10g} holds"
+                f"{label} is given as {given[key]:.10g}, but the checkpoint's {saved[key]:.10g} "
+                "is used instead"
             )
         else:
-            yield f"{label} was {saved[key]:.10g} and is now {given[key]:.10g}, which holds"
+            yield (
+                f"{label} was {saved[key]:.10g} and is now {given[key]:.10g}, which is used from "
+                "here on"
+            )
 
 
 def _name(key: str) -> str:

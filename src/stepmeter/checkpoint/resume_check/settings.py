@@ -69,7 +69,7 @@ def setting_changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> Iterato
     """Only a setting that both launches know can have changed."""
     consequences = {
         "data": ", so samples may be repeated or skipped",
-        "update": ", which holds from here on",
+        "update": ", which is used from here on",
     }
     for kind, consequence in consequences.items():
         changes = {
@@ -81,8 +81,8 @@ def setting_changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> Iterato
         is_given_anew = _LOADERS_BATCH in now[kind] and bool(changes.pop(_GIVEN_BATCH, ""))
         if is_given_anew and _LOADERS_BATCH not in changes:
             yield (
-                f"{_GIVEN_BATCH} is given as {now[kind][_GIVEN_BATCH]}, but the checkpoint "
-                f"overrides that, and its {now[kind][_LOADERS_BATCH]} holds"
+                f"{_GIVEN_BATCH} is given as {now[kind][_GIVEN_BATCH]}, but the checkpoint's "
+                f"{now[kind][_LOADERS_BATCH]} is used instead"
             )
         if changes:
             yield ", ".join(changes.values()) + consequence
