@@ -39,7 +39,7 @@ def render_summary(summary: _Record) -> str:
     rows.append(("slow steps", slow_steps_text(summary)))
     rows += _verdict(summary["verdict"])
     if summary["status"] == "paused":
-        rows.append(("to continue", how_to_go_on(summary["steps"])))
+        rows.append(("to go on", how_to_go_on(summary["steps"])))
     return "\n".join([_title(summary), *(row(label, text) for label, text in rows if text)])
 
 

@@ -69,8 +69,7 @@ class _RankTimes(Callback):
         self._pace = Pace()
 
     def on_step_end(self, step: Step) -> None:
-        # Ranks finish a save or a validation at different times, which must not count against the
-        # next step.
+        # Ranks leave a save or a validation at different times, which is no fault of the next step.
         if all(part is not Part.PAUSE for part, _ in step.spans):
             self._pace.add(step)
 

@@ -142,9 +142,7 @@ class Checkpoint(Callback):
 
     def on_train_begin(self, run: Run) -> None:
         if sum(isinstance(callback, Checkpoint) for callback in run.callbacks) > 1:
-            raise ValueError(
-                "Monitor takes one Checkpoint, which can have both every_steps and every_seconds"
-            )
+            raise ValueError("Monitor takes one Checkpoint, which can combine several cadences")
         reason, torchrun = self._pause or (None, None)
         if torchrun is not None and torchrun == run.ranks.on_first(torchrun_id):
             # torchrun takes any status for a failure, and its restart would undo the pause.

@@ -119,4 +119,4 @@ class Delivery:
                 + ("; further spikes go to the event log and the summary" if last else "")
             )
         if self._status.spike_rule.spikes_recur:
-            run.warn_once("spikes are so frequent that their values are now treated as normal")
+            run.warn_once("spikes are so frequent that their values now count as usual")

@@ -92,7 +92,7 @@ class ProgressBar(Callback):
         try:
             self._close(final=True)
             if ending.cause == "paused" and self._view is not None:
-                self.run.console.print(f"Paused. To continue, {how_to_go_on(self.run.step)}.")
+                self.run.console.print(f"Paused. To go on, {how_to_go_on(self.run.step)}.")
         finally:
             self._view = None
 

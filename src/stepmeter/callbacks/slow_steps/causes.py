@@ -106,7 +106,7 @@ class Evidence:
         )
 
     def _least_work(self, lost_seconds: float) -> float:
-        """The CPU time that would explain the lost time, at training's usual share of a core."""
+        """The CPU time that explains a loss, at the share of a core that training usually gets."""
         return lost_seconds * max(_MOST * self.counters.usual_rates().running_seconds, 1 / 8)
 
     def _contention(
