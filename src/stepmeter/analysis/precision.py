@@ -1,4 +1,4 @@
-"""The verdict `precision`: matrix products in fp32 on a GPU that has tensor cores."""
+"""The verdict `precision`: matmuls in fp32 on a GPU that has tensor cores."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ from stepmeter.records.totals import Totals
 
 
 def precision(totals: Totals, trainer: str, usual: Times) -> Iterator[Cost]:
-    """The products take at least their time at the fp32 peak, which is what MFU is a share of."""
+    """The matmuls take at least their time at the fp32 peak, which is the peak that MFU uses."""
     light = totals.speed_of_light or {}
     speedup = light.get("tensor_core_speedup")
     # Above the peak, something that torch does not show has switched TF32 on.
@@ -21,8 +21,8 @@ def precision(totals: Totals, trainer: str, usual: Times) -> Iterator[Cost]:
         share *= 1 - convolutions
     dtype = light["tensor_core_dtype"]
     evidence = (
-        f"matrix products run in fp32 and take at least {share:.0%} of a step; "
-        f"this GPU's tensor cores are {speedup:.2g} times as fast in {dtype}"
+        f"matmuls run in fp32 and take at least {share:.0%} of a step; this GPU's tensor cores "
+        f"are {speedup:.2g} times as fast in {dtype}"
     )
     seconds = share * (1 - 1 / speedup) * usual.step / usual.steps * totals.pace.steady.steps / 1e3
     topic = "precision" if dtype == "bf16" else "precision without bf16"

@@ -57,9 +57,9 @@ def written_state(run_dir: Path) -> RunState:
 
 
 def read_summary(run_dir: str | os.PathLike[str]) -> dict[str, Any]:
-    """What `summary.json` holds, brought up to the last whole row of `steps.csv`.
+    """Return `summary.json` as a dict, updated with any newer rows of `steps.csv`.
 
-    Its `status` is `live`, `hung` or `dead`, or else the cause of the run's end.
+    Its `status` is `live`, `hung` or `dead`, or else the reason that the run ended.
 
     Args:
         run_dir: A run directory, or a trainer's log directory that holds one.
@@ -110,7 +110,7 @@ def starting_state(run_dir: Path) -> RunState:
 
 
 def add_ongoing_hang(totals: Totals, run_dir: Path, since: float) -> None:
-    """One that the run is still in, or was killed in, after the summary of that Unix time."""
+    """A hang after that Unix time, which the run is still in or was killed in."""
     if (ongoing := read_ongoing(run_dir, since)) is not None:
         totals.add_hang(ongoing.hang)
         totals.wall_seconds += ongoing.hang.seconds

@@ -116,7 +116,8 @@ class Checkpoint(Callback):
         self.keep_every_steps = self.policy.keep_every_steps
         if monitor is None and (restore_best or mode is not None or keep_best != 1):
             raise ValueError(
-                'restore_best, keep_best and mode need a value to go by: pass monitor="val_loss"'
+                "restore_best, keep_best and mode need a metric to rank checkpoints by: pass "
+                'monitor="val_loss"'
             )
         self.monitored = None if monitor is None else (monitor, choose_mode(monitor, mode))
         self.signals = {SIGTERM, *([] if signal is None else [signal_named(signal)])}

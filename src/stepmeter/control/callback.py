@@ -26,9 +26,9 @@ class _Delivery(NamedTuple):
 
 
 class Control(Callback):
-    """Lets `stepmeter control` steer the run, and `watch` and `summary` see that it is alive.
+    """Let `stepmeter control` save, pause or stop the run, and let other commands see it is alive.
 
-    It is a default, so it needs to be passed only beside `defaults=False`.
+    It is a default callback, so you pass it only with `defaults=False`.
 
     Example:
         ```python
@@ -89,7 +89,7 @@ class Control(Callback):
         elif kind == "end" and self.run.has_ended:
             self._listener = None
             if self.run.directory is not None:
-                # A run that has neither a heartbeat nor an end on disk is taken for dead.
+                # A run that has neither a heartbeat nor an `end` event on disk would look dead.
                 self.run.directory.flush()
             listener.close()
 

@@ -16,7 +16,7 @@ class _Change(NamedTuple):
 
 
 class LaterScales(Callback):
-    """Sets each scale again at its step, so that the run is that which was never killed."""
+    """Sets each scale again at its step, so that the run matches one that was never killed."""
 
     def __init__(self, changes: list[_Change]) -> None:
         self._changes = changes
@@ -37,7 +37,7 @@ class LaterScales(Callback):
             run.message(
                 f"{asked}, which is kept"
                 if goes_on
-                else f"in the earlier run here, {asked}. This run starts without that."
+                else f"in the earlier run in this directory, {asked}. This run starts unscaled."
             )
         return cls(changes if goes_on else [])
 

@@ -103,7 +103,7 @@ class StepFlops:
             self._on_description(description, count.observer)
         if estimator.unknown_reason:
             self._on_unknown(estimator.unknown_reason)
-        # Counting slows a step, so its MFU would be low. A short run has no others to go by.
+        # Counting slows a step, so its MFU would be low. A short run has no other steps to use.
         return flops if self._is_short else None
 
     def _schedule_count(self, kind: Kind) -> None:
@@ -111,7 +111,7 @@ class StepFlops:
         index = self._index
         if not self.can_count():
             reason = self._estimator.unknown_reason
-            self._on_unknown(reason or "the FLOPs do not follow from the sizes of the batch")
+            self._on_unknown(reason or "the FLOPs cannot be predicted from the batch's shape")
             return
         if (before := self._missed_at.get(kind)) is None:
             self._scheduled.update(range(index + 1, index + COUNTS_IN_A_ROW + 1))

@@ -20,7 +20,7 @@ _RECENT_STEPS = 48
 _LEAST_STEPS = 3
 _UPDATE_STEPS = 8
 _UPDATE_SECONDS = 2.0
-# So many slow steps in a row are a new pace, as after unfreezing layers, and no stall.
+# This many slow steps in a row are a new baseline, as after unfreezing layers, and not a stall.
 _NEW_PACE_STEPS = 24
 _NEW_PACE_STEPS_AT_END = 8
 _LASTING_CAUSES = ("code", "data", "batch")
@@ -29,9 +29,9 @@ _LATER_EVENT_SECONDS = 60.0
 
 
 class SlowStepDetector(Callback):
-    """Give each step that is far slower than usual a `slow_step` event, with its cause and line.
+    """Find the steps that are far slower than usual, with the cause and the line of code of each.
 
-    It is a default, and the verdict `stalls` comes from it.
+    It is a default callback. It writes `slow_step` events, and the verdict `stalls` comes from it.
 
     Example:
         ```python

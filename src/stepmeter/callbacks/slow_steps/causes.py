@@ -24,7 +24,7 @@ from stepmeter.text import counted
 
 _MOST = 0.5
 _MUCH = 0.25
-# Of the lost time. Less than these is a side effect, and not what the time went to.
+# Fractions of the lost time. A cause that explains less is only a side effect.
 _DISK_BYTES_PER_SECOND = 20e6
 _FRESH_BYTES_PER_SECOND = 1e6
 _GIL_WAITS_PER_SECOND = 40

@@ -46,7 +46,7 @@ class Inquiry:
         self._reported = 0
 
     def confirm(self) -> Alarm | None:
-        """This rank is overdue. That is a hang unless another is at work, such as on a save."""
+        """This rank is overdue. That is a hang unless another rank is busy, such as with a save."""
         run, own = self._run, {self._run.rank: self._timer.standstill.activity.time}
         if not self._others:
             return Alarm(own, 0)
@@ -97,7 +97,7 @@ class Inquiry:
         states = sorted([own, *states], key=lambda state: state.rank)
         if not evidence and silent and not alarm.question:
             # All the ranks seem silent when the store is. Rank 0's process or launcher hosts it.
-            text = "the ranks' store does not answer, so suspect rank 0's machine"
+            text = "the torch.distributed store does not answer, so suspect rank 0's machine"
             return Blame([0], f"{text}; rank {own.rank} {own.where}")
         return blame(states, evidence or {rank: self._no_answer(rank) for rank in silent})
 
@@ -138,7 +138,7 @@ class Inquiry:
         )
 
     def _may_be_saving(self, alarm: Alarm) -> bool:
-        """A library can hold the GIL while it writes a large file, so that its rank is silent."""
+        """A library can hold the GIL while it writes a large file, so its rank cannot answer."""
         timer, silent = self._timer, set(self._others) - alarm.places.keys()
         return (
             bool(silent)
