@@ -72,6 +72,13 @@ def test_within_a_burst_the_margin_is_halved_and_near_misses_do_not_raise_it():
     assert flagged(losses) == [201, 202, 203, *range(205, 244, 2)]
 
 
+def test_the_longer_a_burst_lasts_the_less_a_norm_has_to_stand_out():
+    calm = [1.0] * 200
+    assert flagged([2.0] * 210, [*calm, 9, 1, 1, *[1.3] * 7]) == [201]
+    norms = [*calm, *[9] * 5, *[1.3] * 20, *[1.0] * 13, 2.5]
+    assert flagged([2.0] * len(norms), norms) == [*range(201, 206), *range(207, 226)]
+
+
 HEALTHY = {
     "flat": lambda draw, step: 1.5 + 1e-7 * (step == 500),
     "falling": lambda draw, step: (2 + 50 / (step + 5)) * draw.gauss(1, 0.05),
@@ -143,18 +150,34 @@ def test_a_level_from_long_before_a_drop_is_forgotten():
     assert flagged(noisy([2] * 300 + [1] * 1200 + [2])) == [1501]
 
 
-def test_a_rise_at_the_start_of_a_long_epoch_is_accepted_as_soon_as_it_is_seen():
-    losses = noisy([3 - step / 250 for step in range(500)] * 2)
+@pytest.mark.parametrize("length", [101, 102, 500])
+def test_an_epoch_may_begin_as_high_as_the_one_before_it(length):
+    for seed in SEEDS:
+        levels = [3, 3, 3] + [2 - step / length for step in range(length - 3)]
+        losses = noisy(levels * 3 + levels[:20] + [6], seed, deviation=0.02)
+        assert flagged(losses, epoch_steps=length) == [len(losses)]
+
+
+def test_a_higher_start_of_an_epoch_is_accepted_as_soon_as_it_is_seen():
+    losses = noisy([1] * 500 + [3] * 500)
     assert flagged(losses, epoch_steps=500) == [501, 502, 503]
     assert new_levels(losses, epoch_steps=500) == []
     assert len(flagged(noisy([1] * 40 + [5] * 30), epoch_steps=20)) == 30
 
 
-def test_a_cycle_such_as_batches_sorted_by_length_is_learned():
+@pytest.mark.parametrize("cycle", [12, 25, 50])
+def test_a_cycle_such_as_batches_sorted_by_length_is_learned_when_it_first_comes_round(cycle):
     for seed in SEEDS:
-        steps = flagged(noisy([3 - step % 50 / 30 for step in range(2000)], seed))
-        assert len(steps) < 115
-        assert max(steps) < 1000
+        losses = noisy([3 - step % cycle / cycle * 1.6 for step in range(1000)] + [9], seed)
+        *false, last = flagged(losses)
+        assert last == len(losses)
+        assert len(false) <= 6
+        assert max(false, default=0) <= cycle + 10
+
+
+def test_a_burst_below_the_first_losses_is_found_whole_once_they_are_a_cycle_away():
+    levels = [2 + 9 * 0.8**step for step in range(60)] + [4] * 30
+    assert flagged(noisy(levels)) == [*range(61, 91)]
 
 
 def test_a_second_kind_of_batch_is_not_flagged_for_ever():
@@ -169,14 +192,14 @@ def wild_steps(seed):
             level = draw.choice([1.0, 1.0, 0.1, 30.0, -3.0, 1e308])
         odd = draw.choice([None, 0.0, math.nan, math.inf, 50.0, 5e-324])
         rows.append([odd if draw.random() < 0.02 else level * draw.gauss(1, 0.05) for _ in "ab"])
-    return steps_of(*zip(*rows, strict=True), epoch_steps=130)
+    return steps_of(*zip(*rows, strict=True), epoch_steps=96 + seed)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_limits_are_known_in_advance_and_a_resume_changes_nothing(seed):
     unbroken, resumed, announced = SpikeRule(), SpikeRule(), {}
     steps = wild_steps(seed)
-    for step, same in zip(steps, wild_steps(seed), strict=True):
+    for step, same, coming in zip(steps, wild_steps(seed), steps[LAG + 1 :], strict=False):
         if step.step % 5 == seed % 5:
             resumed = SpikeRule(json.loads(json.dumps(resumed.state_dict(), allow_nan=False)))
         assert unbroken.add(step) == resumed.add(same)
@@ -184,15 +207,15 @@ def test_limits_are_known_in_advance_and_a_resume_changes_nothing(seed):
         limits = announced.get(step.step, (math.inf, math.inf))
         pairs = zip((step.loss, step.grad_norm), limits, strict=True)
         assert step.spike == any(v is not None and limit < v < math.inf for v, limit in pairs)
-        announced[step.step + LAG + 1] = unbroken.limits(step.step + LAG + 1)
+        announced[coming.step] = unbroken.limits(coming.step, coming.epoch)
     assert any(step.spike for step in steps)
     assert len(json.dumps(unbroken.state_dict())) < 12_000
 
 
 def test_the_windows_of_format_version_1_give_limits_at_once():
     rule = SpikeRule({"loss": [*noisy([2] * 98), 0.0, 2.0], "grad_norm": []})
-    assert 2.2 < rule.limits(101).loss < 2.6
-    assert rule.limits(101).grad_norm == math.inf
+    assert 2.2 < rule.limits(101, 1).loss < 2.6
+    assert rule.limits(101, 1).grad_norm == math.inf
 
 
 def test_the_totals_keep_the_three_largest_bursts_across_a_resume():

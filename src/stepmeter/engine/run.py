@@ -257,7 +257,7 @@ class Run:
 
     @property
     def spike_rule(self) -> SpikeRule:
-        """Its `limits(step)` are the loss and the gradient norm above which a step is a spike."""
+        """Its `limits(step, epoch)` are the loss and norm above which a step is a spike."""
         return self._status.spike_rule
 
     @property

@@ -11,6 +11,8 @@ from typing import NamedTuple
 WINDOW = 100
 HOLD_STEPS = 1000
 """For how long a limit stays where it was before a sudden drop."""
+LONGEST_CYCLE = 50
+"""Hugging Face's `group_by_length` sorts up to this many batches at a time."""
 _LEAST_VALUES = 8
 _LARGEST_FLOAT32 = 3.4e38
 
@@ -20,6 +22,13 @@ class Margin(NamedTuple):
 
     changes: float
     factor: float
+    least_share: float
+    """However many spikes there have just been, the margin is at least this share of itself."""
+
+    def above(self, value: float) -> float:
+        """The least limit for a level that is known only by this one value."""
+        limit = value + (self.factor - 1) * (value if value > 0 else max(-value, 1))
+        return limit if limit < _LARGEST_FLOAT32 else math.inf
 
 
 class History:
@@ -41,11 +50,17 @@ class History:
         """The newer half, newest first, so that a run's first losses soon cease to count."""
         return [*islice(reversed(self.values), max(len(self.values) // 2, _LEAST_VALUES))]
 
-    def limit(self, step: int, in_burst: bool) -> float:
+    def had_before_window(self, value: float) -> bool:
+        """Whether the window is too short for a cycle, in which a value was as high as this one."""
+        values = self.values
+        latest = islice(reversed(values), LONGEST_CYCLE)
+        return len(values) // 2 < LONGEST_CYCLE and any(value <= each for each in latest)
+
+    def limit(self, step: int, recent_spikes: int) -> float:
         """A margin above the high values, which unlike a median allow for skew and for two modes.
 
         The margin follows the change from one step to the next, which a trend hardly widens.
-        In a burst it is halved, since the next batch is then likely to be bad too.
+        It shrinks with each recent spike, since the next batch is then likely to be bad too.
         """
         window = self.window()
         if (count := len(window)) < _LEAST_VALUES:
@@ -58,7 +73,7 @@ class History:
             median_high(window[: count // 2]),
             median_high(window[:5]),
         )
-        changes, factor = self._margin
+        changes, factor, least_share = self._margin
         if is_positive := ordered[0] > 0:
             window = [*map(math.log2, window)]
             high, middle, newer, latest = map(math.log2, levels)
@@ -71,7 +86,7 @@ class History:
         # The last term lets a steady rise go on.
         margin = max(changes * change, least, 2 * (newer - middle))
         uncertainty = max(2 * _LEAST_VALUES / count, 1)
-        limit = high + margin * uncertainty / (2 if in_burst else 1)
+        limit = high + margin * uncertainty * max(1 / (1 + recent_spikes), least_share)
         if is_positive:
             limit = 2 ** min(limit, 128)
         if not limit < _LARGEST_FLOAT32:

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import stepmeter as sm
 from stepmeter.engine.ranks import Ranks
 from stepmeter.engine.skipping.statistics import RunningStatistics
-from stepmeter.engine.skipping.verdict import DeviceChecks, Terms, device_values, is_spike
+from stepmeter.engine.skipping.verdict import DeviceChecks, Terms, device_values
 from stepmeter.records.spikes import Limits, SpikeRule
 from support.simulated_device import SimulatedQueue
 from support.skips import Fragile, job, skips
@@ -20,7 +20,7 @@ _RANKS = Ranks(0, 1, torch.device("cpu"))
 @given(st.lists(st.floats(), min_size=2, max_size=2), st.floats(-1e300), st.floats(0))
 def test_the_device_and_the_host_agree(values, loss_limit, norm_limit):
     checks, limits = DeviceChecks(torch.tensor(values, dtype=float)), Limits(loss_limit, norm_limit)
-    assert checks.is_spike(limits) == is_spike(values, limits)
+    assert checks.is_spike(limits) == limits.are_exceeded(*values)
     assert checks.is_fault(None) == (not all(map(math.isfinite, values)))
     assert checks.is_fault(torch.tensor(2.0)) == (not math.isfinite(values[0]))
 
@@ -48,7 +48,7 @@ def test_the_last_digit_of_a_row_decides(adapter, fused, accumulate, tmp_path, m
         def on_step_end(self, step):
             rows.setdefault(step.step, [step.loss, step.grad_norm])
 
-    def limits(rule, step):
+    def limits(rule, step, epoch):
         values = list(rows[step])
         if step % 3:
             values[step % 3 - 1] = math.nextafter(values[step % 3 - 1], 0)

@@ -21,13 +21,7 @@ from stepmeter.engine.run import Run
 from stepmeter.engine.skipping.foresight import Foresight
 from stepmeter.engine.skipping.fused import FusedOptimizers, unwrapped
 from stepmeter.engine.skipping.statistics import RunningStatistics
-from stepmeter.engine.skipping.verdict import (
-    DeviceChecks,
-    Terms,
-    device_values,
-    is_spike,
-    read_values,
-)
+from stepmeter.engine.skipping.verdict import DeviceChecks, Terms, device_values, read_values
 from stepmeter.engine.step_sums import LOSS, LOSS_WEIGHT, Value
 from stepmeter.records.spikes import Limits
 from stepmeter.records.types import Ending, Step, Update
@@ -131,7 +125,7 @@ class Skipper(Callback):
         """`earlier` is the step's verdict so far, whose fault holds for all later updates."""
         run, request, sums = self.run, self._request, self._recorder.current.sums
         norms = self._foresight.norms
-        limits = run.spike_rule.limits(step) if request.spikes else _NO_LIMITS
+        limits = run.spike_rule.limits(step, run.epoch) if request.spikes else _NO_LIMITS
         if not self._foresight.has_whole_loss:
             limits = limits._replace(loss=math.inf)
         if request.faults is None and limits == _NO_LIMITS:
@@ -153,14 +147,14 @@ class Skipper(Callback):
             while recorder.read_back.in_flight:
                 recorder.receive()
             recorder.delivery.deliver()
-        loss, norm = values = read_values(terms, self._queue, self.run.ranks)
+        loss, norm = read_values(terms, self._queue, self.run.ranks)
         is_fault = self._request.faults is not None and (
             earlier.is_fault
             or not math.isfinite(loss)
             or not (math.isfinite(norm) or self._expects_overflows())
         )
         self._report(step, is_fault, terms.losses)
-        if skips := is_fault or is_spike(values, limits):
+        if skips := is_fault or limits.are_exceeded(loss, norm):
             self._statistics.restore()
         return _Verdict(skips, is_fault)
 

@@ -66,12 +66,8 @@ def device_values(terms: Terms, queue: Queue, ranks: Ranks) -> tuple[Tensor, Val
     return values, own_loss
 
 
-def is_spike(values: Sequence[float], limits: Limits) -> bool:
-    return any(limit < value < math.inf for value, limit in zip(values, limits, strict=True))
-
-
 class DeviceChecks:
-    """`is_spike` and `math.isfinite` for values on the device, in few kernels."""
+    """`Limits.are_exceeded` and `math.isfinite` for values on the device, in few kernels."""
 
     def __init__(self, values: Tensor) -> None:
         self._values = values

@@ -61,7 +61,7 @@ class SpikeBatches(Callback):
 
     def on_step_begin(self, run: Run) -> None:
         step = run.step + 1
-        kept = OpenStep(self._holder.begin_step(), run.spike_rule.limits(step))
+        kept = OpenStep(self._holder.begin_step(), run.spike_rule.limits(step, run.epoch))
         self._current = self._open[step] = kept
 
     def on_batch_begin(self, batch: Any) -> None:
