@@ -13,6 +13,7 @@ NOTABLE = {
     "spike": "{name} spiked to {value}",
     "non_finite": "the loss is {loss}",
     "skip": "skipped an update: {cause}",
+    "new_level": "accepted the level as normal, after {spikes} spikes in a row",
     "rollback": "rolled back to step {to_step}",
     "no_rollback": "did not roll back: {reason}",
     "stop": "stopped: {reason}",

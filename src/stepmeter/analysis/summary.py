@@ -90,6 +90,7 @@ def _losses(totals: Totals) -> dict[str, Any]:
         "non_finite_steps": totals.non_finite_steps,
         "first_spike_step": totals.first_spike_step,
         "spikes": totals.spikes,
+        "skipped_steps": totals.skipped_steps,
         "saved_spike_steps": totals.saved_spike_steps,
         "largest_spikes": msgspec.to_builtins(totals.bursts.largest),
         "validation": validation_results(totals),

@@ -1,7 +1,9 @@
 """A summary as it is printed."""
 
+import shlex
 import textwrap
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from stepmeter.analysis.sections import sections_text
@@ -18,6 +20,7 @@ from stepmeter.text import (
     milliseconds,
     number,
     plural,
+    printable,
     rate,
     size,
     step_range,
@@ -33,14 +36,20 @@ _MEMORY_PARTS = ("weights", "gradients", "optimizer", "activations")
 _SPARE_MEMORY_PARTS = ("reserve", "other", "free", "pinned", "host")
 
 
-def render_summary(summary: _Record) -> str:
+def render_summary(summary: _Record, run_dir: Path | str | None = None) -> str:
+    """With `run_dir`, it ends with the command that shows the samples behind spikes."""
     rows = [*_results(summary), *_speed(summary), *_hardware(summary), *_time(summary)]
     rows.append(("sections", sections_text(summary["sections"])))
     rows.append(("slow steps", slow_steps_text(summary)))
     rows += _verdict(summary["verdict"])
     if summary["status"] == "paused":
         rows.append(("to go on", how_to_go_on(summary["steps"])))
-    return "\n".join([_title(summary), *(row(label, text) for label, text in rows if text)])
+    lines = [_title(summary), *(row(label, text) for label, text in rows if text)]
+    if summary["saved_spike_steps"] and run_dir is not None:
+        # On one line however long, so that it can be copied.
+        command = printable(f"stepmeter spikes {shlex.quote(str(run_dir))}")
+        lines.append(f"See the samples behind the spikes with: {command}")
+    return "\n".join(lines)
 
 
 def row(label: str, text: str) -> str:
@@ -101,8 +110,10 @@ def _results(summary: _Record) -> _Rows:
         yield "non-finite", f"first at step {first} · {count:,} in all, left out of the mean"
     if summary["spikes"]:
         yield "spikes", join(_spike_fields(summary))
+    if skipped := summary["skipped_steps"]:
+        yield "skipped", f"{counted(skipped, 'update')} of {summary['steps']:,}"
     if saved := summary["saved_spike_steps"]:
-        yield "bad batches", f"saved for {counted(saved, 'step')} · see them: stepmeter spikes RUN"
+        yield "bad batches", f"saved for {counted(saved, 'step')}"
     if hang := summary["last_hang"]:
         stuck = f"{duration(hang['seconds'])} at step {hang['step']} ({hang['part']})"
         count = summary["hangs"] > 1 and f"the last of {summary['hangs']:,}"

@@ -95,7 +95,7 @@ class Summary(Callback):
             with self._printing:
                 if self.run.directory is not None:
                     self.run.console.print(f"The run's files are in {self.run.dir}", "quiet")
-                self.run.console.print(render_summary(summarize(state)), "quiet")
+                self.run.console.print(render_summary(summarize(state), self.run.dir), "quiet")
         del self._writing, self._printing
 
     def _write_end(self, cause: str, detail: str) -> RunState:

@@ -104,12 +104,15 @@ def summary(run_dir: _RunDir, as_json: _Json = False) -> None:
     from stepmeter.analysis.stored import read_summary
     from stepmeter.analysis.summary_text import render_summary
     from stepmeter.store.finding import find_run
+    from stepmeter.store.mirror.url import is_url
 
     with _one_line_errors():
         result = read_summary(run_dir)
         if profile := latest_profile(find_run(run_dir)):
             result["profile"] = profile
-    _print(_json(result) if as_json else render_summary(result))
+    # A mirror holds no batches to point at.
+    local_dir = None if is_url(run_dir) else run_dir
+    _print(_json(result) if as_json else render_summary(result, local_dir))
     if profile and not as_json:
         _print(render_profile(profile))
 

@@ -11,7 +11,7 @@ from stepmeter.engine.run import Run
 from stepmeter.engine.scalars import Scalars
 from stepmeter.engine.status import Status
 from stepmeter.engine.step_sums import Means, StepSums, count_repeats
-from stepmeter.records.spikes import Spike
+from stepmeter.records.spikes import RECURRING_STEPS, Spike
 from stepmeter.records.types import GENERATION_METRIC, Step
 from stepmeter.text import number
 
@@ -118,5 +118,8 @@ class Delivery:
                 f"{name} spiked to {number(value)} at step {step}, from about {number(usual)}"
                 + ("; further spikes go to the event log and the summary" if last else "")
             )
-        if self._status.spike_rule.spikes_recur:
-            run.warn_once("spikes are so frequent that their values now count as usual")
+        if (rule := self._status.spike_rule).spikes_recur:
+            run.warn_once(
+                f"{rule.recurring_spikes:,} of the last {RECURRING_STEPS:,} steps were spikes, so "
+                "values as high as theirs now count as normal, and are not reported or skipped"
+            )

@@ -39,7 +39,7 @@ TakeMetrics = Callable[[], dict[str, float]]
 
 _SUMMARY_FIGURES = {"loader_workers", "speed_of_light", "memory", "slow_rank", "throttling"}
 _SUMMARY_FIGURES |= {"energy_joules", "energy_units", "advice"}
-_SUMMARY_FIGURES |= {"gpu_idle", "stalls"}
+_SUMMARY_FIGURES |= {"gpu_idle", "stalls", "skipped_steps"}
 _SUMMARY_FIGURES |= {"setup", "worker_start_seconds", "save_interval", "saved_spike_steps"}
 _log = get_logger(__name__)
 

@@ -15,7 +15,6 @@ MAX_IN_A_ROW = 50
 MOST_STEPS_APART = 10
 """Of two spikes in one burst."""
 RECURRING_STEPS = 1000
-"""Twice `max_in_a_row` spikes within so many steps, and at least 100, are no longer outliers."""
 _MARGINS = {
     "loss": Margin(changes=3, factor=1.1, least_share=0.5),
     "grad_norm": Margin(changes=5, factor=3, least_share=0.1),
@@ -45,7 +44,7 @@ class SpikeRule:
     """A step's limits come from the steps more than `LAG` before it.
 
     They are then known before its update without a wait for the device, and do not depend on when
-    the steps reach the host. For the same reason, a `max_in_a_row` below `LAG + 1` counts as that.
+    the steps reach the host. For the same reason, `max_in_a_row` must be over `LAG`.
     """
 
     def __init__(self, state: Mapping[str, Any] | None = None) -> None:
@@ -72,9 +71,14 @@ class SpikeRule:
         """The current epoch, once its first steps are over."""
 
     @property
+    def recurring_spikes(self) -> int:
+        """So many spikes within `RECURRING_STEPS` are no longer outliers."""
+        return 2 * max(self.max_in_a_row, MAX_IN_A_ROW)
+
+    @property
     def spikes_recur(self) -> bool:
         """Whether the latest spike was one of so many that their values now count as usual."""
-        return len(self._spike_steps) >= 2 * max(self.max_in_a_row, MAX_IN_A_ROW)
+        return len(self._spike_steps) >= self.recurring_spikes
 
     def limits(self, step: int, epoch: int) -> Limits:
         """`step` is one of the `LAG + 1` after the one that was added last."""
@@ -162,7 +166,7 @@ class SpikeRule:
         else:
             self._in_a_row = 0
             self._burst_steps_left = max(self._burst_steps_left - 1, 0)
-        to_go = max(self.max_in_a_row, LAG + 1) - self._in_a_row
+        to_go = self.max_in_a_row - self._in_a_row
         if to_go <= 0:
             step.new_level = True
             self._start_over()

@@ -189,6 +189,8 @@ class Totals(Struct):
 
     saved_spike_steps: int = 0
     """The steps whose batches `SpikeGuard` has on disk."""
+    skipped_steps: int = 0
+    """The steps in which a guard left an update out."""
     loader_workers: int | None = None
     worker_start_seconds: float = 0.0
     """The waits for an epoch's first batches, from workers that were started anew."""

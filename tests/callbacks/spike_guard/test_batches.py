@@ -73,7 +73,8 @@ def test_a_poisoned_stretch_is_named_sample_by_sample(
     run = job(adapter, tmp_path, poisoned, **settings).run()
     printed = capsys.readouterr()
     assert f"stepmeter spikes {run.run_dir}" in printed.err
-    assert "stepmeter spikes RUN" in printed.out
+    for summary in (printed.out, command("summary", run.run_dir).stdout):
+        assert f"with: stepmeter spikes {run.run_dir}\n" in summary
     assert sorted(named_samples(run.run_dir)) == list(poisoned)
     for spike in saved_spikes(run.run_dir):
         batches = torch.load(spike["files"][0], weights_only=True)
@@ -275,10 +276,10 @@ def test_two_ranks_save_the_spike_that_was_in_flight_as_the_run_ended(ending, tm
 
 
 def test_a_long_burst_leaves_room_for_a_later_spike(tmp_path):
-    poisoned = of_steps(*range(21, 33)) | {4 * 39}
-    run = job("loop", tmp_path, poisoned, count=168, guard={"max_files": 4}).run()
+    poisoned = of_steps(*range(21, 33)) | {4 * 45}
+    run = job("loop", tmp_path, poisoned, count=192, guard={"max_files": 4}).run()
     assert len(steps := saved_steps(run)) == 4
-    assert steps[-1] == 40
+    assert steps[-1] == 46
     assert len(list((run.run_dir / FOLDER).iterdir())) == 8
     assert warnings_of(run).count("exceed the cap of 4 files") == 1
     dropped = {step for event in run.events("spike_batches") for step in event["over_cap"]}
@@ -292,9 +293,9 @@ def test_the_cap_holds_and_nothing_is_saved_twice_after_a_kill(tmp_path):
                 os._exit(9)
 
     def attempt(*callbacks, **settings):
-        poisoned, guard = of_steps(21, 24, 25, 28, 30, 31), {"max_bytes": 20_000}
+        poisoned, guard = of_steps(21, 24, 25, 36, 38, 39), {"max_bytes": 20_000}
         callbacks += (sm.Checkpoint(every_steps=22, asynchronous=False),)
-        return job("loop", tmp_path, poisoned, *callbacks, count=128, guard=guard, **settings).run()
+        return job("loop", tmp_path, poisoned, *callbacks, count=160, guard=guard, **settings).run()
 
     assert Child(attempt, Kill()).wait() == 9
     assert [spike["step"] for spike in saved_spikes(tmp_path / "run")] == [21, 24, 25]
@@ -302,7 +303,7 @@ def test_the_cap_holds_and_nothing_is_saved_twice_after_a_kill(tmp_path):
     files = list(run.run_dir.rglob("step-*"))
     assert 15_000 < sum(file.stat().st_size for file in files) <= 20_000
     assert len(files) == 2 * len(steps := saved_steps(run))
-    assert {21, 28} < set(steps)
+    assert min(steps) <= 25 and max(steps) >= 36
     assert "exceed the cap" in warnings_of(run)
 
 

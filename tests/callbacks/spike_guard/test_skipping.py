@@ -1,6 +1,7 @@
 import copy
 import os
 import pickle
+import re
 import shutil
 
 import lightning.pytorch as pl
@@ -13,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 import stepmeter as sm
+from stepmeter.analysis.notes import is_notable
 from stepmeter.lightning import Monitor
 from stepmeter.loop import Loop
 from support.processes import on_ranks
@@ -48,8 +50,13 @@ def fused(request, monkeypatch):
     return request.param == "fused"
 
 
-def guards():
-    return sm.SpikeGuard(), sm.NanGuard("skip")
+def guards(**options):
+    return sm.SpikeGuard(**options), sm.NanGuard("skip")
+
+
+def guards_that_only_skip():
+    """Saving a spike's batches reads tensors, on a stream that training does not wait for."""
+    return guards(max_files=0)
 
 
 class Spikes(sm.Callback):
@@ -95,10 +102,49 @@ def test_each_guard_names_its_own_cause(fused, tmp_path, capsys):
     assert_as_by_hand(run, harms)
     assert [line for line in capsys.readouterr().err.splitlines() if "skipped" in line] == [
         "stepmeter: skipped the update of step 18: it is a spike",
-        "stepmeter: skipped the updates of steps 18 to 20: all are spikes",
         "stepmeter: skipped the update of step 21: its loss is not finite",
-        "stepmeter: skipped the update of step 30: it is a spike",
+        "stepmeter: skipped 4 updates in the spikes of steps 18 to 30",
     ]
+    assert run.summary["skipped_steps"] == len(harms)
+
+
+def test_many_spikes_give_few_lines_and_the_summary_counts_their_skips(tmp_path, capsys):
+    bursts = [range(18, 40, 2), [55], [70], [85, 86], [100], range(115, 127), [140]]
+    harms = {step: HIGH_LOSS for burst in bursts for step in burst}
+    run = job("loop", tmp_path, sm.SpikeGuard(), steps=145, harms=harms).run()
+    assert list(skips(run)) == list(harms)
+    printed = capsys.readouterr()
+    assert re.findall(r"stepmeter: skipped (.*)", printed.err) == [
+        "the update of step 18: it is a spike",
+        "11 updates in the spikes of steps 18 to 38",
+        "the update of step 55: it is a spike",
+        "the update of step 70: it is a spike; further skips go to the event log and the summary",
+        "12 updates in the spikes of steps 115 to 126",
+    ]
+    assert printed.err.count("stepmeter spikes") == 1
+    assert "  skipped     29 updates of 145\n" in printed.out
+    noted = [event["step"] for event in run.events("skip") if is_notable(event)]
+    assert noted == [burst[0] for burst in bursts]
+
+
+def test_an_epoch_that_begins_as_high_as_the_first_loses_no_update(adapter, tmp_path):
+    def run(name, *callbacks):
+        harms = {step: (1.0, 40.0 - step / 3, 1.0, 1.0) for step in range(1, 103)}
+        settings = {"steps": 102, "harms": harms, "epochs": 2}
+        return job(adapter, tmp_path / name, *callbacks, **settings).run()
+
+    guarded = run("guarded", sm.SpikeGuard())
+    losses = guarded.column("loss")
+    assert losses[102] > 2 * losses[101]
+    assert not guarded.events("spike")
+    assert same_weights(guarded.model, run("plain").model)
+
+
+def test_an_ordinary_step_reads_no_tensor_though_its_batches_are_held(tmp_path, monkeypatch):
+    device, run = WatchedDevice(monkeypatch), job("loop", tmp_path, *guards()).build()
+    with device.reads:
+        run.run()
+    assert device.reads.count == 0
 
 
 def test_a_lasting_level_is_accepted(fused, tmp_path, capsys):
@@ -109,7 +155,7 @@ def test_a_lasting_level_is_accepted(fused, tmp_path, capsys):
     assert seen.steps[:5] == [18, 19, 20, 21, 22]
     assert seen.steps[-1] <= 24
     assert [(event["step"], event["spikes"]) for event in run.events("new_level")] == [(22, 5)]
-    assert "accepting the level of step 22 as the new one" in capsys.readouterr().err
+    assert "after step 22 are accepted as the new normal" in capsys.readouterr().err
     assert_as_by_hand(run, seen.steps)
 
 
@@ -120,7 +166,8 @@ def test_both_guards_wait_once_and_not_at_all_if_fused(
 ):
     device, lags = WatchedDevice(monkeypatch), []
     settings = {"accumulate": accumulate, "batch_size": 4 // accumulate, "fused": is_fused}
-    run = job(adapter, tmp_path, *guards(), harms=HARMS | {27: NAN_OUTPUT}, **settings).build()
+    harms = HARMS | {27: NAN_OUTPUT}
+    run = job(adapter, tmp_path, *guards_that_only_skip(), harms=harms, **settings).build()
     device.on_wait = lambda event: lags.append(device.recorded - event.order)
     with device.reads:
         run.run()
@@ -265,7 +312,8 @@ def test_optimizers_that_share_a_backward_pass_skip_together(
     """The gradient of step 25 is high only for the second."""
     device, run = WatchedDevice(monkeypatch), job("loop", tmp_path, harms=HARMS, fused=is_fused)
     optimizers = two_optimizers(run.model, is_fused)
-    with device.reads, Loop(run.model, optimizers, *guards(), run_dir=run.run_dir) as loop:
+    callbacks = guards_that_only_skip()
+    with device.reads, Loop(run.model, optimizers, *callbacks, run_dir=run.run_dir) as loop:
         for batch in loop.batches(run.loader(run.data)):
             loop.backward(run.model(**batch)["loss"])
             for optimizer in optimizers:
@@ -324,9 +372,10 @@ def test_the_flag_passes_through_a_backends_optimizer(backend, tmp_path, monkeyp
     else:
         backend = Accelerator(cpu=True)
         model, optimizer = backend.prepare(run.model, run.make_optimizer())
+    callbacks = guards_that_only_skip()
     with (
         device.reads,
-        Loop(model, optimizer, *guards(), backend=backend, run_dir=run.run_dir) as loop,
+        Loop(model, optimizer, *callbacks, backend=backend, run_dir=run.run_dir) as loop,
     ):
         for batch in loop.batches(run.loader(run.data)):
             loop.backward(model(**batch)["loss"])

@@ -103,6 +103,8 @@ def test_both_guards_add_few_kernels_to_a_step(tmp_path, monkeypatch):
     SimulatedQueue().install(monkeypatch)
     monkeypatch.setattr("stepmeter.engine.gradients._FEW_TENSORS", 0)
     last_step = LastStep()
-    added = kernels("guarded", sm.SpikeGuard(), sm.NanGuard()) - kernels("plain")
+    skipping = kernels("skipping", sm.SpikeGuard(max_files=0), sm.NanGuard())
     # Three of them simulate the one copy to the host.
-    assert 0 < added <= 16
+    assert 0 < skipping - kernels("plain") <= 16
+    # Each target's loss is kept in case the step turns out to be a spike.
+    assert 0 < kernels("saving", sm.SpikeGuard(), sm.NanGuard()) - skipping <= 3

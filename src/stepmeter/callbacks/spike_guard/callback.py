@@ -9,7 +9,7 @@ from stepmeter.checks import check_count
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.run import Run
 from stepmeter.records.spikes import MAX_IN_A_ROW
-from stepmeter.records.types import Ending
+from stepmeter.records.types import LAG, Ending
 
 _ACTIONS = ("record", "skip", "rollback")
 
@@ -20,7 +20,8 @@ class SpikeGuard(Callback):
     Args:
         action: `"record"` only saves the batches. `"skip"` also leaves the update out.
             `"rollback"` also goes back to a checkpoint after a lasting rise.
-        max_skips: After this many spikes in a row, their level is accepted as the new one.
+        max_skips: After this many spikes in a row, their loss and gradient norm are accepted as
+            the new normal, and updates go on. A value below 3 counts as 3.
         max_rollbacks: After this many rollbacks, a lasting rise is accepted too.
         rollback_margin_steps: A rollback goes at least this far back before the rise began.
         max_files: The most saved batches to keep, one for each step and rank. 0 saves none.
@@ -59,7 +60,7 @@ class SpikeGuard(Callback):
             self._parts["batches"] = batches
 
     def on_train_begin(self, run: Run) -> None:
-        run.spike_rule.max_in_a_row = self.max_skips
+        run.spike_rule.max_in_a_row = max(self.max_skips, LAG + 1)
         for part in self._parts.values():
             part.run = run
             part.on_train_begin(run)

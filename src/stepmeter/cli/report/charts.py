@@ -47,6 +47,7 @@ _MARKS = {
     "save": {"symbol": "triangle-down", "color": "#64748b"},
     "restart": {"symbol": "triangle-right", "color": "#d97706"},
     "rollback": {"symbol": "triangle-left", "color": "#be123c", "size": 11},
+    "skipped": {"symbol": "line-ns-open", "color": "#ea580c"},
     "NaN or inf": {"symbol": "x", "color": "#dc2626"},
     "hang": {"symbol": "octagon", "color": "#991b1b", "size": 10},
     "pause": {"symbol": "square", "color": "#0891b2"},
@@ -242,12 +243,13 @@ class Charts:
         is_bad = ~np.isfinite(floats(loss)) & loss.notna().to_numpy()
         kept = (layout.CHECKPOINT.fullmatch(entry.name) for entry in run.path.iterdir())
         saves = {event["step"] for event in run.events_of("checkpoint", "trainer_checkpoint")}
-        rollbacks = (e for e in of_kept_steps(run.events) if e["kind"] == "rollback")
+        events = list(of_kept_steps(run.events))
         found = {
             "phase": [(e["first_step"], note(e)) for e in run.events_of("phase")],
             "save": [(s, "saved") for s in sorted(saves | {int(m[1]) for m in kept if m})],
             "restart": [(e["step"], "resumed") for e in run.events_of("resume")],
-            "rollback": [(e["step"], note(e)) for e in rollbacks],
+            "rollback": [(e["step"], note(e)) for e in events if e["kind"] == "rollback"],
+            "skipped": [(e["step"], note(e)) for e in events if e["kind"] == "skip"],
             "hang": [(e["step"], note(e)) for e in run.events_of("hang")],
             "pause": [(e["step"], note(e)) for e in run.events if is_pause(e)],
             "control": [(e["step"], note(e)) for e in run.events_of("control")],

@@ -29,7 +29,7 @@ from stepmeter.records.types import Ending, Step, Update
 _NO_LIMITS = Limits()
 
 
-@dataclass
+@dataclass(slots=True)
 class _Verdict:
     """Of one update, or of several that were judged together."""
 
@@ -41,6 +41,9 @@ class _Verdict:
     slot: Tensor | None = None
     """Will hold the two flags when the step has arrived."""
     own_losses: Sequence[Value] = ()
+
+
+_PASSES = _Verdict()
 
 
 class Skipper(Callback):
@@ -80,7 +83,7 @@ class Skipper(Callback):
         earlier = self._steps.get(step, [])
         on_device = self._fused.can_skip(update.optimizer)
         if self._foresight.add(update) or not earlier:
-            verdict = self._judge(update, step, on_device, earlier[-1] if earlier else _Verdict())
+            verdict = self._judge(update, step, on_device, earlier[-1] if earlier else _PASSES)
         elif (verdict := earlier[-1]).flag is not None and not on_device:
             verdict = self._judge(update, step, on_device, verdict)
         self._steps[step] = [*earlier, verdict]
@@ -129,7 +132,7 @@ class Skipper(Callback):
         if not self._foresight.has_whole_loss:
             limits = limits._replace(loss=math.inf)
         if request.faults is None and limits == _NO_LIMITS:
-            return _Verdict()
+            return _PASSES
         # Where the row's norm is blank, that of this rank's own gradients shows a fault as well.
         is_blank = request.faults is not None and update.grad_norm is None
         if is_blank and (own := gradient_norm(update.optimizer)) is not None:
@@ -154,9 +157,10 @@ class Skipper(Callback):
             or not (math.isfinite(norm) or self._expects_overflows())
         )
         self._report(step, is_fault, terms.losses)
-        if skips := is_fault or limits.are_exceeded(loss, norm):
-            self._statistics.restore()
-        return _Verdict(skips, is_fault)
+        if not (is_fault or limits.are_exceeded(loss, norm)):
+            return _PASSES
+        self._statistics.restore()
+        return _Verdict(True, is_fault)
 
     def _judge_on_device(
         self, terms: Terms, limits: Limits, step: int, earlier: _Verdict
@@ -227,9 +231,13 @@ class Skipper(Callback):
         optimizer.zero_grad(set_to_none=True)
 
     def _write_event(self, step: Step, is_fault: bool, skipped: int, updates: int) -> None:
+        run, burst = self.run, self.run.totals.bursts.latest
         cause = "error" if self.has_raised_late else _cause_of_fault(step) if is_fault else "spike"
-        share = {} if skipped == updates else {"skipped": skipped, "updates": updates}
-        self.run.event("skip", step=step.step, cause=cause, **share)
+        fields = {} if skipped == updates else {"skipped": skipped, "updates": updates}
+        if cause == "spike":
+            fields["repeat"] = burst is not None and burst.first_step < burst.last_step == step.step
+        run.event("skip", step=step.step, cause=cause, **fields)
+        run.record_summary(skipped_steps=run.totals.skipped_steps + 1)
 
 
 def _cause_of_fault(step: Step) -> str:

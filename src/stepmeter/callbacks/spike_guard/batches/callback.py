@@ -28,7 +28,6 @@ from stepmeter.text import counted, size
 
 MAX_FILES = 100
 MAX_BYTES = 2**30
-_MOST_HINTS = 3
 # So that a few steps fit within the cap, and holding them takes a bounded amount of memory.
 _LEAST_STEPS_IN_CAP = 4
 
@@ -47,7 +46,6 @@ class SpikeBatches(Callback):
         self.max_files = check_count("max_files", max_files, least=0)
         self.max_bytes = check_count("max_bytes", max_bytes)
         self.tokenizer = tokenizer
-        self._burst = self._last_spike = 0
 
     def on_train_begin(self, run: Run) -> None:
         self._holder = Holder(self.max_bytes // _LEAST_STEPS_IN_CAP)
@@ -55,8 +53,7 @@ class SpikeBatches(Callback):
         self._open: dict[int, OpenStep] = {}
         self._current: OpenStep | None = None
         self._spikes: list[tuple[Step, Spike | None]] = []
-        self._hinted_bursts: set[int] = set()
-        self._reads_logits = False
+        self._reads_logits = self._has_hinted = False
         self._training_thread = threading.get_ident()
 
     def on_step_begin(self, run: Run) -> None:
@@ -92,18 +89,15 @@ class SpikeBatches(Callback):
         kept, spike = self._open.pop(step.step, None), None
         # Ordinary steps do not pay for that pass, so the first steps of a burst go without it.
         self._reads_logits = step.spike and (self._reads_logits or not (kept and kept.terms))
-        if step.spike:
-            self._burst = self._burst if self._last_spike == step.step - 1 else step.step
-            self._last_spike = step.step
         # Another thread comes here only to end a run whose device may be stuck.
         if threading.get_ident() != self._training_thread:
             return
         try:
             if kept is not None:
                 self._holder.release(kept.held)
-            if kept is not None and step.spike:
+            if kept is not None and step.spike and (burst := self.run.totals.bursts.latest):
                 with beside_training(self.run.plan.device):
-                    spike = Spike(step, kept, self._burst)
+                    spike = Spike(step, kept, burst.first_step)
         except Exception as error:
             self.run.warn_once(f"SpikeGuard cannot read a batch: {describe_error(error)}")
         if step.spike:
@@ -119,12 +113,6 @@ class SpikeBatches(Callback):
             has_failed = ending.error is not None and ending.cause != "paused"
             self._save_all(self._as_if_all_alike if has_failed else self.run.ranks.gather)
         self._open, self._current, self._spikes = {}, None, []
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"burst": self._burst, "last_spike": self._last_spike}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._burst, self._last_spike = state["burst"], state["last_spike"]
 
     def _keep_terms(self, read: Callable[..., Terms | None], *args: Any) -> None:
         if (kept := self._current) is None or not kept.rows or len(kept.rows) - 1 in kept.terms:
@@ -142,7 +130,7 @@ class SpikeBatches(Callback):
     def _save_all(self, gather: Gather) -> None:
         while self._spikes:
             step, spike = self._spikes.pop(0)
-            self._report(step.step, spike, self._save(step, spike, gather))
+            self._report(step.step, self._save(step, spike, gather))
 
     def _save(self, step: Step, spike: Spike | None, gather: Gather) -> Outcome:
         rank = self.run.rank
@@ -170,15 +158,15 @@ class SpikeBatches(Callback):
         known += tuple(getattr(each, "tokenizer", None) for each in self.run.model.modules())
         return next(filter(_can_decode, known), None)
 
-    def _report(self, step: int, spike: Spike | None, outcome: Outcome) -> None:
-        run, hinted = self.run, self._hinted_bursts
+    def _report(self, step: int, outcome: Outcome) -> None:
+        run = self.run
         dropped = sorted({file.step for file in outcome.over_cap})
         run.event("spike_batches", step=step, ranks=outcome.saved, over_cap=dropped)
         run.record_summary(saved_spike_steps=self._folder.step_count)
-        if outcome.saved and spike and spike.burst not in hinted and len(hinted) < _MOST_HINTS:
-            hinted.add(spike.burst)
+        if outcome.saved and not self._has_hinted:
+            self._has_hinted = True
             run.console.warn(
-                f"saved the batches of step {step}. See their samples with: "
+                f"saving the batches of each spike, from step {step} on. See their samples with: "
                 f"stepmeter spikes {shlex.quote(str(run.dir))}"
             )
         if dropped:
