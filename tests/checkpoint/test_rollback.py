@@ -288,12 +288,14 @@ def test_the_rollback_is_printed_sent_and_marked(tmp_path, capsys, monkeypatch):
         wait_until(lambda: endpoint.titles)
     assert endpoint.titles == [f"{tmp_path.name}/run rolled back from step 39 to 24"]
     printed = "".join(capsys.readouterr())
-    assert "accepting" not in printed
+    assert "new normal" not in printed
     assert "rolled back to step 24 after step 39" in printed
     assert "rollback    at step 39, to step 24 · 15 steps undone" in printed
     [shown] = Charts({"run": read_run(run.run_dir)}).data()["runs"]
     [mark] = [each for each in shown["marks"] if each["name"] == "rollback"]
     assert (mark["x"], mark["text"]) == ([39], ["rolled back to step 24"])
+    [mark] = [each for each in shown["marks"] if each["name"] == "skipped"]
+    assert mark["x"] == [event["step"] for event in run.events("skip")] != []
 
 
 def test_it_needs_a_checkpoint(adapter, tmp_path):

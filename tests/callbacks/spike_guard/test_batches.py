@@ -303,7 +303,7 @@ def test_the_cap_holds_and_nothing_is_saved_twice_after_a_kill(tmp_path):
     files = list(run.run_dir.rglob("step-*"))
     assert 15_000 < sum(file.stat().st_size for file in files) <= 20_000
     assert len(files) == 2 * len(steps := saved_steps(run))
-    assert min(steps) <= 25 and max(steps) >= 36
+    assert min(steps) <= 25 < 36 <= max(steps)
     assert "exceed the cap" in warnings_of(run)
 
 

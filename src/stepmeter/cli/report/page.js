@@ -37,7 +37,8 @@ function marks(inLegend) {
     hoverinfo: "text",
     showlegend: inLegend,
     error_y: {
-      visible: mark.name !== "save", type: "constant", symmetric: false, value: 0, valueminus: 1,
+      visible: !["save", "skipped"].includes(mark.name),
+      type: "constant", symmetric: false, value: 0, valueminus: 1,
       width: 0, thickness: 0.6, color: mark.marker.color,
     },
   })));

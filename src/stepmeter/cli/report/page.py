@@ -99,6 +99,8 @@ def _card(name: str, run: StoredRun) -> dict[str, Any]:
         "MFU": mfu and f"{mfu:.1%}",
         "GPU idle": None if idle_share is None else f"{idle_share:.0%}",
         "first non-finite step": summary["first_non_finite_step"],
+        "skipped updates": summary["skipped_steps"],
+        "rollbacks": len(summary["rollbacks"]),
         "resume": (resume := summary["earlier_resume"] or summary["resume"]) and resume["result"],
     }
     return {
