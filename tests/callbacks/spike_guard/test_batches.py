@@ -111,6 +111,22 @@ def test_on_two_ranks_only_the_rank_with_the_poison_saves(adapter, tmp_path):
     assert [(spike["step"], spike["ranks"]) for spike in spikes] == [(21, [1]), (28, [0, 1])]
 
 
+def test_one_bad_sample_is_named_though_its_ranks_mean_is_ordinary(tmp_path):
+    first = 64 * CALM
+    poisoned = [first, *range(first + 1, first + 64, 2)]
+
+    def rank_main(rank):
+        model = Judge()
+        model.head.bias.data[POISON] = -6
+        job("loop", tmp_path, poisoned, count=first + 128, model=model, batch_size=32).run()
+        return [model.losses[index] for index in range(first + rank, first + 64, 2)]
+
+    losses = on_ranks(rank_main)[0]
+    (spike,) = saved_spikes(tmp_path / "run")
+    assert sum(losses) / len(losses) < spike["loss_limit"]
+    assert set(poisoned) <= named_samples(tmp_path / "run").keys()
+
+
 def test_without_samples_losses_the_ranks_own_loss_tells(tmp_path):
     def rank_main(rank):
         model = Judge(lambda loss, ids: 3 * loss)

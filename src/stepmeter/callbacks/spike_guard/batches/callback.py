@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stepmeter.callbacks.spike_guard.batches.choosing import SavedFile, ranks_standing_out
+from stepmeter.callbacks.spike_guard.batches.choosing import SavedFile
 from stepmeter.callbacks.spike_guard.batches.folder import Gather, Outcome, SpikeFolder
 from stepmeter.callbacks.spike_guard.batches.holding import Holder
 from stepmeter.callbacks.spike_guard.batches.losses import Terms, read_terms, terms_from_logits
@@ -17,7 +17,6 @@ from stepmeter.callbacks.spike_guard.batches.spike import (
     Spike,
     beside_training,
     explains,
-    losses_by_rank,
 )
 from stepmeter.checks import check_count
 from stepmeter.engine.callback import Callback
@@ -137,10 +136,7 @@ class SpikeBatches(Callback):
         losses = gather(RankLoss(None, None) if spike is None else spike.own_loss)
         contents: tuple[bytes, ...] = ()
         offer: SavedFile | str | None = "its batch cannot be read" if spike is None else None
-        if spike is not None and (
-            not spike.is_of_loss
-            or rank in ranks_standing_out(losses_by_rank(losses, step.loss), spike.limits.loss)
-        ):
+        if spike is not None and spike.is_due_to(rank, losses):
             try:
                 contents = spike.contents(rank, explains(losses, step.loss), self._tokenizer())
                 size_bytes = sum(map(len, contents))

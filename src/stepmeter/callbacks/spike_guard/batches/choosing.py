@@ -16,7 +16,7 @@ class SavedFile(NamedTuple):
     rank: int
     size_bytes: int
     burst: int
-    """The first of the spikes in a row that this one belongs to."""
+    """The first step of its burst."""
     ratio: float
     """The step's loss or gradient norm over its limit."""
 
@@ -33,6 +33,15 @@ def ranks_standing_out(losses: Sequence[float | None], limit: float) -> list[int
         limits.insert(0, max(limit, middle + _DEVIATIONS * deviation))
     above = ([rank for rank, loss in enumerate(known) if loss > each] for each in limits)
     return next(filter(None, above), list(range(len(losses))))
+
+
+def ranks_with_bad_samples(worst_losses: Sequence[float], limit: float) -> list[int]:
+    """A few bad samples may not lift a rank's mean, and good ones are often above the limit too.
+
+    So a sample counts if its loss is nearer to the highest of all than to the limit.
+    """
+    halfway = (limit + max(worst_losses)) / 2
+    return [rank for rank, loss in enumerate(worst_losses) if loss > halfway]
 
 
 def within_cap(files: Iterable[SavedFile], max_files: int, max_bytes: int) -> set[SavedFile]:

@@ -11,6 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stepmeter.callbacks.spike_guard.batches.choosing import (
+    ranks_standing_out,
+    ranks_with_bad_samples,
+)
 from stepmeter.callbacks.spike_guard.batches.holding import HeldBatches
 from stepmeter.callbacks.spike_guard.batches.losses import (
     SampleLosses,
@@ -48,6 +52,11 @@ class RankLoss(NamedTuple):
     """Of the losses that went backward, which all ranks have scaled alike."""
     batches: list[SampleLosses] | None
 
+    @property
+    def worst(self) -> float:
+        means = (mean for batch in self.batches or () for mean in batch.means)
+        return max((mean for mean in means if mean is not None), default=-math.inf)
+
 
 class Spike:
     """This rank's part of a step that spiked, on the host."""
@@ -57,7 +66,6 @@ class Spike:
         values = ((step.loss, kept.limits.loss), (step.grad_norm, kept.limits.grad_norm))
         ratios = (value / limit for value, limit in values if value and limit > 0)
         self.ratio = max(filter(math.isfinite, ratios), default=1.0)
-        self.is_of_loss = step.loss is not None and step.loss > kept.limits.loss
         self._rows, self._is_intact = kept.rows, kept.held.is_intact
         self._batches = kept.held.on_host()
         self._columns = list(map(columns_of, self._batches, kept.rows))
@@ -69,6 +77,16 @@ class Spike:
         self.own_loss = RankLoss(
             sum(loss.cpu().item() for loss in kept.losses) if kept.losses else None,
             known if known and len(known) == len(kept.rows) else None,
+        )
+
+    def is_due_to(self, rank: int, ranks: Sequence[RankLoss]) -> bool:
+        """Whether that rank may have had the batch behind the spike."""
+        loss, limit = self.step.loss, self.limits.loss
+        if loss is None or not loss > limit:
+            return True
+        return rank in ranks_standing_out(losses_by_rank(ranks, loss), limit) or (
+            explains(ranks, loss)
+            and rank in ranks_with_bad_samples([each.worst for each in ranks], limit)
         )
 
     def contents(self, rank: int, has_losses: bool, tokenizer: Any) -> tuple[bytes, bytes]:
