@@ -73,7 +73,8 @@ def test_a_poisoned_stretch_is_named_sample_by_sample(
     run = job(adapter, tmp_path, poisoned, **settings).run()
     printed = capsys.readouterr()
     assert f"stepmeter spikes {run.run_dir}" in printed.err
-    assert "stepmeter spikes RUN" in printed.out
+    for summary in (printed.out, command("summary", run.run_dir).stdout):
+        assert f"with: stepmeter spikes {run.run_dir}\n" in summary
     assert sorted(named_samples(run.run_dir)) == list(poisoned)
     for spike in saved_spikes(run.run_dir):
         batches = torch.load(spike["files"][0], weights_only=True)
@@ -108,6 +109,22 @@ def test_on_two_ranks_only_the_rank_with_the_poison_saves(adapter, tmp_path):
     assert all(s["loss"] == approx(truth[s["rank"]][i], rel=1e-5) for i, s in named.items())
     spikes = saved_spikes(tmp_path / "run")
     assert [(spike["step"], spike["ranks"]) for spike in spikes] == [(21, [1]), (28, [0, 1])]
+
+
+def test_one_bad_sample_is_named_though_its_ranks_mean_is_ordinary(tmp_path):
+    first = 64 * CALM
+    poisoned = [first, *range(first + 1, first + 64, 2)]
+
+    def rank_main(rank):
+        model = Judge()
+        model.head.bias.data[POISON] = -6
+        job("loop", tmp_path, poisoned, count=first + 128, model=model, batch_size=32).run()
+        return [model.losses[index] for index in range(first + rank, first + 64, 2)]
+
+    losses = on_ranks(rank_main)[0]
+    (spike,) = saved_spikes(tmp_path / "run")
+    assert sum(losses) / len(losses) < spike["loss_limit"]
+    assert set(poisoned) <= named_samples(tmp_path / "run").keys()
 
 
 def test_without_samples_losses_the_ranks_own_loss_tells(tmp_path):
@@ -275,10 +292,10 @@ def test_two_ranks_save_the_spike_that_was_in_flight_as_the_run_ended(ending, tm
 
 
 def test_a_long_burst_leaves_room_for_a_later_spike(tmp_path):
-    poisoned = of_steps(*range(21, 33)) | {4 * 39}
-    run = job("loop", tmp_path, poisoned, count=168, guard={"max_files": 4}).run()
+    poisoned = of_steps(*range(21, 33)) | {4 * 45}
+    run = job("loop", tmp_path, poisoned, count=192, guard={"max_files": 4}).run()
     assert len(steps := saved_steps(run)) == 4
-    assert steps[-1] == 40
+    assert steps[-1] == 46
     assert len(list((run.run_dir / FOLDER).iterdir())) == 8
     assert warnings_of(run).count("exceed the cap of 4 files") == 1
     dropped = {step for event in run.events("spike_batches") for step in event["over_cap"]}
@@ -292,9 +309,9 @@ def test_the_cap_holds_and_nothing_is_saved_twice_after_a_kill(tmp_path):
                 os._exit(9)
 
     def attempt(*callbacks, **settings):
-        poisoned, guard = of_steps(21, 24, 25, 28, 30, 31), {"max_bytes": 20_000}
+        poisoned, guard = of_steps(21, 24, 25, 36, 38, 39), {"max_bytes": 20_000}
         callbacks += (sm.Checkpoint(every_steps=22, asynchronous=False),)
-        return job("loop", tmp_path, poisoned, *callbacks, count=128, guard=guard, **settings).run()
+        return job("loop", tmp_path, poisoned, *callbacks, count=160, guard=guard, **settings).run()
 
     assert Child(attempt, Kill()).wait() == 9
     assert [spike["step"] for spike in saved_spikes(tmp_path / "run")] == [21, 24, 25]
@@ -302,7 +319,7 @@ def test_the_cap_holds_and_nothing_is_saved_twice_after_a_kill(tmp_path):
     files = list(run.run_dir.rglob("step-*"))
     assert 15_000 < sum(file.stat().st_size for file in files) <= 20_000
     assert len(files) == 2 * len(steps := saved_steps(run))
-    assert {21, 28} < set(steps)
+    assert min(steps) <= 25 < 36 <= max(steps)
     assert "exceed the cap" in warnings_of(run)
 
 

@@ -48,6 +48,7 @@ _MARKS = {
     "restart": {"symbol": "triangle-right", "color": "#d97706"},
     "rollback": {"symbol": "triangle-left", "color": "#be123c", "size": 11},
     "spike": {"symbol": "triangle-up", "color": "#dc2626", "size": 10},
+    "skipped": {"symbol": "line-ns-open", "color": "#ea580c"},
     "NaN or inf": {"symbol": "x", "color": "#dc2626"},
     "hang": {"symbol": "octagon", "color": "#991b1b", "size": 10},
     "pause": {"symbol": "square", "color": "#0891b2"},
@@ -243,13 +244,15 @@ class Charts:
         is_bad = ~np.isfinite(floats(loss)) & loss.notna().to_numpy()
         kept = (layout.CHECKPOINT.fullmatch(entry.name) for entry in run.path.iterdir())
         saves = {event["step"] for event in run.events_of("checkpoint", "trainer_checkpoint")}
-        notable = list(filter(is_notable, of_kept_steps(run.events)))
+        events = list(of_kept_steps(run.events))
+        notable = list(filter(is_notable, events))
         found = {
             "phase": [(e["first_step"], note(e)) for e in run.events_of("phase")],
             "save": [(s, "saved") for s in sorted(saves | {int(m[1]) for m in kept if m})],
             "restart": [(e["step"], "resumed") for e in run.events_of("resume")],
-            "rollback": [(e["step"], note(e)) for e in notable if e["kind"] == "rollback"],
+            "rollback": [(e["step"], note(e)) for e in events if e["kind"] == "rollback"],
             "spike": [(e["step"], note(e)) for e in notable if e["kind"] == "spike"],
+            "skipped": [(e["step"], note(e)) for e in events if e["kind"] == "skip"],
             "hang": [(e["step"], note(e)) for e in run.events_of("hang")],
             "pause": [(e["step"], note(e)) for e in run.events if is_pause(e)],
             "control": [(e["step"], note(e)) for e in run.events_of("control")],
