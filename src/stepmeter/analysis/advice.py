@@ -48,7 +48,7 @@ _ADVICE = {
     },
     "data beyond workers": {
         _ANY: "less work for each sample, such as preprocessing the data once; more loader "
-        "workers would save little here"
+        "workers help only if they mostly wait for a disk or a network"
     },
     "data without a loader": {
         _ANY: "less work for each batch, or a DataLoader whose workers load ahead"

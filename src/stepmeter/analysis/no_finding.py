@@ -26,7 +26,8 @@ def no_finding(totals: Totals, usual: Times) -> Cost:
         share = hung / totals.wall_seconds
         evidence = f"the run hung for {share:.0%} of its time; {evidence.removeprefix(_BOUND)}"
     elif beside[one_off] >= max(LEAST_ONE_OFF_SECONDS, totals.pace.steady.step / 1e3):
-        evidence = f"{one_off} took longer than the steps; {evidence.removeprefix(_BOUND)}"
+        name = {"other": "work between the steps", "lost": "restarting"}.get(one_off, one_off)
+        evidence = f"{name} took longer than the steps; {evidence.removeprefix(_BOUND)}"
     elif opening[largest] > totals.wall_seconds / 2:
         evidence += f"; {largest} took most of this short run"
     return Cost(cause, 0.0, evidence, None)

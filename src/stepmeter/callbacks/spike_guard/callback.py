@@ -1,6 +1,6 @@
 """Acts on a loss spike."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from stepmeter.callbacks.spike_guard.batches.callback import MAX_BYTES, MAX_FILES, SpikeBatches
 from stepmeter.callbacks.spike_guard.rollback import RiseWatch
@@ -12,6 +12,11 @@ from stepmeter.records.spikes import MAX_IN_A_ROW
 from stepmeter.records.types import LAG, Ending
 
 _ACTIONS = ("record", "skip", "rollback")
+
+
+@runtime_checkable
+class Tokenizer(Protocol):
+    def decode(self, ids: list[int], /) -> object: ...
 
 
 class SpikeGuard(Callback):
@@ -43,7 +48,7 @@ class SpikeGuard(Callback):
         rollback_margin_steps: int = 10,
         max_files: int = MAX_FILES,
         max_bytes: int = MAX_BYTES,
-        tokenizer: Any = None,
+        tokenizer: Tokenizer | None = None,
     ) -> None:
         if action not in _ACTIONS:
             raise ValueError(f'action must be "record", "skip" or "rollback"; got {action!r}')
