@@ -105,7 +105,7 @@ def test_a_one_off_that_outweighs_the_steps_is_not_called_compute_bound(part):
     if part != "other":
         totals.seconds[part] += 30
     evidence = verdict(totals, "loop")["evidence"]
-    assert f"{part} took longer" in evidence
+    assert f"{part.replace('other', 'work between the steps')} took longer" in evidence
     assert "compute-bound" not in evidence
 
 
