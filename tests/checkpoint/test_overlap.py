@@ -16,6 +16,7 @@ from stepmeter.store import commit
 from support.processes import on_ranks
 from support.resuming import At, job, path_of, steps_in, warnings_of
 from support.simulated_copier import SimulatedCopier
+from support.steering import Steer, prompt_polls  # noqa: F401
 from support.toy import Toy, same_weights, sentences
 
 # The toy model's weights have 13 kB, and AdamW's state twice that.
@@ -100,7 +101,17 @@ def test_each_file_holds_exactly_its_step(adapter, room, blocking, tmp_path, mon
     assert same_weights(run.model, plain.model)
     # The second step went forward before the first one's copy.
     assert overlapped[1] == 0 < overlapped[2]
-    assert (len(gpu.loans), gpu.lent_bytes, gpu.pinned) == (5 * bool(gpu.room), 0, {})
+    assert (bool(gpu.loans), gpu.lent_bytes, gpu.pinned) == (bool(gpu.room), 0, {})
+
+
+def test_nothing_is_borrowed_where_the_next_step_may_outgrow_the_peak(
+    adapter, tmp_path, monkeypatch
+):
+    gpu, steps, model = SimulatedCopier(10**9).install(monkeypatch), [], Toy()
+    model.register_forward_hook(lambda *_: steps.append(gpu.lent_bytes > 0))
+    job(adapter, tmp_path, sm.Checkpoint(1), model=model).run()
+    # Neither after the first step, nor before an epoch of three steps.
+    assert steps == [False, False, True, False, True, True]
 
 
 def halve_momentum(run):
@@ -141,6 +152,29 @@ def test_a_save_that_was_left_out_is_made_up_for_at_once(ranks, tmp_path, monkey
     on_ranks(rank_main) if ranks == 2 else rank_main(0)
     # Several ranks first have to vote on it.
     assert steps_in(tmp_path / "run") == [7 if ranks == 1 else 8, 11]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.usefixtures("prompt_polls")
+def test_control_save_answers_with_the_step_that_replaced_a_spoiled_copy(
+    ranks, tmp_path, monkeypatch
+):
+    class Spoils(sm.Callback):
+        def on_boundary(self, boundary):
+            halve_momentum(self.run)
+
+    SimulatedCopier().install(monkeypatch)
+
+    def rank_main(rank):
+        steer = Steer(2, "save")
+        callbacks = (sm.Checkpoint(1000), Spoils(), LetsWritesEnd(), steer)
+        run = job("loop", tmp_path, *callbacks, model=Toy(width=32), steps=12, epochs=4).run()
+        if not rank:
+            step, last = steps_in(run.run_dir)
+            assert sum("not saving step" in text for text in warnings_of(run)) == 1
+            assert (steer.answer.text, last) == (f"saved step {step} to {path_of(run, step)}", 12)
+
+    on_ranks(rank_main) if ranks == 2 else rank_main(0)
 
 
 @pytest.mark.parametrize(
@@ -294,3 +328,4 @@ def test_borrowed_memory_is_not_in_the_reported_peak(adapter, tmp_path):
     runs = []
     _, blocking, overlapped = map(peak_bytes, (False, False, True))
     assert overlapped == pytest.approx(blocking, abs=8 * 2**20)
+    assert torch.cuda.max_memory_allocated() == runs[-1].summary["memory"]["peak_bytes"]

@@ -281,6 +281,22 @@ def test_the_mirror_keeps_the_target_for_a_new_machine(tmp_path, monkeypatch):
     assert TARGET not in bucket.steps
 
 
+@pytest.mark.slow
+def test_a_kill_and_a_wiped_disk_leave_the_target_in_the_mirror(adapter, tmp_path, monkeypatch):
+    def die_once_uploaded(run):
+        wait_until(lambda: 36 in bucket.steps)
+        die()
+
+    bucket = Bucket(tmp_path / "bucket", monkeypatch)
+    saving = {"every_steps": 6, "keep_last": 1, "mirror": bucket.url}
+    options = {"saving": saving, "mirror": bucket.url}
+    Child(lambda: guarded(adapter, tmp_path, At(38, die_once_uploaded), **options)).wait()
+    wipe(tmp_path)
+    run = guarded(adapter, tmp_path, **options)
+    assert (len(run.truth), run.events("rollback")[-1]["to_step"]) == (STEPS - 36, TARGET)
+    assert same_weights(run.model, by_hand(adapter, tmp_path / "by-hand").model)
+
+
 def test_the_rollback_is_printed_sent_and_marked(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with Endpoint() as endpoint:

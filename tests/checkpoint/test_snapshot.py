@@ -1,4 +1,8 @@
+import gc
+import mmap
+import os
 import random
+import sys
 import threading
 from concurrent.futures import wait
 
@@ -158,6 +162,35 @@ def test_a_fault_of_the_device_is_raised_and_its_memory_given_back(gpu):
     assert (gpu.loans, gpu.lent_bytes) == ([64], 0)
 
 
+def test_memory_is_unpinned_before_it_is_unmapped_even_without_a_release(gpu):
+    snapshot = Snapshot()
+    copy = snapshot.take([torch.ones(3000)])()
+    del snapshot
+    gc.collect()
+    assert gpu.pinned
+    del copy
+    assert gpu.pinned == {}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can free another's pages")
+def test_a_forked_worker_neither_keeps_released_memory_nor_frees_what_is_in_use():
+    def in_worker(action):
+        reader, writer = os.pipe()
+        if not (pid := os.fork()):
+            os.read(reader, 1)
+            os._exit(int(action()))
+        return lambda: os.write(writer, b".") and os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+    snapshot = Snapshot()
+    copy = snapshot.take([torch.ones(mmap.PAGESIZE)])()
+    snapshot.release()
+    assert in_worker(lambda: copy.clear() or 0)() == 0
+    assert copy[0][0] == 1
+    first_value = in_worker(lambda: copy[0][0])
+    copy.clear()
+    assert first_value() == 0
+
+
 def prepared(*tensors):
     snapshot = overlapping()
     snapshot.prepare(tensors)
@@ -226,4 +259,20 @@ def test_a_gpu_that_runs_out_of_memory_for_the_copy_is_copied_at_once(monkeypatc
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert not snapshot.is_copying
     assert bool(load()[0].eq(1).all())
+    snapshot.release()
+
+
+@pytest.mark.gpu
+def test_a_script_can_capture_a_cuda_graph_while_the_thread_pins_and_copies():
+    weight, count = torch.ones(2**28, device="cuda"), torch.zeros((), device="cuda")
+    snapshot = overlapping(weight)
+    for start in (lambda: snapshot.prepare([weight]), lambda: snapshot.take([weight], True)):
+        graph, stream, load = torch.cuda.CUDAGraph(), torch.cuda.Stream(), start()
+        with torch.cuda.stream(stream):
+            graph.capture_begin()
+            count += 1
+            wait(snapshot._tasks)
+            graph.capture_end()
+        graph.replay()
+    assert (count.item(), bool(load()[0].eq(1).all())) == (2, True)
     snapshot.release()

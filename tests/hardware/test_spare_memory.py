@@ -1,9 +1,12 @@
+import random
+from functools import cache
+
 import pytest
 import torch
 
 from stepmeter.hardware import spare_memory
 from stepmeter.hardware.memory import memory_breakdown
-from stepmeter.hardware.spare_memory import spare_memory_of
+from stepmeter.hardware.spare_memory import follow_peaks, spare_memory_of
 
 GPU = torch.device("cuda", 0)
 
@@ -14,11 +17,18 @@ class Allocator:
     def __init__(self, monkeypatch):
         self.training = self.training_reserved = self.lent = self.segment = self.freed = 0
         self.others, self.fraction = 0, 1.0
-        self.reset_peak_memory_stats()
-        for name in vars(Allocator).keys() & vars(torch.cuda).keys():
-            if not name.startswith("_"):
-                monkeypatch.setattr(torch.cuda, name, getattr(self, name))
-        monkeypatch.setattr(spare_memory, "_BY_DEVICE", {})
+        self.reset()
+        for name in ("mem_get_info", "get_per_process_memory_fraction"):
+            monkeypatch.setattr(torch.cuda, name, getattr(self, name), raising=False)
+        # Torch's own Python functions run on top of these.
+        monkeypatch.setattr(torch.cuda.memory, "is_initialized", lambda: True)
+        monkeypatch.setattr(torch._C, "_cuda_hostMemoryStats", dict, raising=False)
+        for name in ("_cuda_memoryStats", "_accelerator_getDeviceStats"):
+            monkeypatch.setattr(torch._C, name, self.stats, raising=False)
+        for name in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"):
+            monkeypatch.setattr(torch._C, name, self.reset, raising=False)
+        monkeypatch.setattr(spare_memory, "_BY_INDEX", {})
+        monkeypatch.setattr(spare_memory, "_originals", cache(spare_memory._originals.__wrapped__))
 
     def train(self, peak, fragmented=0):
         self.training = peak
@@ -35,7 +45,7 @@ class Allocator:
         self.freed += self._now()[1] - self.training
         self.training_reserved, self.segment = self.training, 0
 
-    def reset_peak_memory_stats(self, device=None):
+    def reset(self, index=0):
         self.peak = self._now()
 
     def mem_get_info(self, device):
@@ -44,7 +54,7 @@ class Allocator:
     def get_per_process_memory_fraction(self, device):
         return self.fraction
 
-    def memory_stats_as_nested_dict(self, device):
+    def stats(self, index):
         return {
             name: {"all": {"current": now, "peak": peak, "freed": self.freed}}
             for name, now, peak in zip(
@@ -52,15 +62,15 @@ class Allocator:
             )
         }
 
-    def memory_stats(self, device):
-        stats = self.memory_stats_as_nested_dict(device).items()
-        return {f"{name}.all.{key}": n for name, each in stats for key, n in each["all"].items()}
-
     def _now(self):
         return self.training + self.lent, self.training_reserved + self.segment
 
     def _note_peak(self):
         self.peak = tuple(map(max, self.peak, self._now()))
+
+
+def peaks():
+    return torch.cuda.max_memory_allocated(GPU), torch.cuda.max_memory_reserved(GPU)
 
 
 @pytest.fixture
@@ -95,14 +105,13 @@ def test_loans_change_neither_the_peak_nor_the_room(empties_cache, allocator):
         assert spare.room_bytes() == 240
         spare.lend(allocator, 240)
         allocator.train(300)
-        assert spare.peak() == (400, 420)
+        assert peaks() == (400, 420)
         spare.take_back(allocator)
         allocator.train(300)
         if empties_cache:
             allocator.empty_cache()
     breakdown = memory_breakdown(torch.nn.Identity(), [], GPU)
     assert (breakdown.peak_bytes, breakdown.reserve_bytes, breakdown.free_bytes) == (400, 20, 580)
-    assert allocator.peak[0] == 300
 
 
 @pytest.mark.parametrize("when", ["during", "after", "after the cache was emptied"])
@@ -115,4 +124,37 @@ def test_trainings_growth_is_not_hidden_by_a_loan(when, allocator):
     if "emptied" in when:
         allocator.empty_cache()
     allocator.train(*((300, 0) if when == "during" else (400, 40)))
-    assert (spare.peak(), spare.room_bytes()) == ((400, 440), 230)
+    assert (peaks(), spare.room_bytes()) == ((400, 440), 230)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_script_reads_the_peaks_of_a_run_without_loans(seed, monkeypatch):
+    def readings(lends):
+        allocator, rng, found = Allocator(monkeypatch), random.Random(seed), []
+        follow_peaks([GPU] * lends)
+        for _ in range(40):
+            action = rng.choice(["train", "train", "loan", "loan", "reset", "read"])
+            if action == "train":
+                allocator.train(rng.randint(50, 400), rng.randint(0, 50))
+            elif action == "reset":
+                torch.cuda.reset_peak_memory_stats(GPU)
+            elif action == "read":
+                found.append(peaks())
+            elif lends and allocator.lent:
+                spare_memory_of(GPU).take_back(allocator)
+            elif lends:
+                spare_memory_of(GPU).lend(allocator, 200)
+        return [*found, peaks()]
+
+    assert readings(lends=True) == readings(lends=False)
+
+
+def test_a_script_that_resets_the_peak_hides_no_need_for_memory(allocator):
+    follow_peaks([GPU])
+    allocator.train(920)
+    allocator.empty_cache()
+    torch.cuda.reset_peak_memory_stats(GPU)
+    assert (peaks(), spare_memory_of(GPU).room_bytes()) == ((50, 50), 0)
+    # The next run may be a smaller one.
+    follow_peaks([GPU])
+    assert spare_memory_of(GPU).room_bytes() == 425

@@ -42,7 +42,7 @@ class SimulatedCopier:
         monkeypatch.setattr(device_copy, "LEAST_DEFERRED_BYTES", 0)
         for name in ("wait_for_live_state", "wait_for_device", "release"):
             self._run_during(monkeypatch, snapshot.Snapshot, name)
-        for name in ("collect", "close"):
+        for name in ("collect_and_gather", "close"):
             self._run_during(monkeypatch, CheckpointManager, name)
         return self
 
@@ -87,6 +87,8 @@ class SimulatedCopier:
     def queue(self, targets, sources):
         for target, source in zip(targets, sources, strict=True):
             self._check_range(target)
+            is_to_host = self._ranges_of(target.data_ptr(), target.nbytes)
+            assert not (is_to_host and source.is_conj()), "torch conjugates before the copy lands"
             content = source.clone()
             target.fill_(POISON)
             with self._changed:

@@ -11,7 +11,6 @@ from stepmeter.analysis.summary_text import memory_text, row
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.run import Run
 from stepmeter.hardware.memory import MemoryBreakdown, memory_breakdown, over_devices
-from stepmeter.hardware.spare_memory import forget_peaks
 from stepmeter.records.types import Ending, Step
 from stepmeter.store.encoding import to_json
 
@@ -42,7 +41,6 @@ class MemoryReport(Callback):
         self._looked = time.monotonic()
         self._peak: _ByDevice | None = None
         self._reported_bytes = 0
-        forget_peaks()
         if run.rank == 0:
             run.add_callback(_FirstStep(self._measure_peak, self._report_first_step))
 

@@ -1,8 +1,13 @@
 """Saves a run's place in its loaders with the RNG state, and brings a resumed run back there."""
 
+import io
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from stepmeter.checkpoint.loaders import CPU, Loaders, keeps_an_iterator
 from stepmeter.checkpoint.place import Place, SavedPlace
@@ -57,7 +62,10 @@ class DataOrder:
             "places": places if run.epoch_open else None,
             "workers_unchanged": [place["workers_unchanged"] for place in places],
         }
-        return run.ranks.gather(state | adapters)
+        if run.plan.world_size == 1:
+            return [state | adapters]
+        _RngPickler(file := io.BytesIO()).dump(state | adapters)
+        return list(map(pickle.loads, run.ranks.gather(file.getvalue())))
 
     def load(self, run: Run, states: Sequence[dict[str, Any]] | None) -> bool:
         """Take this rank's state. Returns whether the run has the shape that it was saved with."""
@@ -131,6 +139,20 @@ class DataOrder:
         if not self._has_warned and (reason := next(filter(None, run.ranks.gather(reason)), None)):
             self._has_warned = True
             say_inexact(run, reason)
+
+
+class _RngPickler(pickle.Pickler):
+    """Torch pickles each tensor as a file of its own, and every rank would load those of all."""
+
+    def reducer_override(self, value: Any) -> Any:
+        is_bytes = type(value) is Tensor and value.dtype == torch.uint8 and value.is_cpu
+        if is_bytes and value.layout == torch.strided and value.ndim == 1 and len(value):
+            return _as_tensor, (bytearray(value.contiguous().numpy()),)
+        return NotImplemented
+
+
+def _as_tensor(content: bytearray) -> Tensor:
+    return torch.frombuffer(content, dtype=torch.uint8)
 
 
 def _from_version_1(state: dict[str, Any], buffered: bool) -> SavedPlace:

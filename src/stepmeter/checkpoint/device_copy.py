@@ -170,13 +170,14 @@ class DeviceCopy:
         pairs: list[tuple[Tensor, Tensor]] = []
         for index, offset, _, buffer in slots:
             source = sources[index]
-            if self._block.is_one_piece(offset, buffer.nbytes):
-                pairs.append((buffer, source))
-            elif _has_bytes_of(source, buffer):
-                pairs += self._block.pieces(_bytes(source), offset)
-            else:
+            if not _has_bytes_of(source, buffer):
+                # Torch would conjugate or negate on the host, before the copy has arrived there.
                 dense = torch.empty_like(buffer, device=source.device).copy_(source)
                 self._copier.queue(*zip(*self._block.pieces(_bytes(dense), offset), strict=True))
+            elif self._block.is_one_piece(offset, buffer.nbytes):
+                pairs.append((buffer, source))
+            else:
+                pairs += self._block.pieces(_bytes(source), offset)
         if pairs:
             self._copier.queue(*zip(*pairs, strict=True))
 

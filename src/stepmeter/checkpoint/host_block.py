@@ -1,8 +1,11 @@
 """One mapping of host memory, which is touched and pinned a piece at a time as it is needed."""
 
 import bisect
+import contextlib
 import ctypes
 import mmap
+import os
+import sys
 from collections.abc import Iterator
 from itertools import pairwise
 
@@ -15,6 +18,28 @@ PIECE_BYTES = 32 * 2**20
 """Pinning or copying more in one call keeps training's own calls to CUDA waiting."""
 
 
+class _Mapping(mmap.mmap):
+    """Shared memory that is really gone when its last buffer is."""
+
+    pid: int | None = None
+    pinner: Copier | None = None
+    pinned: list[int]
+
+    def unpin(self) -> None:
+        while self.pinner is not None and self.pinned:
+            self.pinner.unpin(self.pinned.pop())
+
+    def __del__(self) -> None:
+        if self.pid != os.getpid() or sys.is_finalizing():
+            return
+        with contextlib.suppress(RuntimeError):
+            # CUDA would go on copying to these pages, even for a new mapping at their address.
+            self.unpin()
+        with contextlib.suppress(AttributeError, OSError):
+            # A loader's forked workers would keep the pages for as long as they live.
+            self.madvise(mmap.MADV_REMOVE)
+
+
 class HostBlock:
     """Only the first `ready_bytes` take memory, unless it is `populated` from the start."""
 
@@ -25,12 +50,12 @@ class HostBlock:
         # A shared mapping, because each fork of a loader's workers makes private pages slow.
         if self._is_populated:
             # Linux then maps all the pages in one go, which is quicker than a fault for each.
-            self._memory = mmap.mmap(-1, self.capacity_bytes, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+            self._memory = _Mapping(-1, self.capacity_bytes, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         else:
-            self._memory = mmap.mmap(-1, self.capacity_bytes)
+            self._memory = _Mapping(-1, self.capacity_bytes)
+        self._memory.pinned, self._memory.pinner, self._memory.pid = [], pinner, os.getpid()
         self.bytes = torch.frombuffer(self._memory, dtype=torch.uint8)
         self._edges = [0]
-        self._pinned: list[int] = []
         self._is_refused = False
 
     @property
@@ -46,7 +71,7 @@ class HostBlock:
             ctypes.memset(address, 0, end - start)
         if self.pinner is not None and not self._is_refused:
             self._is_refused = not self.pinner.pin(address, end - start)
-            self._pinned += [] if self._is_refused else [address]
+            self._memory.pinned += [] if self._is_refused else [address]
         self._edges.append(end)
 
     def buffer(self, like: Tensor, offset: int) -> Tensor:
@@ -67,8 +92,7 @@ class HostBlock:
 
     def unpin(self) -> None:
         """The memory itself goes with the last buffer."""
-        while self._pinned and self.pinner is not None:
-            self.pinner.unpin(self._pinned.pop())
+        self._memory.unpin()
 
 
 def round_up(size_bytes: int, unit_bytes: int) -> int:

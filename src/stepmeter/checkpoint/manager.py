@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
 
 from stepmeter.checkpoint.overlap import Overlap
 from stepmeter.checkpoint.retention import Retention, Saved, including, resumable
@@ -16,6 +18,8 @@ from stepmeter.checkpoint.storage import Storage
 from stepmeter.checkpoint.trainer_state import Kept, TrainerState
 from stepmeter.checkpoint.writer import Outcome, Writer, failure_error
 from stepmeter.engine.run import Run
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -70,6 +74,14 @@ class CheckpointManager:
         return self._write is not None and not self._write.reported
 
     @property
+    def is_saving(self) -> bool:
+        """Whether a checkpoint, or the news of why there is none, is yet to come."""
+        write = self._write
+        # Until all ranks have collected a spoiled copy, they do not know that they owe a save.
+        is_spoiled = write is not None and write.reported and write.outcome.result().changed
+        return self.is_unreported or is_spoiled or self.owes_save
+
+    @property
     def kept(self) -> Kept:
         """As it will be if the write in flight succeeds."""
         saved, path = self.expected, self.storage.path
@@ -85,15 +97,18 @@ class CheckpointManager:
         else:
             self._write.outcome.add_done_callback(lambda outcome: action())
 
+    def has_step(self, step: int) -> bool:
+        """Whether a resume can start from that step."""
+        return any(record.step == step for record in resumable(self.saved))
+
     def would_be_best(self, record: Saved) -> bool:
         return record in self._retention.best_of(including(self.saved, record))
 
     def save(self, record: Saved, wait: bool, began: float, is_last: bool = False) -> None:
         """Call it on all ranks. Training has been waiting since `began`."""
-        run, storage, settings = self._run, self.storage, self._state.settings
+        run, settings = self._run, self._state.settings
         self.collect()
-        storage.folder, record = run.ranks.on_first(lambda: storage.place(record, self.saved))
-        self.room.before_save()
+        record = self._agree_on_place(record)
         write = self._write = _Write(record)
         self.owes_save &= record.best_only
         if not wait and (reason := settings.own_writer_reason or settings.wait_reason):
@@ -127,15 +142,22 @@ class CheckpointManager:
 
     def collect(self) -> None:
         """Wait for the write in flight, and raise its error. Call it on all ranks."""
+        if self._write is not None:
+            self.collect_and_gather(lambda: None)
+
+    def collect_and_gather(self, read: Callable[[], T]) -> list[T]:
+        """As `collect`. Its collective also brings each rank's `read()` from after the wait."""
         if (write := self._write) is None:
-            return
-        outcomes = self._run.ranks.gather(write.outcome.result())
+            return self._run.ranks.gather(read())
+        answers = self._run.ranks.gather((write.outcome.result(), read()))
+        outcomes = [outcome for outcome, _ in answers]
         unwritten = (each for each in outcomes if each.failure or each.non_finite or each.changed)
         self._conclude(write, outcome := next(unwritten, outcomes[0]))
         if not (outcome.non_finite or outcome.changed):
             self._state.announce(self.storage.path(write.record))
             if self._state.settings.wait_reason and self._state.settings.writes:
                 self.storage.adopt_changes(write.record)
+        return [value for _, value in answers]
 
     def close(self, failed: bool) -> None:
         """Let the write in flight end. It runs no collective."""
@@ -147,6 +169,20 @@ class CheckpointManager:
             # A kill can fall between the last commit and its pruning.
             with contextlib.suppress(OSError):
                 self.storage.delete(self._retention.deleted(self.saved))
+
+    def _agree_on_place(self, record: Saved) -> Saved:
+        """One collective brings rank 0's folder and name, and any disk's lack of room."""
+        place: tuple[Path, Saved] | Exception = (self.storage.folder, record)
+        try:
+            place = place if self._run.rank else self.storage.place(record, self.saved)
+        except Exception as error:
+            place = error
+        answers = self._run.ranks.gather((place, self.room.shortage_for_save()))
+        if isinstance(place := answers[0][0], Exception):
+            raise place
+        self.storage.folder, record = place
+        self.room.refuse_save(shortage for _, shortage in answers)
+        return record
 
     def _count_to_come(self) -> int:
         """How many more checkpoints than now the disk will hold at once, during a later write."""

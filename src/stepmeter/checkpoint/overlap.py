@@ -18,6 +18,8 @@ from stepmeter.records.types import Boundary, Update
 
 # A loss scaler leaves out the first updates, and plain SGD never has a state.
 _MOST_STEPS_WITHOUT_STATE = 20
+# The first step's peak lacks the optimizer's state, which its update has only just made.
+_STEPS_TO_PEAK = 2
 
 
 class Overlap(Callback):
@@ -40,7 +42,9 @@ class Overlap(Callback):
         run = self.run
         run.remove_callback(self)
         may_defer = self._may_defer and not run.updates_in_backward and self._is_passing(record)
-        load_copy = self._snapshot.take(state, may_defer)
+        # A new epoch may unfreeze layers or bring larger inputs, and outgrow the peak so far.
+        may_borrow = run.epoch_open and run.step - run.first_step >= _STEPS_TO_PEAK
+        load_copy = self._snapshot.take(state, may_defer, may_borrow)
         if self._snapshot.is_copying:
             run.add_callback(self)
         return load_copy

@@ -51,25 +51,26 @@ class DiskRoom(Callback):
         self._has_begun = True
         # A finished run that is launched again saves nothing, so a resume waits for a step.
         if not self.run.step:
-            self._require("Cannot save checkpoints", has_margin=True)
+            self._require_room()
         self.run.add_callback(self)
 
-    def before_save(self) -> None:
-        """Call it on all ranks, while nothing is being written."""
-        if not self._has_begun:
-            return
+    def shortage_for_save(self) -> str | None:
+        """Why a save would not fit on this rank's disk. Call it while nothing is being written."""
         self._has_checked = True
+        return self._shortage(has_margin=not self.is_ending) if self._has_begun else None
+
+    def refuse_save(self, shortages: Iterable[str | None]) -> None:
+        """Call it on all ranks, with the `shortage_for_save` of each."""
         can_hang = self._settings.own_writer_reason and self.run.plan.world_size > 1
         # No later save would follow, and compression or a wrong figure may let this one fit.
-        is_worth_trying = self.is_ending and not can_hang
-        with contextlib.suppress(CheckpointError) if is_worth_trying else contextlib.nullcontext():
-            self._require(f"Cannot save step {self.run.step}", has_margin=not self.is_ending)
+        if can_hang or not self.is_ending:
+            _raise_first(f"Cannot save step {self.run.step}", shortages)
 
     def checkpoint_due(self, boundary: Boundary) -> bool:
         # The optimizer has its state only after a step.
         if not (self._has_checked or boundary.final) and self.run.step > self.run.first_step:
             self._has_checked = True
-            self._require("Cannot save checkpoints", has_margin=True)
+            self._require_room()
             self._warn_ahead(self._least_bytes() + _frozen_bytes(self.run.plan))
         return False
 
@@ -83,12 +84,13 @@ class DiskRoom(Callback):
     def _least_bytes(self) -> int:
         return self._last_bytes or state_bytes(self.run.plan, self._settings.saves_optimizer)
 
-    def _require(self, failure: str, has_margin: bool) -> None:
-        shortage = self._shortage(has_margin) if self._settings.writes else None
-        if found := next(filter(None, self.run.ranks.gather(shortage)), None):
-            raise CheckpointError(f"{failure}: {found}")
+    def _require_room(self) -> None:
+        shortages = self.run.ranks.gather(self._shortage(has_margin=True))
+        _raise_first("Cannot save checkpoints", shortages)
 
     def _shortage(self, has_margin: bool) -> str | None:
+        if not self._settings.writes:
+            return None
         folder, each = self._storage.folder, self._least_bytes()
         margin = _margin(each) if has_margin else 0
         needed, free = each + margin, free_bytes(folder)
@@ -145,6 +147,11 @@ def state_bytes(plan: Plan, with_optimizer: bool = True) -> int:
         states = [s for s in getattr(optimizer, "state", {}).values() if isinstance(s, Mapping)]
         tensors += [value for state in states for value in state.values()]
     return _bytes_of(tensors)
+
+
+def _raise_first(failure: str, shortages: Iterable[str | None]) -> None:
+    if found := next(filter(None, shortages), None):
+        raise CheckpointError(f"{failure}: {found}")
 
 
 def _frozen_bytes(plan: Plan) -> int:

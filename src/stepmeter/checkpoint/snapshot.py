@@ -1,13 +1,14 @@
 """Copies a training state into host buffers that are kept from one save to the next."""
 
 import io
+import operator
 import pickle
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache, partial
-from itertools import groupby
+from itertools import compress, groupby
 from typing import Any
 
 import torch
@@ -39,7 +40,6 @@ class Snapshot:
 
     def __init__(self, optimizer_state: Addresses | None = None) -> None:
         self._optimizer_state = optimizer_state
-        self._copier_of = cache(copier.copier_of)
         self._thread = ThreadPoolExecutor(1, "stepmeter-snapshot")
         self._tasks: list[Future[None]] = []
         self._live_task: Future[None] | None = None
@@ -61,13 +61,16 @@ class Snapshot:
         if self._block is None and not self._tasks and distinct:
             size_bytes = sum(map(_slot_bytes, distinct)) + _SLACK_BYTES
             self._is_preparing = True
-            self._tasks = [self._thread.submit(self._prepare, size_bytes, self._pinner(distinct))]
+            self._tasks = [self._thread.submit(self._prepare, size_bytes, _pinner(distinct))]
 
-    def take(self, state: Any, may_defer: bool = False) -> Callable[[], Any] | None:
+    def take(
+        self, state: Any, may_defer: bool = False, may_borrow: bool = True
+    ) -> Callable[[], Any] | None:
         """Returns a function that gives the copy, or `None` if host memory has no room for one.
 
         The copy is good until the next `take`. With `may_defer`, call `wait_for_live_state` before
-        the optimizer's state changes, or else that function raises `StateChangedError`.
+        the optimizer's state changes, or else that function raises `StateChangedError`. Without
+        `may_borrow`, it takes no spare device memory.
         """
         self._end_tasks()
         skeleton = io.BytesIO()
@@ -81,7 +84,8 @@ class Snapshot:
         if plain := self._plain_indices:
             torch._foreach_copy_([buffers[i] for i in plain], [sources[i] for i in plain])
         if copies := self._device_copies:
-            self._start(copies, sources, optimizer_state if may_defer else frozenset)
+            borrows = may_borrow and self._optimizer_state is not None
+            self._start(copies, sources, borrows, optimizer_state if may_defer else frozenset)
         skeleton.seek(0)
         return partial(_load, _Unpacker(skeleton, buffers), self._tasks, copies)
 
@@ -101,10 +105,12 @@ class Snapshot:
         self._thread = ThreadPoolExecutor(1, "stepmeter-snapshot")
         self._drop_block()
 
-    def _start(self, copies: list[DeviceCopy], sources: list[Tensor], deferred: Addresses) -> None:
+    def _start(
+        self, copies: list[DeviceCopy], sources: list[Tensor], borrows: bool, deferred: Addresses
+    ) -> None:
         try:
             for each in copies:
-                each.start(sources, self._optimizer_state is not None, deferred)
+                each.start(sources, borrows, deferred)
         except BaseException:
             for each in copies:
                 each.abandon()
@@ -142,7 +148,7 @@ class Snapshot:
 
     def _lay_out(self, sources: list[Tensor], optimizer_state: Addresses) -> bool:
         self._keys, self._device_copies, self._plain_indices, self.buffers = [], [], [], []
-        block = self._block_for(sum(map(_slot_bytes, sources)), self._pinner(sources))
+        block = self._block_for(sum(map(_slot_bytes, sources)), _pinner(sources))
         if block is None:
             return False
         last = optimizer_state() if block.pinner is not None else ()
@@ -155,7 +161,7 @@ class Snapshot:
             offset = end
         self.buffers = [slot.buffer for slot in sorted(slots, key=lambda slot: slot.number)]
         for device, group in groupby(slots, lambda slot: sources[slot.number].device):
-            if (found := self._copier_of(device)) is None:
+            if (found := copier.copier_of(device)) is None:
                 self._plain_indices += [slot.number for slot in group]
             else:
                 self._device_copies.append(DeviceCopy(device, found, block, list(group)))
@@ -185,9 +191,10 @@ class Snapshot:
         if block is not None:
             block.unpin()
 
-    def _pinner(self, tensors: Iterable[Tensor]) -> copier.Copier | None:
-        devices = dict.fromkeys(tensor.device for tensor in tensors)
-        return next(filter(None, map(self._copier_of, devices)), None)
+
+def _pinner(tensors: Iterable[Tensor]) -> copier.Copier | None:
+    devices = dict.fromkeys(tensor.device for tensor in tensors)
+    return next(filter(None, map(copier.copier_of, devices)), None)
 
 
 def _room_bytes(block: HostBlock | None = None) -> int:
@@ -203,7 +210,8 @@ def _alike(keys: list[_Key], earlier: list[_Key]) -> bool:
     """Whether the tensors differ in no more than their addresses."""
     if len(keys) != len(earlier):
         return False
-    return all(a == b or a[1:] == b[1:] for a, b in zip(keys, earlier, strict=True))
+    differs = map(operator.ne, keys, earlier)
+    return all(a[1:] == b[1:] for a, b in compress(zip(keys, earlier, strict=True), differs))
 
 
 def _copy_live(copies: list[DeviceCopy]) -> None:

@@ -1,7 +1,9 @@
 """All of CUDA that a checkpoint's copy uses. Tests pass a simulated `Copier` instead."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import ctypes
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any, Protocol
 
 import torch
@@ -11,6 +13,8 @@ from stepmeter.hardware.spare_memory import spare_memory_of
 
 _PORTABLE = 1
 """`cudaHostRegisterPortable`: pinned for every GPU of the process."""
+_RELAXED = 2
+"""`CU_STREAM_CAPTURE_MODE_RELAXED`: this thread's calls do not end another thread's capture."""
 
 
 class Copier(Protocol):
@@ -52,7 +56,7 @@ class CudaCopier:
 
     def pin(self, address: int, size_bytes: int) -> bool:
         """Torch's own pinned allocator would round each buffer up to a power of two."""
-        with torch.cuda.device(self._device):
+        with self._on_device():
             if int(torch.cuda.cudart().cudaHostRegister(address, size_bytes, _PORTABLE)) == 0:
                 return True
             # CUDA reports the refusal again at this thread's next launch.
@@ -61,7 +65,7 @@ class CudaCopier:
         return False
 
     def unpin(self, address: int) -> None:
-        with torch.cuda.device(self._device):
+        with self._on_device():
             torch.cuda.cudart().cudaHostUnregister(address)
 
     def room_bytes(self) -> int:
@@ -78,7 +82,7 @@ class CudaCopier:
         torch.cuda.current_stream(self._device).wait_stream(self._side_stream)
 
     def give_back(self, storage: UntypedStorage) -> None:
-        with torch.cuda.device(self._device):
+        with self._on_device():
             spare_memory_of(self._device).take_back(storage)
 
     def queue(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -94,7 +98,7 @@ class CudaCopier:
 
     def wait(self, mark: torch.cuda.Event) -> None:
         # Unlike a stream's wait, an event's is not reported by torch's sync debug mode.
-        with torch.cuda.device(self._device):
+        with self._on_device():
             mark.synchronize()
 
     def download(self, target: Tensor, source: Tensor, after: torch.cuda.Event) -> None:
@@ -105,10 +109,39 @@ class CudaCopier:
 
     @contextlib.contextmanager
     def _on_side_stream(self) -> Iterator[None]:
-        with torch.cuda.device(self._device), torch.cuda.stream(self._side_stream):
+        with self._on_device(), torch.cuda.stream(self._side_stream):
             yield
 
+    @contextlib.contextmanager
+    def _on_device(self) -> Iterator[None]:
+        """By default, a wait or a pinning in any thread ends a script's capture of a CUDA graph."""
+        exchange, mode = _capture_mode_exchange(), ctypes.c_int(_RELAXED)
+        with torch.cuda.device(self._device):
+            is_exchanged = exchange is not None and exchange(ctypes.byref(mode)) == 0
+            try:
+                yield
+            finally:
+                if exchange is not None and is_exchanged:
+                    exchange(ctypes.byref(mode))
 
+
+@cache
 def copier_of(device: torch.device) -> Copier | None:
-    """`None` means that a plain `copy_` is all there is."""
+    """`None` means that a plain `copy_` is all there is.
+
+    Runs share one, because only its stream can use the memory that an earlier loan left cached.
+    """
     return CudaCopier(device) if device.type == "cuda" else None
+
+
+@cache
+def _capture_mode_exchange() -> Callable[[Any], int] | None:
+    """Torch has no binding for it, and ROCm has no such library."""
+    try:
+        # Unlike `CDLL` it keeps the GIL, which would take longer to get back than the call takes.
+        exchange: Callable[[Any], int] = ctypes.PyDLL(
+            "libcuda.so.1"
+        ).cuThreadExchangeStreamCaptureMode
+    except (OSError, AttributeError):
+        return None
+    return exchange

@@ -8,8 +8,6 @@ import msgspec
 import psutil
 import torch
 
-from stepmeter.hardware.spare_memory import peak_without_loans
-
 
 class MemoryBreakdown(msgspec.Struct, frozen=True):
     """Bytes on one device, then on the host. What only CUDA reports is None elsewhere.
@@ -80,10 +78,8 @@ def over_devices(breakdowns: Sequence[MemoryBreakdown]) -> MemoryBreakdown:
 def _with_cuda_stats(held: MemoryBreakdown, device: torch.device) -> MemoryBreakdown:
     stats = torch.cuda.memory_stats(device)
     held_bytes = held.weights_bytes + held.gradients_bytes + held.optimizer_bytes
-    peak_bytes, peak_reserved_bytes = peak_without_loans(device) or (
-        stats["allocated_bytes.all.peak"],
-        stats["reserved_bytes.all.peak"],
-    )
+    peak_bytes = stats["allocated_bytes.all.peak"]
+    peak_reserved_bytes = stats["reserved_bytes.all.peak"]
     free_bytes = other_bytes = total_bytes = None
     # The only call to the driver, which may refuse all calls after a failure.
     with contextlib.suppress(RuntimeError):

@@ -103,7 +103,7 @@ class StateCheck(Callback):
 
     def on_batch_begin(self, batch: Any) -> None:
         if self._trained_at_batch is None:
-            self._trained_at_batch = trained_flags(self.run.plan)
+            self._trained_at_batch = trained_flags(self.run.plan.model.parameters())
 
     def on_after_update(self, run: Run) -> None:
         self._rates = self._record.given.read(current_lr=True)
@@ -113,7 +113,7 @@ class StateCheck(Callback):
     def on_step_close(self, run: Run) -> None:
         run.remove_callback(self)
         saved, attributes, reasons = self._saved, self._record.attributes, self._given_changes()
-        flags = trained_flags(run.plan)
+        flags = trained_flags(run.plan.model.parameters())
         # Code that switches parameters on and off within a step, as for a GAN, needs no memory.
         if "trained" in saved and self._trained_at_batch in (None, flags):
             self.checked.append("trained parameters")
@@ -133,7 +133,7 @@ class StateCheck(Callback):
 
     def _look_at_start(self) -> None:
         plan, saved, attributes = self.run.plan, self._saved, self._record.attributes
-        self._trained_at_start = trained_flags(plan)
+        self._trained_at_start = trained_flags(plan.model.parameters())
         if attributes is not None and "parameters" in saved:
             self._state_reasons += state_changes(plan, saved["parameters"])
             self.checked.append("optimizer state")

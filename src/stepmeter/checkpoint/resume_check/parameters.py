@@ -1,17 +1,21 @@
 """Which parameters are trained, and samples of their values and of their optimizer state."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from stepmeter.checkpoint.resume_check.samples import agree, checksum, spread
+from stepmeter.checkpoint.resume_check.samples import agree, checksums, spread
 from stepmeter.engine.plan import Plan
 from stepmeter.text import counted
 
 _SAMPLED_PARAMETERS = 6
 _WRAPPERS = re.compile(r"\b(module|_orig_mod|_forward_module|_checkpoint_wrapped_module)\.")
+
+Named = Sequence[tuple[str, Tensor]]
+"""The model's `named_parameters()`, which take long to find."""
 
 
 def inner_optimizers(optimizers: Sequence[Any]) -> Iterator[Any]:
@@ -26,9 +30,9 @@ def inner_optimizers(optimizers: Sequence[Any]) -> Iterator[Any]:
             yield optimizer
 
 
-def trained_flags(plan: Plan) -> str:
+def trained_flags(parameters: Iterable[Tensor]) -> str:
     """A 1 or a 0 for each of the model's parameters."""
-    return "".join("01"[parameter.requires_grad] for parameter in plan.model.parameters())
+    return "".join("01"[parameter.requires_grad] for parameter in parameters)
 
 
 def trained_changes(plan: Plan, saved: str, at_start: str, after_step: str) -> Iterator[str]:
@@ -46,34 +50,38 @@ def trained_changes(plan: Plan, saved: str, at_start: str, after_step: str) -> I
             yield f"{changed[0]}{more} went from {before} to {now}"
 
 
-def sample_state(plan: Plan, with_names: bool = False) -> dict[str, Any]:
+def sample_state(plan: Plan, named: Named, with_names: bool = False) -> dict[str, Any]:
     """By the parameters' names, so that state which is loaded onto another parameter shows."""
     optimizers = list(inner_optimizers(plan.optimizers))
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     states = {id(p): state for each in optimizers for p, state in each.state.items() if state}
-    names = {id(p): _WRAPPERS.sub("", name) for name, p in plan.model.named_parameters()}
+    names = {id(p): name for name, p in named}
     optimized = {id(p): p for group in groups for p in group["params"] if id(p) in states}
     optimized |= {id(p): p for group in groups for p in group["params"] if p.requires_grad}
     outside = [key for key in optimized if key not in names]
     keys = spread([key for key in names if key in optimized], _SAMPLED_PARAMETERS)
     names |= {key: f"parameter {n} outside the model" for n, key in enumerate(outside, 1)}
     keys = [*keys, *spread(outside, _SAMPLED_PARAMETERS)]
+    names = {key: _WRAPPERS.sub("", names[key]) for key in (names if with_names else keys)}
     # A schedule-free optimizer moves the weights between two points, also around a save.
     moves_weights = any("train_mode" in group for group in groups)
+    weights = {} if moves_weights else {names[key]: optimized[key] for key in keys}
+    state = {
+        f"{entry} of {names[key]}": _as_tensor(value)
+        for key in keys
+        for entry, value in states.get(key, {}).items()
+    }
+    sums = checksums([*weights.values(), *state.values()])
     return {
         "names": [*names.values()] if with_names else [],
         "with_state": len(states),
-        "weights": {} if moves_weights else {names[k]: checksum(optimized[k]) for k in keys},
-        "state": {
-            f"{entry} of {names[key]}": _number(value)
-            for key in keys
-            for entry, value in states.get(key, {}).items()
-        },
+        "weights": dict(zip(weights, sums[: len(weights)], strict=True)),
+        "state": dict(zip(state, sums[len(weights) :], strict=True)),
     }
 
 
 def state_changes(plan: Plan, saved: dict[str, Any]) -> Iterator[str]:
-    now = sample_state(plan, with_names=True)
+    now = sample_state(plan, list(plan.model.named_parameters()), with_names=True)
     if (count := now["with_state"]) < saved["with_state"]:
         yield (
             f"there was optimizer state for {counted(saved['with_state'], 'parameter')}, and "
@@ -96,6 +104,6 @@ def _first_changed(saved: dict[str, Any], now: dict[str, Any], sampled: dict[str
     return ""
 
 
-def _number(value: object) -> float | None:
+def _as_tensor(value: object) -> object:
     """Loading may turn a number, such as the step, into a tensor."""
-    return checksum(torch.tensor(value) if isinstance(value, int | float) else value)
+    return torch.tensor(value) if isinstance(value, int | float) else value

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from stepmeter.checkpoint.resume_check.attributes import Attributes
@@ -44,10 +45,11 @@ class LaunchRecord:
         parts: dict[str, Callable[[], Any]] = {"next_lr": self.next_lr}
         if self.settings is not None:
             parts["settings"] = self.settings.read
+        named = cache(lambda: list(plan.model.named_parameters()))
         if between_steps:
-            parts["trained"] = lambda: trained_flags(plan)
+            parts["trained"] = lambda: trained_flags(parameter for _, parameter in named())
         if between_steps and self.attributes is not None:
-            parts["parameters"] = lambda: sample_state(plan)
+            parts["parameters"] = lambda: sample_state(plan, named())
             parts["attributes"] = self.attributes.sample
         for name, read in parts.items():
             with contextlib.suppress(Exception):
