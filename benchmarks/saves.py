@@ -4,6 +4,8 @@ python -m benchmarks.saves [--megabytes 50 500 2000] [--trainers ...] [--device 
 
 `--mirror URL` adds a row with a mirror under each row. It leaves its checkpoints under that URL.
 `--ranks 2` shards the model with FSDP2 on CPU ranks, and gives rank 0's times and shard.
+"extra memory" is the growth of the process's peak since its first step, in copies of the state.
+"borrowed MB" is the GPU memory that the saves have left in torch's cache.
 The last column is how long torch's own `async_save` blocks for the same state.
 """
 
@@ -38,7 +40,7 @@ class Probe(sm.Callback):
             [] for _ in range(5)
         )
         self._writing, self._quiet_steps, self._paused_seconds = False, 0, 0.0
-        self._buffers = self._began = None
+        self._buffers = self._began = self._bytes_before = None
         self._peak_bytes, self._done = 0, threading.Event()
 
     def on_train_begin(self, run):
@@ -61,16 +63,17 @@ class Probe(sm.Callback):
         self._quiet_steps = 0 if self._writing else self._quiet_steps + 1
         if self._quiet_steps in (1, 2):
             self._time_a_copy(run)
+        if self._bytes_before is None:
+            # This probe has made its buffers, and the checkpoint makes its own after this step.
+            self._bytes_before = self._peak_bytes = psutil.Process().memory_info().rss
         if self._quiet_steps == QUIET_STEPS:
             # With several ranks the request takes two steps.
             self._quiet_steps = -QUIET_STEPS * (run.plan.world_size > 1)
-            if not self.blocked_ms:
-                self._peak_before = self._peak_bytes, self._device_peak()
             if len(self.blocked_ms) < self.saves:
                 run.request_save()
             else:
-                self.extra_bytes = self._peak_bytes - self._peak_before[0]
-                self.extra_device_bytes = self._device_peak() - self._peak_before[1]
+                self.extra_bytes = self._peak_bytes - self._bytes_before
+                self.borrowed_bytes = self._cached_for_saves() if self._cuda else 0
                 self._done.set()
                 self.torch_ms = [self._time_async_save(run) for _ in range(3)]
                 # Stopping would write one more checkpoint.
@@ -108,8 +111,9 @@ class Probe(sm.Callback):
         if self._cuda:
             torch.cuda.synchronize()
 
-    def _device_peak(self):
-        return torch.cuda.max_memory_allocated() if self._cuda else 0
+    def _cached_for_saves(self):
+        """The peak is training's own, and the current value includes what was borrowed."""
+        return max(torch.cuda.memory_reserved() - torch.cuda.max_memory_reserved(), 0)
 
     def _watch_memory(self):
         process = psutil.Process()
@@ -146,7 +150,7 @@ def measure(trainer, megabytes, options, mirror, run_dir):
         f"{trainer:13}{probe.state_bytes / 1e6:9.0f}{copy:9.1f}{blocked:12.1f}{blocked / copy:7.2f}"
         f"{probe.blocked_ms[0]:10.0f}{median(e['write_seconds'] for e in probe.events):9.2f}"
         f"{beside:14.2f}{probe.extra_bytes / probe.state_bytes:14.2f}"
-        + (f"{probe.extra_device_bytes:14,}" if device == "cuda" else "")
+        + (f"{probe.borrowed_bytes / 1e6:13.0f}" if device == "cuda" else "")
         + f"{median(probe.torch_ms):15.1f}"
         + "  with a mirror" * bool(mirror)
     )
@@ -165,7 +169,7 @@ def main():
     on_gpu = options.device == "cuda"
     print(
         "trainer       state MB  copy ms  blocked ms  ratio  first ms  write s  steps beside"
-        "  extra memory" + "  device bytes" * on_gpu + "  async_save ms"
+        "  extra memory" + "  borrowed MB" * on_gpu + "  async_save ms"
     )
     for megabytes in options.megabytes or ((50, 500) if on_gpu else (50, 500, 2000)):
         for trainer in options.trainers:

@@ -292,8 +292,8 @@ def test_a_kill_and_a_wiped_disk_leave_the_target_in_the_mirror(adapter, tmp_pat
     options = {"saving": saving, "mirror": bucket.url}
     Child(lambda: guarded(adapter, tmp_path, At(38, die_once_uploaded), **options)).wait()
     wipe(tmp_path)
-    run = guarded(adapter, tmp_path, **options)
-    assert (len(run.truth), run.events("rollback")[-1]["to_step"]) == (STEPS - 36, TARGET)
+    run = guarded(adapter, tmp_path, resumed := Sees(lambda run: run.first_step), **options)
+    assert (resumed.seen[ROLLBACK], run.events("rollback")[-1]["to_step"]) == (36, TARGET)
     assert same_weights(run.model, by_hand(adapter, tmp_path / "by-hand").model)
 
 

@@ -230,3 +230,13 @@ def test_a_real_disk_has_a_figure_and_a_missing_one_has_none(tmp_path):
     (tmp_path / "file").write_text("text")
     assert free_bytes(tmp_path) > 0
     assert free_bytes(tmp_path / "missing") is None
+
+
+def test_a_disk_that_fills_up_to_its_last_byte_is_not_taken_for_a_mount_without_sizes(
+    tmp_path, monkeypatch
+):
+    disk = SmallDisk(monkeypatch, tmp_path / "run", 100 * MIB)
+    fill = At(4, lambda run: setattr(disk, "size", 1))
+    with pytest.raises(CheckpointError, match=r"Cannot save step 4: .* has 0 \w+ free"):
+        job("loop", tmp_path, sm.Checkpoint(2, asynchronous=False), fill).run()
+    assert (disk.failed_writes, steps_in(tmp_path / "run")) == (0, [2])

@@ -43,7 +43,7 @@ class DiskRoom(Callback):
         self.is_ending = False
         """Whether the launch ends after the saves of this step."""
         self._last_bytes = 0
-        self._has_begun = self._has_checked = False
+        self._has_begun = self._has_checked = self._has_had_room = False
         self._warned_of: int | None = None
 
     def begin(self) -> None:
@@ -81,6 +81,11 @@ class DiskRoom(Callback):
             if not self.is_ending and not self.run.has_ended:
                 self._warn_ahead(self._last_bytes)
 
+    def _free_bytes(self) -> int | None:
+        free = free_bytes(self._storage.folder, believes_zero=self._has_had_room)
+        self._has_had_room |= bool(free)
+        return free
+
     def _least_bytes(self) -> int:
         return self._last_bytes or state_bytes(self.run.plan, self._settings.saves_optimizer)
 
@@ -93,10 +98,10 @@ class DiskRoom(Callback):
             return None
         folder, each = self._storage.folder, self._least_bytes()
         margin = _margin(each) if has_margin else 0
-        needed, free = each + margin, free_bytes(folder)
+        needed, free = each + margin, self._free_bytes()
         if free is not None and free < needed <= free + _held_bytes(folder):
             self.drop_upload()
-            free = free_bytes(folder)
+            free = self._free_bytes()
         if free is None or free >= needed:
             return None
         logs = f" and the logs {size(margin)}" * has_margin
@@ -109,7 +114,7 @@ class DiskRoom(Callback):
 
     def _warn_ahead(self, each: int) -> None:
         folder, count = self._storage.folder, self._to_come()
-        if not self._settings.writes or not each or (free := free_bytes(folder)) is None:
+        if not self._settings.writes or not each or (free := self._free_bytes()) is None:
             return
         needed = count * each + _margin(each)
         if free >= needed or (free := free + _held_bytes(folder)) >= needed:
@@ -127,16 +132,16 @@ class DiskRoom(Callback):
             )
 
 
-def free_bytes(folder: Path) -> int | None:
+def free_bytes(folder: Path, believes_zero: bool = False) -> int | None:
     """`None` if it is unknown. Many FUSE mounts report zeros, or figures that cannot be true.
 
-    A disk that really has nothing left fails the write at once, which does no harm.
+    `believes_zero` is for a disk that has reported free space before.
     """
     try:
         total, used, free = shutil.disk_usage(folder)
     except OSError:
         return None
-    return free if used > 0 and 0 < free <= total else None
+    return free if used > 0 and (believes_zero or free > 0) and free <= total else None
 
 
 def state_bytes(plan: Plan, with_optimizer: bool = True) -> int:
