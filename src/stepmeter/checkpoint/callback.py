@@ -91,7 +91,8 @@ class Checkpoint(Callback):
         self.keep_every_steps = self.policy.keep_every_steps
         if monitor is None and (restore_best or mode is not None or keep_best != 1):
             raise ValueError(
-                'restore_best, keep_best and mode need a value to go by: pass monitor="val_loss"'
+                "restore_best, keep_best and mode need a metric to rank checkpoints by: pass "
+                'monitor="val_loss"'
             )
         self.monitored = None if monitor is None else (monitor, choose_mode(monitor, mode))
         self.signals = {SIGTERM, *([] if signal is None else [signal_named(signal)])}
@@ -108,7 +109,9 @@ class Checkpoint(Callback):
 
     def on_train_begin(self, run: Run) -> None:
         if sum(isinstance(callback, Checkpoint) for callback in run.callbacks) > 1:
-            raise ValueError("Monitor takes one Checkpoint, which can combine several cadences")
+            raise ValueError(
+                "Monitor takes one Checkpoint, which can have both every_steps and every_seconds"
+            )
         history, state = self._history, run.trainer.state
         history.stay_paused(run)
         assert isinstance(state, TrainerState)
@@ -175,7 +178,7 @@ class Checkpoint(Callback):
         if self._settle is not None:
             with WarnOnError(run, "keeping the model's final weights"):
                 self._settle()
-            if run.plan.sharded:
+            if run.plan.sharded or self.restore_best:
                 run.ranks.part()
         self._saver.after_trainer()
 
