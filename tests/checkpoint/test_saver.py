@@ -5,7 +5,7 @@ from support.processes import on_ranks
 from support.resuming import job
 
 
-def test_a_save_on_several_ranks_runs_three_collectives_of_its_own(adapter, tmp_path, monkeypatch):
+def test_a_save_on_several_ranks_runs_few_collectives(adapter, tmp_path, monkeypatch):
     calls, counts, on_checkpoint = [], [], Saver.on_checkpoint
 
     def counting(original):
@@ -23,6 +23,7 @@ def test_a_save_on_several_ranks_runs_three_collectives_of_its_own(adapter, tmp_
     def rank_main(rank):
         job(adapter, tmp_path, sm.Checkpoint(1), steps=3).run()
         # The last write's outcome with the signals, the place with the disk's room, and the data.
-        assert counts[:2] == [3, 3]
+        # Lightning's epoch sums and the Trainer's RNG files take one more.
+        assert counts[:2] == [3 + (adapter != "loop")] * 2
 
     on_ranks(rank_main)
