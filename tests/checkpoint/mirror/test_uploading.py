@@ -354,7 +354,7 @@ def test_a_full_mirror_is_retried_ever_more_slowly_and_keeps_no_remains(
 
     monkeypatch.setattr(Link, "before", fill_up)
     saving = sm.Checkpoint(every_steps=2, mirror=bucket.url, **SYNC)
-    listen = At(1, lambda run: setattr(saving._mirroring._uploader, "_wake", Wake()))
+    listen = At(1, lambda run: setattr(saving._saver._mirroring._uploader, "_wake", Wake()))
     run = job("loop", tmp_path, saving, listen, uploaded(bucket, 2)).run()
     assert remains == [[]] * 4
     assert [seconds for seconds in waits if 0 < seconds < 1][:4] == [0.01, 0.02, 0.04, 0.08]
