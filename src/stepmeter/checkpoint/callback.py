@@ -27,24 +27,30 @@ from stepmeter.text import number
 
 
 class Checkpoint(Callback):
-    """Save at each epoch's end, or on the cadence given; on a new best; and at the run's end.
+    """Save checkpoints in the background, so that a killed run can resume exactly.
+
+    It saves after each epoch, unless you pass `every_steps` or `every_seconds`. It also saves on a
+    new best value of `monitor`, on SIGTERM, and at the run's end.
 
     Args:
-        every_steps: Save at the multiples of this step.
-        every_seconds: Save when this long has passed since the last save, such as `"30m"`.
-            `"auto"` saves as often as 1% of the run's time allows.
-        keep_last: How many of the newest checkpoints to keep, beside those that the trainer's own
-            settings keep. `None` keeps all. `"auto"` keeps two, or follows `save_total_limit`.
-        monitor: A validation metric, a logged training metric such as `"reward"`, `"loss"` for
-            the epoch's mean, or a function of the run.
-        mode: `"min"` or `"max"`, where the name does not make it plain.
-        keep_best: How many of the best checkpoints to keep, beside the newest.
+        every_steps: Save every this many optimizer steps.
+        every_seconds: Save when this long has passed since the last save, such as `"30m"`. `"auto"`
+            saves as often as 1% of the run's time allows.
+        keep_last: How many of the newest checkpoints to keep, in addition to those that the
+            trainer's own settings keep. `None` keeps all. `"auto"` keeps two, or follows
+            `save_total_limit`.
+        monitor: The metric that decides which checkpoint is best: a validation metric, a logged
+            training metric such as `"reward"`, `"loss"` for each epoch's mean training loss, or a
+            function that takes the `Run`.
+        mode: `"min"` if lower is better, or `"max"` if higher is better. By default it is inferred
+            from the metric's name.
+        keep_best: How many of the best checkpoints to keep, in addition to the newest.
         restore_best: Whether to load the best weights into the model when training ends.
-        keep_every_steps: Save at the multiples of this step, and keep those for good.
-        asynchronous: Whether training goes on while a copy of its state is written.
-        signal: A signal, such as `"SIGUSR1"`, that saves and exits as SIGTERM does.
-        mirror: An fsspec URL, such as `"s3://bucket/runs/gpt"`, that gets a copy of the
-            checkpoints and logs in the background.
+        keep_every_steps: Also save every this many steps, and never delete those checkpoints.
+        asynchronous: Whether training continues while the checkpoint is written.
+        signal: Another signal, such as `"SIGUSR1"`, on which to save and exit, as on SIGTERM.
+        mirror: An fsspec URL, such as `"s3://bucket/runs/gpt"`, that gets a copy of the checkpoints
+            and logs in the background.
         mirror_wait_seconds: The longest wait for the last upload. The default depends on whether
             the run ends, pauses or has received a signal.
         check_disk_space: Whether to check that a checkpoint fits, before it is written.

@@ -21,15 +21,16 @@ _found: set[Path] = set()
 
 
 def latest_checkpoint(run_dir: str | os.PathLike[str], mirror: str | None = None) -> str | None:
-    """The newest whole checkpoint in `run_dir`, or `None` if it has none or does not exist.
+    """Return the newest complete checkpoint in `run_dir`, or `None` if there is none yet.
 
-    A damaged checkpoint is passed over with a warning. If all are damaged, it raises
-    `CheckpointError`, so that a resume never turns into a restart.
+    A damaged checkpoint is skipped with a warning. If all are damaged, it raises `CheckpointError`,
+    so that a resume never turns into a restart.
 
     Args:
-        run_dir: The run directory.
-        mirror: The URL that `Checkpoint(mirror=...)` was given. Where it is ahead, its checkpoint
-            and logs are downloaded and verified. If it cannot be reached, that is an error.
+        run_dir: The run directory. It need not exist yet.
+        mirror: The URL that `Checkpoint(mirror=...)` was given. If the mirror has a newer
+            checkpoint, it is downloaded with the logs and verified. An unreachable mirror is an
+            error.
 
     Example:
         ```python

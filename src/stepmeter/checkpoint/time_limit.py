@@ -28,15 +28,17 @@ _RECENT_SAVES = 5
 
 
 class TimeLimit(Callback):
-    """Save and exit with status 75 before a deadline, so that the same command can go on.
+    """Save and exit with status 75 before a deadline, so that the same command can resume.
 
-    It needs a `Checkpoint`, and is a default beside one where `SLURM_JOB_END_TIME` is set.
+    It needs a `Checkpoint`. In a SLURM job, where `SLURM_JOB_END_TIME` is set, a `Monitor` with a
+    `Checkpoint` adds it by default.
 
     Args:
         seconds: How long each launch may take, such as `14400`, `"4h"` or `"4:00:00"`. It counts
             from the start of the script's process, and in a notebook from the start of training.
             `SLURM_JOB_END_TIME` is the deadline if it is earlier, or if this is `None`.
-        margin_seconds: The time to leave over, beyond the measured steps, validation and save.
+        margin_seconds: Extra time to leave before the deadline, on top of the measured time of the
+            last steps, a validation and a save.
 
     Example:
         ```python

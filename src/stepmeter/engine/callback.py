@@ -19,7 +19,7 @@ from stepmeter.records.types import (
 
 
 class Callback:
-    """Override the hooks that you need, and pass an instance to `Monitor`.
+    """The base class of callbacks. Override the hooks you need, and pass an instance to `Monitor`.
 
     Hooks run on every rank, in the training thread. `self.run` is set before the first one.
 
@@ -37,7 +37,7 @@ class Callback:
     """If true, an exception in a hook warns once and switches the callback off."""
 
     passive: ClassVar[bool] = False
-    """If true, `on_step_end` decides nothing, so steps may reach it in cheaper bursts."""
+    """Set it if `on_step_end` only observes. Steps may then arrive in groups, which is faster."""
 
     keeps_stop: ClassVar[bool] = False
     """If true, a stopped run stays stopped when this callback is added, removed or changed.
@@ -58,13 +58,13 @@ class Callback:
         """Step `run.step + 1` starts."""
 
     def on_batch_begin(self, batch: Any) -> None:
-        """A training micro-batch is about to go forward."""
+        """A training micro-batch is about to run its forward pass."""
 
     def on_batch_outputs(self, batch: Any, outputs: Any) -> None:
-        """A micro-batch went forward. `self.run.validating` says whether in a validation."""
+        """A micro-batch has run its forward pass. Check `self.run.validating` for a validation."""
 
     def on_before_backward(self, loss: Tensor) -> None:
-        """A loss is about to go backward. The trainer may have divided it for accumulation."""
+        """A backward pass is next. The loss may already be divided for gradient accumulation."""
 
     def on_before_update(self, update: Update) -> None:
         """The gradients are complete and the optimizer is about to use them."""
@@ -76,22 +76,22 @@ class Callback:
         """The step has run, or was thrown away. What is recorded now still belongs to it."""
 
     def on_step_end(self, step: Step) -> None:
-        """A step's numbers have arrived: two steps late on a GPU or with several ranks."""
+        """A step's metrics have arrived. On a GPU or with several ranks, that is two steps late."""
 
     def on_scalars(self, step: int, values: Mapping[str, float]) -> None:
         """Scalars recorded during `step`, or right after it, have arrived."""
 
     def on_event(self, event: Mapping[str, Any]) -> None:
-        """Something sparse happened; `event["kind"]` says what."""
+        """An event was logged, such as a checkpoint or a warning. `event["kind"]` says which."""
 
     def on_refresh(self) -> None:
-        """A moment to redraw or poll: often, but not each step, and not alike on all ranks."""
+        """A moment to redraw or poll. It comes often, and at different steps on each rank."""
 
     def on_request(self, request: object) -> None:
-        """Some rank has called `run.request`. All ranks hear it between the same two steps."""
+        """Some rank has called `run.request`. All ranks receive it between the same two steps."""
 
     def validation_due(self, boundary: Boundary) -> Callable[[], Mapping[str, Any]] | None:
-        """Return a function that computes metrics to have it run, on all ranks, as a validation."""
+        """To run a validation here, return a function that computes metrics, on every rank."""
         return None
 
     def on_validation_begin(self, run: Run) -> None:
@@ -101,23 +101,23 @@ class Callback:
         """A validation's batches are done. What is recorded now still joins its metrics."""
 
     def on_validation(self, evaluation: Evaluation) -> None:
-        """A validation ended. Every step before it has been delivered."""
+        """A validation ended. `on_step_end` has been called for every step before it."""
 
     def on_validations_end(self, run: Run) -> None:
         """Between two steps, once any validations have run and the epoch's values are in."""
 
     def on_logged(self, logged: Logged) -> None:
-        """Between two steps and alike on all ranks, once `run.request_metric` has been called."""
+        """Called between steps on every rank, with the metrics from `run.request_metric`."""
 
     def on_epoch_end(self, epoch: Epoch) -> None:
         """An epoch ended, after any validation due at its last step."""
 
     def checkpoint_due(self, boundary: Boundary) -> bool:
-        """Return true, on all ranks alike, to have training pause for `on_checkpoint`."""
+        """Return true on every rank to pause training here for `on_checkpoint`."""
         return False
 
     def on_checkpoint(self, decision: SaveDecision) -> None:
-        """The place to save: after validation and before a stop. Every step has been delivered."""
+        """Save your own files here. It runs after any validation, and before a stop."""
 
     def on_boundary(self, boundary: Boundary) -> None:
         """Between two steps, after any validation and save there, and before the next fetch."""
@@ -129,11 +129,11 @@ class Callback:
         """The trainer has run the last of its own hooks without an error. The logs are closed."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Progress to keep in checkpoints, in JSON-safe values. Settings do not belong here."""
+        """Return the progress to keep in checkpoints, as JSON-safe values. Leave settings out."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` gave. A fresh run is given the callback's first state."""
+        """Restore what `state_dict` returned. A fresh run restores the callback's initial state."""
 
     def __getstate__(self) -> dict[str, Any]:
         omitted = ("run", *self.run_attributes)

@@ -138,6 +138,7 @@ class Run:
 
     @property
     def completed_epochs(self) -> int:
+        """The number of epochs completed so far."""
         return self._status.completed_epochs
 
     @property
@@ -147,11 +148,12 @@ class Run:
 
     @property
     def has_ended(self) -> bool:
+        """Whether the run is over."""
         return self._status.has_ended
 
     @property
     def activity(self) -> Activity:
-        """Where the training thread last checked in. Any thread may read it."""
+        """What the training thread was last seen doing. Any thread may read it."""
         status = self._status
         part, began, *_ = self._parts.clock.marks[-1]
         name = next(iter(status.pauses[-1:]), None) or (
@@ -172,10 +174,12 @@ class Run:
 
     @property
     def model(self) -> nn.Module:
+        """The model that is being trained."""
         return self._status.plan.model
 
     @property
     def rank(self) -> int:
+        """This process's global rank."""
         return self._status.plan.rank
 
     @property
@@ -201,7 +205,7 @@ class Run:
 
     @property
     def totals(self) -> Totals:
-        """The sums over the steps that have been delivered, in all launches."""
+        """The sums over all steps whose metrics have arrived, in all launches."""
         return self._status.totals
 
     @property
@@ -217,6 +221,7 @@ class Run:
 
     @property
     def validating(self) -> bool:
+        """Whether a validation is running."""
         return self._status.validating
 
     @property
@@ -231,7 +236,7 @@ class Run:
 
     @property
     def unheard_validators(self) -> frozenset[str]:
-        """The sources of validation that have not reported yet in this launch."""
+        """The sources of validation that have not run yet in this launch."""
         return frozenset(self._status.unheard_validators)
 
     @property
@@ -241,7 +246,7 @@ class Run:
 
     @property
     def may_stop(self) -> bool:
-        """Whether the trainer's minimum steps and epochs are behind us."""
+        """Whether the run has reached the trainer's minimum steps and epochs."""
         status, plan = self._status, self._status.plan
         return status.step >= plan.min_steps and status.completed_epochs >= plan.min_epochs
 
@@ -294,15 +299,24 @@ class Run:
 
     @property
     def trainer(self) -> TrainerView:
+        """What all trainers offer in the same form, such as `describe()` and `tokenizer()`."""
         return self._parts.trainer
 
     def request_stop(self, reason: str = "a callback asked to stop") -> None:
-        """Stop all ranks at one step, as soon as `may_stop`."""
+        """Stop training on all ranks at the same step, as soon as `may_stop` is true.
+
+        Args:
+            reason: Why the run stops, for the summary and the event log.
+        """
         if (reason := hide_secrets(str(reason))) not in self.stop_reasons:
             self._parts.requests.stop_reasons.append(reason)
 
     def withdraw_stop(self, reason: str) -> None:
-        """Take back a request that is still waiting for `may_stop`."""
+        """Cancel a stop that is still waiting for `may_stop`.
+
+        Args:
+            reason: The reason that `request_stop` was given.
+        """
         if (reason := hide_secrets(str(reason))) in self.stop_reasons:
             self._parts.requests.stop_reasons.remove(reason)
 
@@ -311,7 +325,11 @@ class Run:
         self._parts.requests.save = True
 
     def request_pause(self, reason: str = "a callback asked to pause") -> None:
-        """Save on all ranks at one step, and exit with status 75. The same command goes on."""
+        """Save on all ranks at the same step, and exit with status 75, ready to resume.
+
+        Args:
+            reason: Why the run pauses, for the summary and the event log.
+        """
         reason, requests = hide_secrets(str(reason)) or "no reason was given", self._parts.requests
         if not self.can_pause:
             self.warn_once(f"not pausing ({reason}), because the Monitor has no Checkpoint")
@@ -320,40 +338,53 @@ class Run:
         self.request_save()
 
     def request_rollback(self, request: RollbackRequest | None) -> None:
-        """Have `Checkpoint` keep what a rollback needs, and roll back. Call it alike on all ranks.
+        """Have `Checkpoint` keep what a rollback needs, and roll back. Call it on every rank.
 
-        The request stands until the next, which is due at a `rollback` or `no_rollback` event.
+        Args:
+            request: Which checkpoints to keep, and when to roll back, or `None`. It applies until
+                the next request, so replace it at a `rollback` or `no_rollback` event.
         """
         self._parts.requests.rollback = request
 
     def request(self, request: object) -> None:
-        """Have `on_request` give this small, picklable object to the callbacks of all ranks.
+        """Send an object to `on_request` on all ranks, within three steps.
 
-        Any thread of any rank may call it. It arrives within three steps.
+        Any thread of any rank may call it.
+
+        Args:
+            request: A small, picklable object.
         """
         self._parts.requests.others.append(request)
 
     def request_metric(self, name: str) -> None:
-        """Have `on_logged` give a training metric before the next step. Call it on all ranks.
+        """Have `on_logged` receive a training metric before the next step. Call it on all ranks.
 
-        That waits for the device in each step that logs it, and with several ranks in every step.
+        That causes a GPU sync in each step that logs it, and with several ranks in every step.
+
+        Args:
+            name: The metric's name.
         """
         self._parts.requests.metrics.append(name)
         self._status.followed_metrics.add(name)
 
     def withdraw_metric(self, name: str) -> None:
-        """Take back one `request_metric`."""
+        """Cancel one `request_metric`.
+
+        Args:
+            name: The metric's name.
+        """
         self._parts.requests.metrics.remove(name)
 
     def request_schedule(
         self, schedule: Schedule | None, owner: str, after_steps: int | None = None
     ) -> None:
-        """Have a schedule set the learning rate. Call it alike on all ranks.
+        """Have a schedule set the learning rate. Call it with the same values on all ranks.
 
         Args:
             schedule: Gives the first parameter group's learning rate.
-            owner: What an error calls it, if the trainer has a scheduler too.
-            after_steps: Makes it a stand-in that starts after this step, until `None` ends it.
+            owner: Your callback's name, for the error if the trainer has a scheduler too.
+            after_steps: Makes the schedule a temporary replacement that starts after this step.
+                Pass `None` as the schedule to end it.
         """
         rate = self._parts.requests.rate
         rate.active, rate.owner = True, rate.owner or owner
@@ -363,24 +394,34 @@ class Run:
             rate.override = None if schedule is None else (schedule, after_steps)
 
     def request_lr_factor(self, factor: float, min_lr: float = 0.0) -> None:
-        """Multiply whatever sets the learning rate. Call it alike on all ranks."""
+        """Multiply the learning rate. Call it with the same values on all ranks.
+
+        Args:
+            factor: What to multiply the learning rate by. It replaces any earlier factor.
+            min_lr: The lowest learning rate that the factor may lead to.
+        """
         rate = self._parts.requests.rate
         rate.active, rate.factor, rate.min_lr = True, factor, min_lr
 
     def request_lr_scale(self, scale: float) -> None:
-        """Multiply the learning rate again, after `request_lr_factor`. Call it on all ranks."""
+        """Multiply the learning rate again, after `request_lr_factor`. Call it on all ranks.
+
+        Args:
+            scale: What to multiply the learning rate by. It replaces any earlier scale.
+        """
         rate = self._parts.requests.rate
         rate.active, rate.scale = True, scale
 
     def request_skips(
         self, owner: str, faults: FaultPolicy | None = None, spikes: SpikeReport | None = None
     ) -> None:
-        """Have bad updates left out. Call it in `on_train_begin`, on all ranks.
+        """Have bad updates skipped. Call it in `on_train_begin`, on all ranks.
 
         Args:
-            owner: What an error calls it, if the optimizer cannot leave an update out.
-            faults: Leaves out non-finite updates, and says after how many training ends.
-            spikes: Leaves out those of spikes, and is told of each step whether that was done.
+            owner: Your callback's name, for the error if the optimizer cannot skip an update.
+            faults: Skips non-finite updates, and decides after how many of them training ends.
+            spikes: Skips the updates of spikes. It is called for each step with whether it was
+                skipped.
         """
         if (deepspeed := self.plan.deepspeed) and deepspeed.why_no_norm:
             raise ValueError(
@@ -392,41 +433,76 @@ class Run:
         skips.faults, skips.spikes = faults or skips.faults, spikes or skips.spikes
 
     def validate(self, evaluate: Evaluate) -> Evaluation:
-        """Run a validation that is logged, and decides nothing. Call it in `on_request`."""
+        """Run an extra validation, which is logged but affects nothing. Call it in `on_request`.
+
+        Args:
+            evaluate: A function that returns the metrics.
+        """
         return self._parts.validate(evaluate)
 
     def record(self, name: str, value: Any) -> None:
-        """Write a number or a one-element tensor to `metrics.csv`, without waiting for it."""
+        """Log a metric to `metrics.csv`, without a GPU sync.
+
+        Args:
+            name: The metric's name.
+            value: A number or a one-element tensor.
+        """
         self._parts.scalars.record(name, value)
 
     def record_flops(self, flops: Value) -> None:
-        """Add to the FLOPs of this rank's current step. NaN makes them unknown."""
+        """Add to the FLOPs of this rank's current step.
+
+        Args:
+            flops: The FLOPs to add. NaN makes the step's FLOPs unknown.
+        """
         self._status.flops.append(flops)
 
     def record_peak_flops(self, flops_per_second: float | None) -> None:
-        """Set the peak of all ranks together, against which each step's MFU is taken."""
+        """Set the peak that each step's MFU is a fraction of.
+
+        Args:
+            flops_per_second: The peak of all ranks together, or `None` if it is unknown.
+        """
         self._status.peak_flops = flops_per_second
 
     def record_summary(self, **figures: Any) -> None:
-        """Set figures of the summary that are no sums over steps, such as `memory`."""
+        """Set fields of the summary that are not sums over steps.
+
+        Args:
+            figures: The fields by name, such as `memory`. An unknown name raises `TypeError`.
+        """
         if unknown := figures.keys() - _SUMMARY_FIGURES:
             raise TypeError(f"The summary has no {unknown}. It has {sorted(_SUMMARY_FIGURES)}.")
         for name, value in figures.items():
             setattr(self._status.totals, name, value)
 
     def record_hang(self, hang: Hang, part: str | None = None) -> None:
-        """Put a hang in the summary, and move its time from `part` of the ledger to `hung`."""
+        """Add a hang to the summary, and count its time as `hung`.
+
+        Args:
+            hang: The hang's step, length and description.
+            part: The part of the time breakdown that has its time so far.
+        """
         self._status.totals.add_hang(hang, part)
 
     def record_rollback(self, restored: Totals) -> Rollback:
-        """Charge the steps since a checkpoint's totals to `lost`, and start the spike rule anew."""
+        """Count the steps since a checkpoint as `lost`, and reset spike detection.
+
+        Args:
+            restored: The `totals` that the checkpoint holds.
+        """
         status, rule = self._status, SpikeRule()
         # An older model has a higher loss, which the limits so far would take for a spike.
         rule.max_in_a_row, status.spike_rule = status.spike_rule.max_in_a_row, rule
         return status.totals.add_rollback(restored)
 
     def record_validation_batch(self, total: int | None, *batch_and_outputs: Any) -> None:
-        """Count a batch of the running validation, and show it to the callbacks if it is given."""
+        """Count a batch of your own validation.
+
+        Args:
+            total: The validation's number of batches, if it is known.
+            batch_and_outputs: The batch and the model's outputs, to pass to `on_batch_outputs`.
+        """
         status, hooks = self._status, self._parts.hooks
         for hook in hooks.batch_outputs if batch_and_outputs else ():
             hook(*batch_and_outputs)
@@ -436,17 +512,22 @@ class Run:
             hook()
 
     def exclude_time(self, part: str) -> AbstractContextManager[None]:
-        """Charge a block between steps to this part of the ledger. Enter it on all ranks alike.
+        """Keep a `with` block between steps out of the step times. Enter it on every rank.
 
-        Every step so far is delivered first.
+        It first waits for the metrics of all steps so far.
+
+        Args:
+            part: The part of the time breakdown that gets the block's time.
         """
         self._status.totals.seconds.setdefault(part, 0.0)
         return self._parts.paused(part)
 
     def exclude_steps(self, count: int) -> None:
-        """Leave the next steps out of the steady figures and the verdict, since you slow them.
+        """Leave the next steps out of the steady step time and the verdict, if you slow them.
 
-        A step that is under way is the first. With 0, those that have not begun count again.
+        Args:
+            count: How many steps, starting with any that is running. With 0, the steps that have
+                not begun count again.
         """
         status, step = self._status, self.step + (self.step_open and not count)
         if count:
@@ -458,42 +539,75 @@ class Run:
         self.event("excluded_steps", step=step, count=count)
 
     def event(self, kind: str, /, **fields: Any) -> None:
-        """Write a record to the event log."""
+        """Write a record to the event log.
+
+        Args:
+            kind: The record's `kind`.
+            fields: Its other fields.
+        """
         _log.debug("step %d: %s %s", self.step, kind, fields)
         event = {"kind": kind, "time": time.time(), "step": self.step, **fields}
         for hook in self._parts.hooks.event:
             hook(event)
 
     def message(self, text: str) -> None:
+        """Print a note, and write it to the event log.
+
+        Args:
+            text: The note.
+        """
         self.console.print(text)
         self.event("message", text=text)
 
     def warn(self, text: str) -> None:
+        """Print a warning, and write it to the event log.
+
+        Args:
+            text: The warning.
+        """
         self.console.warn(text)
         self.event("warning", text=text)
 
     def warn_once(self, text: str) -> None:
+        """Like `warn`, but each text is reported only once in a launch.
+
+        Args:
+            text: The warning.
+        """
         if text not in self._warnings:
             self._warnings.add(text)
             self.warn(text)
 
     def add_callback(self, callback: Any, last: bool = False) -> None:
-        """Call a helper's hooks from now on, ahead of the others unless it is to come `last`.
+        """Add a helper callback, whose hooks are called from now on.
 
-        It is for hooks that are needed only for a while or on some hardware, and cost nothing
-        otherwise. The helper gets no `on_train_begin`, and its state is not saved.
+        Use it for hooks that are needed only for a while or on some hardware, so that they cost
+        nothing otherwise. The helper gets no `on_train_begin`, and its state is not saved.
+
+        Args:
+            callback: The helper.
+            last: Whether its hooks run after those of the other callbacks, instead of before.
         """
         callback.run = self
         self._parts.hooks.add(callback, last)
 
     def remove_callback(self, callback: Any) -> None:
+        """Stop calling a helper's hooks.
+
+        Args:
+            callback: The helper that `add_callback` was given.
+        """
         self._parts.hooks.remove(callback)
 
     def poll(self, task: Task) -> None:
-        """Call `task` on this rank's helper thread: now, and after the seconds that it returns.
+        """Call a function regularly on this rank's background thread, starting now.
 
-        It is dropped when it returns `None` or raises, and at the run's end. Tasks share the
-        thread, so none may wait for long. To have one called sooner, pass it again.
+        Tasks share the thread, so none may block for long. To have one called sooner, pass it
+        again.
+
+        Args:
+            task: Returns the seconds until its next call. It is dropped when it returns `None` or
+                raises, and at the run's end.
         """
         self._parts.helper_thread.add(task)
 
@@ -506,5 +620,9 @@ class Run:
         self._parts.flush()
 
     def abort(self, error: BaseException) -> None:
-        """End a run whose training thread will never come back, from another thread."""
+        """End a run whose training thread is stuck. Call it from another thread.
+
+        Args:
+            error: Why the run ends.
+        """
         self._parts.abort(error)

@@ -24,14 +24,14 @@ class NonFiniteError(FloatingPointError):
 
 
 class NanGuard(Callback):
-    """Check each update before the optimizer applies it.
+    """Stop on a NaN or infinite loss or gradient before it reaches the weights, or skip it.
 
-    This waits for the device once a step, unless the optimizer is fused.
+    This causes one GPU sync in each step, unless the optimizer is fused.
 
     Args:
-        action: `"raise"` names the step, rank and module, and saves the batch in the run
-            directory. `"skip"` leaves such updates out.
-        max_skips: With `"skip"`, raise all the same after this many in a row.
+        action: `"raise"` raises `NonFiniteError` with the step, rank and module, and saves the
+            batch in the run directory. `"skip"` skips the update and continues.
+        max_skips: With `"skip"`, raise the error anyway after this many skipped updates in a row.
 
     Example:
         ```python

@@ -20,18 +20,17 @@ class Tokenizer(Protocol):
 
 
 class SpikeGuard(Callback):
-    """Save the batches behind a loss spike, and leave its update out.
+    """Save the batches that cause a loss spike, and skip their optimizer update.
 
     Args:
-        action: `"record"` only saves the batches. `"skip"` also leaves the update out.
-            `"rollback"` also goes back to a checkpoint after a lasting rise.
-        max_skips: After this many spikes in a row, their loss and gradient norm are accepted as
-            the new normal, and updates go on. A value below 3 counts as 3.
-        max_rollbacks: After this many rollbacks, a lasting rise is accepted too.
+        action: `"record"` only saves the batches. `"skip"` also skips the update. `"rollback"` also
+            goes back to a checkpoint if the loss stays high.
+        max_skips: After this many spikes in a row, their level is accepted as the new baseline.
+        max_rollbacks: After this many rollbacks, a loss that stays high is accepted too.
         rollback_margin_steps: A rollback goes at least this far back before the rise began.
         max_files: The most saved batches to keep, one for each step and rank. 0 saves none.
-        max_bytes: The most room that they take together.
-        tokenizer: Its `decode` gives the samples' text. By default the trainer's or model's.
+        max_bytes: The most disk space that the saved batches may take together.
+        tokenizer: Decodes the saved samples into text. The default is the trainer's or the model's.
 
     Example:
         ```python
