@@ -191,7 +191,7 @@ def test_an_upload_lets_go_of_a_deleted_checkpoint_for_a_new_one(tmp_path, disk_
     uploaded = At(7, lambda run: wait_until(lambda: bucket.steps == [6]))
     run = wide("loop", tmp_path, saving, held, uploaded, steps=7).run()
     assert (steps_in(run.run_dir), bucket.steps, disk.failed_writes) == ([7], [7], 0)
-    assert 2 not in [event["step"] for event in run.events("mirror")]
+    assert bucket.open.is_set()
     assert warnings_of(run) == []
 
 
