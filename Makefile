@@ -39,6 +39,7 @@ bench: peers
 	$(BIN)/python -m benchmarks.subclass_saves
 	$(BIN)/python -m benchmarks.spikes
 	$(BIN)/python -m benchmarks.overlap
+	$(BIN)/python -m benchmarks.auto_saves
 	$(BIN)/python -m benchmarks.tensor_stats
 	$(BIN)/python -m benchmarks.tensorlog
 	$(BIN)/python -m benchmarks.log_calls

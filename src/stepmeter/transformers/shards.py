@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from stepmeter.checkpoint.in_place import unwrapped
 from stepmeter.checkpoint.sharded import loading
 from stepmeter.checkpoint.sharded.shards import Shards, model_state, optimizer_state
 from stepmeter.engine.deepspeed import DeepSpeed
@@ -130,7 +131,7 @@ def _defer_fsdp(shards: Shards, patches: Patches) -> None:
     def save_optimizer(
         plugin: Any, accelerator: Any, optimizer: Any, model: Any, folder: str
     ) -> None:
-        state = optimizer_state(getattr(optimizer, "optimizer", optimizer), weights)
+        state = optimizer_state(unwrapped(optimizer), weights)
         shards.add_distributed(_OPTIMIZER_FOLDER, {"optimizer": state})
 
     Fsdp.save_model.replace(model_files.PACKAGE, patches, save_model)

@@ -227,7 +227,7 @@ class Skipper(Callback):
                 return
             # It refuses to step without having looked at any gradient.
             with contextlib.suppress(RuntimeError):
-                self._scaler.unscale_(getattr(optimizer, "optimizer", optimizer))
+                self._scaler.unscale_(unwrapped(optimizer))
         optimizer.zero_grad(set_to_none=True)
 
     def _write_event(self, step: Step, is_fault: bool, skipped: int, updates: int) -> None:
