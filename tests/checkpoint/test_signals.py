@@ -103,6 +103,22 @@ def test_a_stuck_run_says_so_writes_its_rows_and_ends(adapter, hang, tmp_path, c
     assert (said.count("received SIGTERM: saving"), said.count("made no progress")) == (1, 1)
 
 
+def test_a_run_that_another_thread_has_ended_promises_no_save(tmp_path, capfd):
+    """As when the watchdog has ended it, and torchrun then signals the ranks that are left."""
+
+    def end(run):
+        ending = threading.Thread(target=run.abort, args=(SystemExit(75),))
+        ending.start()
+        ending.join()
+        terminate()
+        os._exit(75)
+
+    run = job("loop", tmp_path, sm.Checkpoint(100), At(3, end), **SETTINGS)
+    assert Child(run.run).wait() == 75
+    assert steps_in(run.run_dir) == []
+    assert "received SIGTERM: training has already ended" in capfd.readouterr().err
+
+
 def test_a_run_that_is_stuck_in_its_loader_writes_its_rows_at_once(adapter, tmp_path, clock):
     def collate(samples):
         if len(run.truth) == 5:

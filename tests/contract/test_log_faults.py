@@ -42,6 +42,22 @@ def test_rows_outlast_a_disk_that_is_full_for_a_while(adapter, tmp_path, capsys,
     assert capsys.readouterr().err.count("cannot write") == 1
 
 
+def test_a_summary_that_a_failed_run_cannot_write_promises_no_more_training(
+    tmp_path, capsys, monkeypatch
+):
+    def refuse(path):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def fail(run):
+        monkeypatch.setattr(log, "replace_file", refuse)
+        raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        loud("loop", tmp_path, At(2, fail)).run()
+    (warning,) = [line for line in capsys.readouterr().err.splitlines() if "cannot write" in line]
+    assert warning.endswith("summary.json ([Errno 28] No space left on device)")
+
+
 def test_training_returns_from_a_full_disk_and_says_where_the_rows_are(
     adapter, tmp_path, capsys, monkeypatch
 ):

@@ -129,7 +129,9 @@ class Signals:
             self.exit(number)
 
     def _announce(self, number: int) -> None:
-        if self._progress.has_begun:
+        if self._run.has_ended:
+            plan = "training has already ended, so no further checkpoint is saved"
+        elif self._progress.has_begun:
             plan = (
                 "saving a checkpoint after this step, then exiting. If training makes no progress "
                 f"for {self._progress.timeout_seconds:.0f} s, it exits without one"

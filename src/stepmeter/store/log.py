@@ -240,9 +240,9 @@ class LogWriter:
         # Its hidden copy has the same rows.
         if name == layout.METRICS:
             return
-        text = f"cannot write {self._paths.get(name) or name} ({error}). Training continues"
+        text = f"cannot write {self._paths.get(name) or name} ({error})"
         if (log := self.logs.get(name)) is not None and log.backlog:
             with contextlib.suppress(OSError):
-                text += f", and the rows are buffered in {log.backlog.spill()}"
+                text += f". Its rows are buffered in {log.backlog.spill()}"
         if is_first:
             self.notices.append(text)

@@ -62,6 +62,19 @@ def test_nothing_is_fetched_where_the_disk_is_ahead(finished, bucket):
     assert not any("objects" in path for _, path in bucket.requests)
 
 
+@pytest.mark.parametrize("verbosity", ["default", "quiet"])
+def test_a_resume_says_when_its_checkpoint_was_downloaded(
+    verbosity, finished, bucket, tmp_path, capsys
+):
+    def output_of(epochs):
+        mirrored("loop", tmp_path, bucket.url, epochs=epochs, options={"verbosity": verbosity})
+        return "".join(capsys.readouterr())
+
+    said = f"checkpoint-6.ckpt was downloaded from the mirror {bucket.url}"
+    assert output_of(3).count(said) == (verbosity == "default")
+    assert "was downloaded" not in output_of(4)
+
+
 def test_a_machine_that_is_behind_catches_up(finished, bucket, tmp_path):
     later = mirrored("loop", tmp_path / "second", bucket.url, epochs=3)
     back = mirrored("loop", finished.directory, bucket.url, epochs=4)

@@ -146,7 +146,7 @@ def test_an_outage_warns_once_and_is_made_up_for(bucket, tmp_path):
     run = mirrored("loop", tmp_path, bucket.url, At(1, cut), At(6, mend), saving=SYNC)
     (warning,) = warnings_of(run)
     assert "the link is down" in warning
-    assert "Training goes on" in warning
+    assert "will be retried" in warning
     assert any("takes uploads again" in event["text"] for event in run.events("message"))
     assert bucket.steps[-1] == 6
 

@@ -116,6 +116,8 @@ class Mirroring(Callback):
         ownership = Ownership(remote.name, seen, identity, number_at_lookup(remote, resumed))
         ownership.check_start(seen, self._mirror.starts_over)
         remote.probe()
+        if resumed and resumed.name in known.fetched:
+            run.console.print(f"{resumed.name} was downloaded from the mirror {remote.name}")
         remote.before_request = self._let_save_pass
         lineage = continued(known.lineage, run.step, ownership.writer.launch)
         launch = dataclasses.replace(launch, saved=list(self._manager.saved), lineage=lineage)

@@ -177,10 +177,10 @@ class Uploader:
         if is_fenced := isinstance(error, FencedError):
             self._drop_uploads()
             if not isinstance(earlier, FencedError):
-                self._warn(f"{error} Training goes on, but is saved on this disk only.")
+                self._warn(f"{error} The run is saved on this disk only.")
         # A first failure may be a refused manifest, which the next attempt shows to be fencing.
         elif earlier is not None and not self._has_warned:
-            self._warn(f"{error} Training goes on, and the upload is retried.")
+            self._warn(f"{error} The upload will be retried.")
         self._has_warned |= is_fenced or earlier is not None
         if earlier is None:
             self._failed_at = time.monotonic()
