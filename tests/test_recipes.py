@@ -129,7 +129,7 @@ def test_a_preempted_run_resumes_on_an_empty_disk(follow):
         s3.use_only(server.port)
         first = recipe.run(status=143, prepare=signal_in_step(40, signal.SIGTERM))
         shutil.rmtree("runs")
-        resumed = "checkpoint-40 was downloaded .* Resuming after step 40"
+        resumed = "Resuming after step 40 .* checkpoint-40 was downloaded"
         recipe.shows(first + recipe.again(), "SIGTERM", resumed, "finished after 100")
         assert "finished after 100 steps" in recipe.run()
     finally:
