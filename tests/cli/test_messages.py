@@ -8,7 +8,7 @@ import pytest
 
 import stepmeter as sm
 from support.processes import Child
-from support.resuming import At
+from support.resuming import At, again
 from support.stored_runs import command
 from support.toy import sentences
 from support.trainers import train
@@ -25,6 +25,16 @@ def test_a_run_prints_its_directory_as_it_starts_and_as_it_ends(adapter, tmp_pat
     assert lines[lines.index(f"The run's files are in {job.run_dir}") + 1].startswith(
         "Run finished"
     )
+
+
+def test_a_finished_run_that_is_launched_again_says_that_it_did_not_train(
+    adapter, tmp_path, capsys
+):
+    def says_so(epochs):
+        again(adapter, tmp_path, sm.Checkpoint(), epochs=epochs, options={})
+        return "no steps left to train" in capsys.readouterr().out
+
+    assert [says_so(1), says_so(1), says_so(2)] == [False, True, False]
 
 
 def test_an_end_by_signal_names_the_signal_and_the_checkpoint(adapter, tmp_path, capfd):

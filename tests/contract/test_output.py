@@ -73,6 +73,13 @@ def test_a_narrow_terminal_keeps_the_step_and_the_loss(adapter, tmp_path, termin
     assert re.search(r"step 5/5 .*loss \d\.\d{4}$", bar)
 
 
+def test_the_bar_covers_what_another_bar_left_on_its_line(tmp_path, terminal):
+    screen = terminal(columns=160)
+    train("loop", tmp_path)
+    drawn = [text for text in re.split("[\r\n]", screen.getvalue()) if text.startswith("|")]
+    assert {len(text) for text in drawn} == {159}
+
+
 def test_an_unknown_total_shows_the_bare_step(tmp_path, capsys):
     train("lightning", tmp_path, data=Stream(sentences(8)))
     assert "epoch 1/1 · step 2 · " in capsys.readouterr().out

@@ -18,6 +18,7 @@ from stepmeter.store.secrets import Redactor, quote_error
 from stepmeter.text import join, number
 
 _WRITE_SECONDS = 10.0
+_ALREADY_FINISHED = "The run had no steps left to train. To start over, use another run directory."
 _MOST_METRICS = 12
 # Writing after every pause would be a good part of a very short one.
 _MOST_UNWRITTEN_PAUSE_SECONDS = 0.1
@@ -93,6 +94,8 @@ class Summary(Callback):
             state = self._write_end(event["cause"], event["detail"])
         if self.run.console.shows("quiet"):
             with self._printing:
+                if event["cause"] == "finished" and 0 < self.run.step == self.run.first_step:
+                    self.run.console.print(_ALREADY_FINISHED, "quiet")
                 if self.run.directory is not None:
                     self.run.console.print(f"The run's files are in {self.run.dir}", "quiet")
                 self.run.console.print(render_summary(summarize(state), self.run.dir), "quiet")

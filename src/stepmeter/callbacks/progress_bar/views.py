@@ -55,8 +55,9 @@ class LiveView:
     def show(self, fields: list[Field], fraction: float | None) -> None:
         self._shown_at = time.monotonic()
         bar_columns = 0 if fraction is None else _BAR_COLUMNS
-        columns = shutil.get_terminal_size().columns - 1
-        text = encodable(_fit(fields, columns - bar_columns), sys.stdout)
+        columns = shutil.get_terminal_size().columns - 1 - bar_columns
+        # The spaces cover what another library's bar has left on this line.
+        text = encodable(_fit(fields, columns), sys.stdout).ljust(columns)
         if self._bar is None:
             self._bar = _open_bar(text, fraction)
         else:
