@@ -114,7 +114,7 @@ def test_spikes_that_keep_coming_become_usual_with_one_warning(tmp_path):
     model = Toy(lambda model, loss: loss + 50 * (model.step > 20 and model.step % 2))
     job = train("loop", tmp_path, model=model, steps=280, data=sentences(400))
     assert job.events("spike")[-1]["step"] < 250
-    assert sum("count as usual" in event["text"] for event in job.events("warning")) == 1
+    assert sum("count as normal" in event["text"] for event in job.events("warning")) == 1
 
 
 def test_scalars_beside_the_loss_are_averaged_over_the_window(adapter, tmp_path):
