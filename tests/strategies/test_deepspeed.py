@@ -258,7 +258,7 @@ def test_a_spikes_update_is_left_out(trainer, tmp_path, monkeypatch):
         assert same_weights(*weights[1:])
 
     monkeypatch.setattr(
-        SpikeRule, "limits", lambda rule, step: Limits(0.0 if step == 2 else math.inf)
+        SpikeRule, "limits", lambda rule, step, epoch: Limits(0.0 if step == 2 else math.inf)
     )
     for_each([(0,), (2,)], check, tmp_path)
 
