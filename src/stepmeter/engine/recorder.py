@@ -31,6 +31,8 @@ from stepmeter.records.types import Part, Update
 
 # Work on a few steps at a time costs less, because it runs from warm caches.
 _REFRESH_SECONDS = 0.1
+# Holding 700 objects would start Python's garbage collector, whose full pass takes 0.3 s.
+_MOST_UNDELIVERED_STEPS = 24
 _FLUSH_SECONDS = 0.9
 _FORWARD = Part.FORWARD
 
@@ -231,7 +233,7 @@ class Recorder:
         self.current = StepSums()
         if self.rate.active:
             self._rates.restore()
-        if self.hooks.step_end:
+        if self.hooks.step_end or len(self.delivery.arrived) >= _MOST_UNDELIVERED_STEPS:
             self.delivery.deliver()
         if not 0 <= now - self._refreshed < _REFRESH_SECONDS:
             self._refresh(now)
