@@ -34,7 +34,7 @@ def test_a_model_that_is_sharded_in_part_has_the_norm_of_a_plain_one():
 @pytest.mark.parametrize("has_sparse", [False, True])
 def test_thousands_of_small_tensors_have_the_norm_of_all_their_values(dtypes, has_sparse):
     torch.manual_seed(0)
-    shapes = [(8,), (), (3, 5), (0,)] * 300 + [(40, 40)] * 130 + [(7,)] * 3
+    shapes = [(8,), (), (3, 5), (0,)] * 300 + [(40, 40)] * 130 + [(7,)] * 600
     weights = []
     for index, shape in enumerate(shapes):
         weights.append(nn.Parameter(torch.zeros(shape, dtype=dtypes[index // 4 % len(dtypes)])))

@@ -85,4 +85,10 @@ def _with_small_ones_joined(grads: list[Tensor]) -> list[Tensor]:
     if len(small) < _FEW_TENSORS:
         return grads
     starts = range(0, len(small), _MOST_JOINED)
-    return [*others, *(flatten_dense_tensors(small[i : i + _MOST_JOINED]) for i in starts)]
+    return [*others, *(_joined(small[start : start + _MOST_JOINED]) for start in starts)]
+
+
+def _joined(grads: list[Tensor]) -> Tensor:
+    """Most are biases and norms' weights, which need no flat view of their own."""
+    are_flat = set(map(Tensor.dim, grads)) == {1}
+    return torch.cat(grads) if are_flat else flatten_dense_tensors(grads)
