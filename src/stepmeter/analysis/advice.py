@@ -1,6 +1,7 @@
 """The advice for each cost, using each trainer's own option names.
 
-Choices are joined by ", or ". The verdict's seconds are those of the first.
+Alternatives are joined by ", or ". The time that the verdict says could be saved is the estimate
+for the first alternative.
 """
 
 from collections.abc import Mapping
@@ -187,13 +188,13 @@ _ADVICE = {
 
 
 def advice(topic: str, trainer: str, own: Mapping[str, str] | None = None, **values: object) -> str:
-    """`own` holds the texts that the adapter has chosen for this launch, by their topics."""
+    """Return the advice for `topic`. `own` has the adapter's texts, which replace the defaults."""
     usual = _ADVICE[topic].get(trainer, _ADVICE[topic][_ANY])
     return (own or {}).get(topic, usual).format(**values)
 
 
 def stall_advice(cause: str, where: str | None, part: str) -> str:
-    """A cause that this version does not know counts as `code`."""
+    """Return the advice for a cause of slow steps. An unrecognized cause counts as `code`."""
     topic = f"stalls/{cause}" if f"stalls/{cause}" in _ADVICE else "stalls/code"
     if where and f"{topic}/line" in _ADVICE:
         return advice(f"{topic}/line", _ANY, where=printable(where))
@@ -201,5 +202,5 @@ def stall_advice(cause: str, where: str | None, part: str) -> str:
 
 
 def less_logging(every_steps: float) -> int | None:
-    """A longer interval, if logging is frequent enough to be a likely cost."""
+    """Suggest a longer logging interval, if logging is frequent enough to be a likely cost."""
     return _FREQUENT_LOGGING_STEPS if 0 < every_steps <= _FREQUENT_LOGGING_STEPS / 2 else None

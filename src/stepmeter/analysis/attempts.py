@@ -11,18 +11,18 @@ from stepmeter.records.totals import Totals
 from stepmeter.store import layout
 
 _STEP = layout.STEP_COLUMNS.index("step")
-# From the end, since a unit's name before it may hold a comma.
+# Counted from the end of the row, since a unit's name in an earlier column may hold a comma.
 _STEP_MS = layout.STEP_COLUMNS.index("step_ms") - len(layout.STEP_COLUMNS)
 _MOST_ROW_BYTES = 4096
 
 
 def add_earlier_attempts(totals: Totals, run_dir: Path) -> None:
-    """Bring a checkpoint's `totals` up to the last sign of life in its run's directory.
+    """Add to a checkpoint's `totals` the time that the run spent after saving that checkpoint.
 
-    Each attempt starts its summary from the one before, so the last one speaks for them all.
+    Each attempt continues the summary of the one before, so the last summary covers all attempts.
     """
     state = None
-    # A summary that is too large to read is a script's own.
+    # A `summary.json` that is too large to read was written by the user's script.
     with contextlib.suppress(ValueError):
         state = read_state(run_dir)
     if state is None:
@@ -51,8 +51,11 @@ def add_earlier_attempts(totals: Totals, run_dir: Path) -> None:
 
 
 def with_logged_steps(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A save from a signal handler can be ahead of its totals. The log has the steps between."""
-    # These load pandas, which a trainer does without.
+    """Return `state` with the steps that its totals lack added from `steps.csv`.
+
+    A checkpoint saved from a signal handler can be some steps ahead of its totals.
+    """
+    # Imported here because they load pandas, which training does not otherwise need.
     from stepmeter.analysis.rows import TOTALS_COLUMNS, catch_up
     from stepmeter.store.tables import StepReader
 
@@ -64,7 +67,10 @@ def with_logged_steps(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _seconds_after(state: RunState, step: int, run_dir: Path) -> float:
-    """Of the steps after both the summary and `step`. The time of day may have jumped meanwhile."""
+    """Return the duration of the logged steps that come after both the summary and `step`.
+
+    It sums `step_ms` and ignores the timestamps, since the system clock may have jumped.
+    """
     milliseconds, covered = 0.0, max(step, state.totals["last_step"])
     with contextlib.suppress(OSError), layout.locate(run_dir, layout.STEPS).open("rb") as file:
         file.seek(state.steps_bytes)

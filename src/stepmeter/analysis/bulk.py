@@ -13,11 +13,11 @@ from stepmeter.records.totals import Totals, Work
 from stepmeter.records.types import PARTS, Step
 
 Columns = Mapping[str, Floats]
-"""By the name of a field of `Step`, with NaN for what was not measured."""
+"""One array for each field name of `Step`, with NaN for what was not measured."""
 
 
 def add_steps(totals: Totals, columns: Columns, has_loss: NDArray[np.bool_]) -> None:
-    """`has_loss` tells a measured NaN from a blank. There must be a step."""
+    """Add one or more steps to `totals`. `has_loss` tells a NaN loss from an unmeasured one."""
     steps, step_ms, gpu_ms = columns["step"], columns["step_ms"], columns["gpu_ms"]
     totals.last_step = int(steps[-1])
     _add_work(totals.steps, np.ones(len(steps)), step_ms, gpu_ms)
@@ -38,7 +38,10 @@ def add_steps(totals: Totals, columns: Columns, has_loss: NDArray[np.bool_]) -> 
 
 
 def step_at(columns: Columns, place: int) -> Step:
-    """Use only its times, since its counts are floats and it treats a NaN as a blank."""
+    """Build the `Step` at index `place`.
+
+    Use only its times, since its counts are floats and a measured NaN is treated as missing.
+    """
     cells = ((name, values.item(place)) for name, values in columns.items())
     fields: dict[str, Any] = {"epoch": 0, "time": 0.0}
     fields |= {name: cell for name, cell in cells if not math.isnan(cell)}
@@ -91,6 +94,6 @@ def _add_losses(totals: Totals, losses: Floats, steps: Floats) -> None:
 
 
 def _sum(values: Floats, beside: Floats | None = None) -> float:
-    """Of the steps in which `values`, and the column `beside` them, were measured."""
+    """Sum `values` over the steps in which both `values` and `beside` were measured."""
     blank = np.isnan(values) if beside is None else np.isnan(values) | np.isnan(beside)
     return float((values[~blank] if blank.any() else values).sum())

@@ -45,7 +45,7 @@ def split_sides(arguments: Sequence[str]) -> tuple[list[Path], list[Path]]:
 
 
 def compare(a_dirs: Sequence[Path], b_dirs: Sequence[Path]) -> dict[str, Any]:
-    """B against A, in JSON-safe values. Pairs are in that order: A's, then B's."""
+    """Compare B with A, in JSON-safe values. Each pair holds A's value, then B's."""
     stored = [[StoredRun(path, _COLUMNS) for path in paths] for paths in (a_dirs, b_dirs)]
     measure = work_column([run.steps for side in stored for run in side])
     sides = a, b = [[_Run(run, measure) for run in side] for side in stored]
@@ -107,7 +107,7 @@ class _Run:
         )
 
     def training_loss(self, until: float) -> float | None:
-        """The mean over the last interval of work before `until`."""
+        """The mean training loss over the last `_LOSS_WINDOW` fraction of the work to `until`."""
         assert self.work_so_far is not None
         weights = np.diff(self.work_so_far.clip((1 - _LOSS_WINDOW) * until, until))
         losses = self._run.steps["loss"]
@@ -148,7 +148,10 @@ def _padding(side: list[_Run]) -> float | None:
 
 
 def _parts(a: list[_Run], b: list[_Run]) -> dict[str, Any]:
-    """Milliseconds for the work of one of A's steps, so that a larger batch is not penalised."""
+    """Return each side's milliseconds by part, and the part that changed most.
+
+    Times are scaled to the work of one of A's steps, so that a larger batch is not penalized.
+    """
     scale = fmean(run.work_per_step for run in a)
     shared = [part for part in a[0].ms_per_work if all(part in run.ms_per_work for run in a + b)]
 
@@ -164,7 +167,7 @@ def _parts(a: list[_Run], b: list[_Run]) -> dict[str, Any]:
 
 
 def _rewards(sides: list[list[_Run]]) -> dict[str, Any]:
-    """Each run's mean over the last stretch of the work at which all have logged a reward."""
+    """Each side's recent mean reward, at the most work for which all runs have logged one."""
     runs = [run for side in sides for run in side]
     curves = {run: run.rewards() for run in runs if run.work_so_far is not None}
     if len(curves) < len(runs) or not all(len(done) for done, _ in curves.values()):
@@ -182,7 +185,7 @@ def _rewards(sides: list[list[_Run]]) -> dict[str, Any]:
 
 
 def _losses(sides: list[list[_Run]]) -> dict[str, Any]:
-    """Each run's value at the largest amount of work that all the runs have reached."""
+    """Each side's mean losses at the largest amount of work that all the runs have reached."""
     runs = [run for side in sides for run in side]
     ends = [float(run.work_so_far[-1]) for run in runs if run.work_so_far is not None]
     if len(ends) < len(runs):

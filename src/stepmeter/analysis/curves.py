@@ -23,7 +23,10 @@ def extremes(values: Floats, buckets: int) -> NDArray[np.intp]:
 def ratios(
     top: Floats, bottom: Floats, buckets: int, reach: int = 0
 ) -> tuple[NDArray[np.intp], Floats]:
-    """Each bucket's middle, and the sum of `top` over that of `bottom` within `reach` of it."""
+    """Return each bucket's middle index, and the ratio of the sums of `top` and `bottom` there.
+
+    The sums include `reach` buckets on either side, which smooths the curve.
+    """
     count = min(buckets, len(top))
     if not count:
         return np.zeros(0, np.intp), np.zeros(0)

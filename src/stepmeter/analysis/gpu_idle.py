@@ -19,9 +19,10 @@ _ORDER = ("data", "generation", "forward", "backward", "optimizer", "other")
 
 
 class IdleTime:
-    """Shares out the GPU's idle time among the causes. Milliseconds are those of a mean step.
+    """Divides the GPU's idle time among the causes. Milliseconds are averages per step.
 
-    `free_ms` is, for each part that has a verdict of its own, the time that this does not claim.
+    Some parts of a step, such as `data`, have a verdict of their own. `free_ms` gives, for each
+    such part, the time that its verdict treats as unavoidable and so does not count.
     """
 
     def __init__(
@@ -36,9 +37,9 @@ class IdleTime:
         }
 
     def add_to(self, found: list[Cost], stalled: float, least: float) -> list[Cost]:
-        """`found` with `sync` and `host`, where they could save at least `least` seconds.
+        """Return `found` plus the costs `sync` and `host`, if they reach `least` seconds.
 
-        `stalled` are the seconds that slow steps lost in their passes.
+        `stalled` is the seconds that slow steps lost in forward, backward and the optimizer.
         """
         if self._idle.share is None:
             return found
@@ -59,20 +60,22 @@ class IdleTime:
 
     def _unclaimed_ms(self, share: float) -> float:
         idle, slow = self._idle, self._totals.slow_rank
-        # The GPUs of one process may take turns, and then only their sum shows a wait for the host.
+        # The GPUs of one process may take turns, so only the sum of their busy times shows whether
+        # they wait for the host.
         idle_ms = (1 - idle.gpus * (1 - share)) * self._queue.step_ms
         if slow is not None and slow.rank == idle.rank and slow.phase in PASSES:
             idle_ms -= slow.late_ms
         return idle_ms - sum(self._claimed_ms.values())
 
     def _wait_ms(self, part: str) -> float:
-        """How long the host waits at a part's syncs, in which time it could be launching."""
+        """The time that the host waits at a part's syncs, when it could be launching kernels."""
         syncs = [sync for sync in self._syncs if sync.part == part]
         if not syncs:
             return 0.0
         backlog_ms = self._queue.backlog_ms.get(part, 0.0)
-        # Host work before the first sync has used the backlog up. In the passes that cannot be
-        # told, because `Mfu` slows those of the watched steps.
+        # If the host works long enough before the first sync, the GPU's queue is empty by then. In
+        # forward, backward and the optimizer this cannot be measured, because `Mfu` slows them in
+        # the steps that are watched for syncs.
         late_ms = min(sync.offset_ms for sync in syncs) - backlog_ms
         slack_ms = max(self._queue.empty_ms.get(part, 0.0), backlog_ms / 2) / 2
         if part not in PASSES and late_ms > slack_ms:
@@ -80,7 +83,10 @@ class IdleTime:
         return backlog_ms + sum(sync.count for sync in syncs) * _SYNC_MS
 
     def _syncs_explain_other(self) -> bool:
-        """A trainer's own sync does not count, since it would be blamed for any slow callback."""
+        """Whether syncs in the user's code explain the time in `other`.
+
+        A trainer's own sync does not count, since it would be blamed for any slow callback.
+        """
         is_users = any(sync.part == "other" and not sync.setting for sync in self._syncs)
         return is_users and self._wait_ms("other") >= self._queue.empty_ms["other"] / 2
 
@@ -101,7 +107,7 @@ class IdleTime:
         return Cost("sync", sync_ms * self._seconds_per_ms, evidence, text)
 
     def _costly_lines(self) -> list[Sync]:
-        """A sync is to blame if it waits, or if the queue stays empty in its part."""
+        """The syncs to report, weighted by the host's wait and the GPU idle time in their part."""
         weights = {}
         for sync in self._syncs:
             most = max(each.count for each in self._syncs if each.part == sync.part)
@@ -113,14 +119,17 @@ class IdleTime:
         return lines[:_MOST_NAMED_LINES]
 
     def _limited_by_host(self, cost: Cost) -> Cost:
-        """Less work for the GPU saves time only as far as the host gets ahead of it."""
+        """Cap a saving in GPU work at the time by which the host runs ahead of the GPU."""
         if cost.cause not in _GPU_WORK:
             return cost
         lead_seconds = self._queue.peak_lead_ms * self._seconds_per_ms
         return cost._replace(seconds=min(cost.seconds, lead_seconds))
 
     def _with_syncs(self, cost: Cost) -> Cost:
-        """Without a sync in its part, queued work would hide some of `data` or `other`."""
+        """Add to the evidence for `data` or `other` the syncs in that part of the step.
+
+        Without those syncs, work queued on the GPU would hide some of the part's time.
+        """
         if self._wait_ms(cost.cause) * self._seconds_per_ms <= _LEAST_NAMED_SHARE * cost.seconds:
             return cost
         names = [_name(sync) for sync in self._syncs if sync.part == cost.cause]

@@ -21,9 +21,10 @@ class Rate(NamedTuple):
 
 
 def measure_rate(work: NDArray[np.float64], step_ms: NDArray[np.float64]) -> Rate:
-    """Neighboring steps are correlated, so the variance comes from sums of long batches of them.
+    """Return a run's throughput and the variance of that estimate.
 
-    It is widened by whatever correlation is left between one batch and the next.
+    Neighboring steps are correlated, so the variance comes from sums over long blocks of steps. The
+    variance is then increased for any correlation left between one block and the next.
     """
     per_second = float(work.sum() / step_ms.sum() * 1e3)
     if len(work) < LEAST_STEPS:

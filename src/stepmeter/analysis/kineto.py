@@ -48,7 +48,7 @@ class Stretch(NamedTuple):
 class _File(Struct):
     spans: list[Span] = field(name="traceEvents")
     parts: dict[int, list[tuple[str, float]]] = field(name=PARTS_KEY)
-    """When each part of a step began, from the label at its end."""
+    """When each part of a step began, relative to the label that marks the step's end."""
 
 
 class KinetoTrace(NamedTuple):

@@ -64,7 +64,7 @@ def list_runs(paths: Sequence[Path], sort: str | None = None, mode: Mode | None 
 
 
 def shared_name(metric: str | None) -> str:
-    """`val_loss`, `eval_loss` and `val/loss` are one metric."""
+    """Normalize a metric's name, so that `val_loss`, `eval_loss` and `val/loss` are equal."""
     return "reward" if metric in REWARD_NAMES else re.sub(r"^e?val[_/]", "val_", metric or "")
 
 
@@ -101,7 +101,10 @@ def _mode_of_metric(metric: str, mode: Mode | None) -> Mode:
 
 
 def _find_best(path: Path, run: Overview, name: str, mode: Mode) -> None:
-    """A summary has the best value only in the direction that the metric's name shows."""
+    """Find the metric's best value for `mode` in the log of validations.
+
+    The summary has the best value only for the mode that the metric's name implies.
+    """
     result = run.metrics[name] = run.metrics[name] | {"best": None, "best_step": None}
     try:
         for step, metrics in validations(path):
@@ -114,7 +117,7 @@ def _find_best(path: Path, run: Overview, name: str, mode: Mode) -> None:
 def _ranked(
     runs: list[tuple[Overview, dict[str, str]]], first: str | None, mode: Mode | None
 ) -> list[Overview]:
-    """Values of different metrics are never compared: each metric's runs form a group."""
+    """Rank the runs in one group per metric, since different metrics cannot be compared."""
     pending = [
         (run, {name: own for name, own in names.items() if run.metrics[own]["best"] is not None})
         for run, names in runs
@@ -140,7 +143,7 @@ def _preference(metric: str) -> int:
 
 
 def _option_named(name: str, runs: Sequence[Overview], others: Sequence[str]) -> str:
-    """`lr` also finds `--lr` and `optimizer.lr`."""
+    """Return the full name of the option `name`: `lr` also finds `--lr` and `optimizer.lr`."""
     known = dict.fromkeys([*others, *(each for run in runs for each in run.options)])
     endings = (each for each in known if each.rpartition(".")[2].lstrip("-") == name)
     if found := name if name in known else next(endings, None):

@@ -20,7 +20,7 @@ _NUMBERS = (2, 3, 4)
 
 
 def render_listing(listing: Listing, width: int | None) -> str:
-    """What does not fit into `width` goes below each run. Without one, a run takes one line."""
+    """Format the table. What exceeds `width` goes below each run, and `None` means no limit."""
     runs, options = listing.runs, listing.options[:MOST_OPTIONS]
     names = short_names([run.run for run in runs])
     result = f"best {listing.metric}" if listing.metric else "validation"
@@ -74,7 +74,7 @@ def option_cell(run: Overview, name: str) -> str:
         return BLANK
     if name == "git_commit":
         return text[:8]
-    # A search draws values such as 0.00031622776601683794.
+    # A hyperparameter search samples values such as 0.00031622776601683794.
     if len(text) > 10 and "." in text and text.replace(".", "", 1).replace("e-", "", 1).isdecimal():
         return f"{float(text):.4g}"
     return _shortened(text) or '""'
@@ -89,7 +89,7 @@ def _damaged(names: Sequence[str], runs: Sequence[Overview]) -> list[tuple[str, 
 
 
 def _shortened(text: str) -> str:
-    """Paths and model names differ at either end."""
+    """Cut the middle out of a long text, since paths and model names differ at either end."""
     half = _LONGEST_VALUE // 2 - 1
     return text if len(text) <= _LONGEST_VALUE else f"{text[:half]}..{text[-half:]}"
 
@@ -124,7 +124,7 @@ def _narrow(rows: list[list[str]], settings: list[list[str]], width: int) -> Ite
 def _wrapped(
     fields: Iterable[str], width: int | None, gap: str = _GAP, indent: str = ""
 ) -> list[str]:
-    """A field is broken only where it is longer than a line."""
+    """Wrap `fields` into lines. A field is split only if it is longer than a line."""
     room = max((width or 10**9) - len(indent), 2)
     lines: list[str] = []
     for field in map(printable, fields):

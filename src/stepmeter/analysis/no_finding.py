@@ -48,7 +48,7 @@ def _on_gpu(totals: Totals) -> tuple[str, str]:
 
 
 def _on_host(usual: Times) -> str:
-    """The host's clock shows which part takes the time, and not whether it is well spent there."""
+    """The evidence without a GPU. Timings show which part is slow, but not if it is efficient."""
     if not usual.backward:
         share = usual.data / (usual.step or 1)
         return f"waiting for data takes {share:.0%} of a step; the rest could not be timed by part"

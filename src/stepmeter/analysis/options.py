@@ -65,7 +65,8 @@ def sweep_options(events: Sequence[Event], run_dir: Path) -> Options:
 def varied(runs: Sequence[Options]) -> list[str]:
     """The names of the options that differ, without those that only repeat an earlier one.
 
-    Two trainers have few names in common, so an option that only one of them has is no difference.
+    Trainers have few option names in common, so an option that only one trainer has does not count
+    as a difference.
     """
     by_trainer: dict[str | None, list[Options]] = {}
     for run in filter(None, runs):
@@ -99,7 +100,7 @@ def _is_part_of(word: str, place: str) -> bool:
 
 
 def _importance(name: str) -> tuple[bool, bool]:
-    """What the user chose comes before the surroundings, and the learning rate first."""
+    """A sort key: the learning rate, then the user's other choices, then the environment."""
     is_chosen = name.partition(".")[0] not in (*_LAUNCH, "gpu", "parameters", "trained_parameters")
     return not is_chosen, _plain_name(name) != "lr"
 
@@ -122,7 +123,10 @@ def _comparable(text: str | None) -> float | str | None:
 
 
 def _arguments(script: str, arguments: Sequence[str]) -> Options:
-    """`--name value`, `--name=value`, `name=value` and `--switch`. Other words go to `command`."""
+    """Parse `--name value`, `--name=value`, `name=value` and `--switch` into options.
+
+    Any other word goes into the option `command`.
+    """
     words: dict[str, list[str]] = {"command": [PurePath(script).name] if script else []}
     owner = "command"
     for word in arguments:

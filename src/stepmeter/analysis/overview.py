@@ -22,14 +22,14 @@ from stepmeter.store.mirror.copies import name_of
 DAMAGED = "damaged"
 """The status of a run whose files cannot be read."""
 
-# A first launch describes itself before this many other records.
+# A run's first launch logs its settings within this many lines of `events.jsonl`.
 _OPENING_LINES = 200
 _TAIL_BYTES = 4096
 _RATES = {"units": "wall_units_per_second", "samples": "wall_samples_per_second"}
 
 
 class Overview(msgspec.Struct):
-    """What is `None` was not measured, or cannot be read."""
+    """One run's row. A field is `None` if it was not measured or cannot be read."""
 
     run: str
     status: str
@@ -64,7 +64,10 @@ def validations(run_dir: Path) -> Iterator[tuple[int, dict[str, float]]]:
 
 
 def _events(log: Path, kinds: tuple[str, ...], most_lines: int | None = None) -> list[Event]:
-    """A log that another program has saved again may hide its kinds from the quick reader."""
+    """Read the events of `kinds`, with a full parse if the fast reader finds none.
+
+    The fast reader can miss events in a log that another program has reformatted.
+    """
     return list(stream_events(log, kinds, most_lines)) or [
         event for event in EventReader(log).read() if event["kind"] in kinds
     ]
@@ -72,7 +75,7 @@ def _events(log: Path, kinds: tuple[str, ...], most_lines: int | None = None) ->
 
 def _read(run_dir: Path) -> Overview:
     check_format(log := layout.locate(run_dir, layout.EVENTS))
-    # In this order, or a run that ends meanwhile would be taken for dead.
+    # Check the process first, or a run that ends between the two reads would look dead.
     status, state = process_status(run_dir), written_state(run_dir)
     has_ended = state.cause != UNFINISHED
     shown = (state.cause, state.detail) if has_ended and not status.is_running else status
@@ -140,7 +143,10 @@ def _reward(reward: dict[str, Any] | None) -> dict[str, dict[str, Any]]:
 
 
 def _last_row(run_dir: Path, least_step: int) -> dict[str, str] | None:
-    """It is empty if there is no row, and `None` unless the file is plainly as it was written."""
+    """Return the last row of `steps.csv`, or `{}` if it has no rows.
+
+    Return `None` if the file is missing, looks edited, or ends before `least_step`.
+    """
     header, path = layout.header(layout.STEPS), layout.locate(run_dir, layout.STEPS)
     with contextlib.suppress(FileNotFoundError, ValueError), open_regular(path) as file:
         if file.read(len(header)) != header:

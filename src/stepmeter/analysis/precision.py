@@ -9,14 +9,18 @@ from stepmeter.records.totals import Totals
 
 
 def precision(totals: Totals, trainer: str, usual: Times) -> Iterator[Cost]:
-    """The matmuls take at least their time at the fp32 peak, which is the peak that MFU uses."""
+    """Estimate what tensor cores could save, taking MFU as the matmuls' share of a step.
+
+    That is a lower bound, because MFU assumes that the matmuls run at the fp32 peak.
+    """
     light = totals.speed_of_light or {}
     speedup = light.get("tensor_core_speedup")
-    # Above the peak, something that torch does not show has switched TF32 on.
+    # An MFU above 100% means that TF32 was switched on in a way that torch does not report.
     if not speedup or not 0 < usual.ideal <= usual.rated:
         return
     share, parts = usual.ideal / usual.rated, light["parts"]
-    # Convolutions use TF32 by default. If they are most of the FLOPs, `Mfu` has read their switch.
+    # Convolutions use TF32 by default, so they are left out. If they are most of the FLOPs, `Mfu`
+    # has already checked their TF32 setting.
     if parts and (convolutions := parts.get("convolution", 0) / sum(parts.values())) <= 0.5:
         share *= 1 - convolutions
     dtype = light["tensor_core_dtype"]

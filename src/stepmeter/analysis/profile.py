@@ -22,7 +22,7 @@ _MOST_GAPS = 8
 
 
 def latest_profile(run_dir: Path) -> dict[str, Any] | None:
-    """Of rank 0. A trace that cannot be read gives only its `path` and the `error`."""
+    """Analyze rank 0's latest trace. An unreadable trace gives only its `path` and `error`."""
     folder = run_dir / layout.PROFILES
     events = events_of_kinds(run_dir, ("profile",)) if folder.is_dir() else []
     if not (paths := [str(event["path"]) for event in events if event.get("path")]):
@@ -36,7 +36,7 @@ def latest_profile(run_dir: Path) -> dict[str, Any] | None:
 
 
 def analyze(trace: KinetoTrace) -> dict[str, Any]:
-    """Times and counts are means for one step, except each gap's own."""
+    """Summarize a trace. Times and counts are means per step, except for the entries in `gaps`."""
     stretches, on_gpu = trace.stretches, bool(trace.device_work)
     steps = len({stretch.step for stretch in stretches})
     work = _work_of_steps(trace)
@@ -82,7 +82,7 @@ def _work_of_steps(trace: KinetoTrace) -> list[Span]:
 
 
 def _merged(spans: list[Span]) -> list[tuple[float, float]]:
-    """When at least one of them ran, on any stream or thread."""
+    """The intervals in which at least one of `spans` ran, on any stream or thread."""
     merged: list[tuple[float, float]] = []
     for span in spans:
         if not merged or span.start > merged[-1][1]:
@@ -93,7 +93,7 @@ def _merged(spans: list[Span]) -> list[tuple[float, float]]:
 
 
 def _gaps(busy: list[tuple[float, float]], stretches: list[Stretch]) -> Iterator[Stretch]:
-    """A gap ends where the host enters another part of the step."""
+    """Yield the idle intervals, split wherever the host enters another part of the step."""
     ends = [end for _, end in busy]
     for stretch in stretches:
         time, place = stretch.start, bisect_right(ends, stretch.start)
@@ -132,7 +132,7 @@ def _self_times(operators: list[Span]) -> list[float]:
     callers: defaultdict[int | str, list[int]] = defaultdict(list)
     for place, span in enumerate(operators):
         stack = callers[span.track]
-        # By its middle, since the ends are rounded.
+        # Test nesting by the span's midpoint, since its start and end are rounded.
         while stack and operators[stack[-1]].end <= span.start + span.length / 2:
             stack.pop()
         if stack:
@@ -142,10 +142,14 @@ def _self_times(operators: list[Span]) -> list[float]:
 
 
 def _host_during(gap: Stretch, trace: KinetoTrace) -> str:
-    """The outermost and innermost call that fill most of the gap, and any wait that caused it."""
+    """Describe what the host did during a gap.
+
+    The text names the outermost and innermost calls that fill most of the gap, and any sync that
+    caused it.
+    """
     threads = {span.track for span in (*trace.operators, *trace.labels)}
     calls = [call for call in trace.driver_calls if call.track in threads]
-    # Lightning runs both passes inside the optimizer's step.
+    # Lightning runs the forward and backward passes inside `optimizer.step`.
     labels = [
         label
         for label in trace.labels
@@ -162,7 +166,7 @@ def _host_during(gap: Stretch, trace: KinetoTrace) -> str:
 
     filling = around(gap.start, gap.end)
     names = [span.name for span in filling]
-    # A label around far more than the gap does not say what happened in it.
+    # A label that is much longer than the gap does not say what happened during the gap.
     if not filling or (filling[-1] in labels and filling[-1].length > 2 * (gap.end - gap.start)):
         middle = (gap.start + gap.end) / 2
         following = (span.name for span in trace.operators if span.start > middle)

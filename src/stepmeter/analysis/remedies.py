@@ -20,7 +20,7 @@ _MOST_PREFETCH_FACTOR = 16
 _MOST_BATCH_FACTOR = 16
 # A fraction of the free memory. The allocator reserves more than the tensors take.
 _USABLE_MEMORY_SHARE = 0.7
-# A checkpoint this much more recent than the last was leaves little to save.
+# Saves need not be closer together than this fraction of the time lost in each restart.
 _LEAST_LOST_SHARE = 0.2
 
 _Remedy = tuple[float, str]
@@ -28,7 +28,7 @@ _Remedy = tuple[float, str]
 
 
 class Remedies:
-    """It judges the run by its steps as they would have been without the stalls."""
+    """Chooses the advice for each cost, from the step times with the stalls taken out."""
 
     def __init__(self, totals: Totals, trainer: str, stalls: StallAnalysis) -> None:
         self._totals = totals
@@ -39,7 +39,10 @@ class Remedies:
         self._length = totals.setup.total_steps or totals.last_step
 
     def apply(self, cost: Cost) -> Cost:
-        """`cost.seconds` starts as all the avoidable time. A cost with advice is unchanged."""
+        """Add advice to `cost`, unless it already has some.
+
+        `cost.seconds` goes in as all the avoidable time, and comes out as what the advice saves.
+        """
         if cost.advice is not None:
             return cost
         remedy = {
@@ -57,7 +60,7 @@ class Remedies:
         return cost._replace(seconds=seconds, advice=text)
 
     def _advice(self, topic: str, pauses: PauseTimes | None = None, **values: object) -> str:
-        """It is empty where the adapter has found that it would not work."""
+        """Return the advice for `topic`, or "" if the adapter found that it would not work."""
         owner = "stepmeter" if pauses and pauses.by_stepmeter else self._trainer
         return advice(topic, owner, self._totals.advice, **values)
 
@@ -83,14 +86,14 @@ class Remedies:
         return avoidable, self._advice("data beyond workers")
 
     def _largest_stall(self, avoidable: float) -> _Remedy:
-        """The advice against one cause does nothing about the others."""
+        """Advise on the largest cause of stalls, and count only that cause's time as saved."""
         largest = self._stalls.causes[0]
         if largest["cause"] == "data":
             return self._slow_batches(largest["seconds"])
         return largest["seconds"], stall_advice(largest["cause"], largest["where"], largest["part"])
 
     def _slow_batches(self, avoidable: float) -> _Remedy:
-        """Batches that are loaded ahead hide a slow one."""
+        """Advise on occasional slow batches, which enough prefetching can hide."""
         if remedy := self._worker_starts(avoidable):
             return remedy
         totals, workers = self._totals, self._totals.loader_workers or 0
@@ -115,7 +118,7 @@ class Remedies:
         return None
 
     def _worker_limits(self) -> tuple[int, int]:
-        """The most workers that the dataset takes as it is, and that the machine has cores for."""
+        """Two limits on loader workers: with the dataset as it is, and from the CPU cores alone."""
         setup, workers = self._totals.setup, self._totals.loader_workers or 0
         most = min(setup.cores or max(2 * workers, 4), _MOST_WORKERS + workers)
         # If a stream does not split its samples between workers, each worker repeats all of them.
@@ -123,11 +126,11 @@ class Remedies:
         return min(most, splits), most
 
     def _more_workers(self, limit: int, times: Times) -> tuple[int, float]:
-        """As many as keep up with training, up to `limit`, and the seconds that they save."""
+        """The number of workers that keeps up with training, at most `limit`, and seconds saved."""
         totals, workers = self._totals, self._totals.loader_workers or 0
         step, wait = times.step / times.steps / 1e3, times.data / times.steps / 1e3
         training = max(step - wait, 1e-6)
-        # Workers that are waited for are busy all the time.
+        # If training waits for the workers, each of them is busy for the whole step.
         loading = workers * step or wait
         count = min(math.ceil(max(workers, 1) * step / training), limit)
         new_step = max(training, loading / count)
@@ -153,7 +156,8 @@ class Remedies:
         pauses, per_epoch = self._totals.validations, self._totals.setup.steps_per_epoch
         steps, topic, epochs = self._fair_steps(pauses), "validation", 0
         if self._trainer == "lightning" and per_epoch and steps >= per_epoch:
-            # Its interval counts batches, of which an epoch's last step can have fewer.
+            # Use whole epochs, since `val_check_interval` counts batches and an epoch's last step
+            # can have fewer batches than the others.
             epochs = min(math.ceil(steps / per_epoch), self._length // per_epoch)
             steps = epochs * per_epoch
             topic = "validation" if pauses.by_stepmeter else "validation by epochs"
@@ -194,7 +198,7 @@ class Remedies:
         return avoidable, self._advice("other")
 
     def _host(self, idle: float) -> _Remedy:
-        """A larger batch shares the same launches among more samples."""
+        """Advise on launch overhead, which a larger batch spreads over more samples."""
         stepping = self._step_seconds * self._totals.pace.steady.steps
         needed = stepping / max(stepping - idle, stepping / _MOST_BATCH_FACTOR)
         factor = 2 ** min(math.ceil(math.log2(needed)), int(math.log2(self._batch_room())))
@@ -217,12 +221,15 @@ class Remedies:
         return float(1 + spare / max(memory["activations_bytes"], 1))
 
     def _fair_steps(self, pauses: PauseTimes) -> int:
-        """No longer than the run, which would otherwise end without a validation or a save."""
+        """The interval in steps at which these pauses take at most `FAIR_PAUSE_SHARE` of the time.
+
+        It is capped at the run's length, or the run would end without a validation or a save.
+        """
         steps = _each(pauses) / FAIR_PAUSE_SHARE / self._step_seconds
         return min(_round_up(steps), self._length)
 
     def _intervals(self, steps: int) -> dict[str, int]:
-        """`shared_steps` suits both kinds of pause, for a trainer that needs them to match."""
+        """Add `shared_steps`, for a trainer whose validation and save intervals must match."""
         totals = self._totals
         now = min(totals.last_step // max(totals.saves.count, 1), self._length)
         shared = max(self._fair_steps(totals.validations), self._fair_steps(totals.saves), now)

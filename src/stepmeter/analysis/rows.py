@@ -27,7 +27,7 @@ TOTALS_COLUMNS = (
     *("loss", "batch_size", "units", "padded_units", *TIME_COLUMNS, "gpu_ms", "mfu"),
     *("sequence_unit", "source_unit", "wall_source_units_per_second"),
 )
-"""What `catch_up` needs."""
+"""The columns that `catch_up` needs."""
 
 _LEAST_JUMP_SECONDS = 30.0
 _EXCLUDING_KINDS = ("excluded_steps", "start", "resume")
@@ -36,7 +36,10 @@ _COLUMN_OF_FIELD = {name: name for name in Step.__struct_fields__} | {"samples":
 
 
 def catch_up(state: RunState, rows: pd.DataFrame, run_dir: Path | None = None) -> None:
-    """Add to `state` the rows that it does not cover yet. An RL run has more in its `run_dir`."""
+    """Add to `state` the rows that it does not cover yet.
+
+    With `run_dir`, this also reads excluded steps, slow steps and RL metrics from the other logs.
+    """
     totals = Totals.from_state(state.totals)
     rows = rows[rows["step"].searchsorted(totals.last_step, "right") :]
     if rows.empty:
@@ -61,7 +64,7 @@ def catch_up(state: RunState, rows: pd.DataFrame, run_dir: Path | None = None) -
     if seconds > 0:
         state.time = float(rows["time"].iat[-1])
         totals.wall_seconds += 0.0 if is_timed else seconds
-    # A GPU finishes a step after the host has stamped it.
+    # A GPU finishes a step after the host has taken its timestamp.
     totals.wall_seconds = max(totals.wall_seconds, sum(totals.seconds.values()))
     state.totals = totals.state_dict()
 
@@ -82,7 +85,7 @@ def with_generation(rows: pd.DataFrame, metrics: pd.DataFrame) -> pd.DataFrame:
 
 
 def excluded(rows: pd.DataFrame, events: Iterable[Event]) -> NDArray[np.bool_]:
-    """`Step.excluded` for each row. A launch, like a count of 0, ends all at its step."""
+    """Return `Step.excluded` for each row. A launch or a count of 0 ends earlier exclusions."""
     steps, is_excluded = rows["step"].to_numpy(), np.zeros(len(rows), np.bool_)
     for event in events:
         if event["kind"] in _EXCLUDING_KINDS:
@@ -154,10 +157,10 @@ def _add_rewards(totals: Totals, metrics: pd.DataFrame) -> None:
 
 
 def _seconds_since(time: float, rows: pd.DataFrame, totals: Totals) -> float:
-    """From `time` to the last row.
+    """Return the seconds from `time` to the last row, without any jumps of the system clock.
 
-    Only `step_ms` is from a monotonic clock, but only the `time` cells show the pauses between
-    steps. A gap between them that no step or pause of this run explains is a jump of the clock.
+    Only `step_ms` is from a monotonic clock, but only the timestamps show the pauses between steps.
+    A gap between timestamps that no step or pause of this run explains counts as a jump.
     """
     own = floats(rows["step_ms"]) / 1e3
     gaps = np.diff(floats(rows["time"]), prepend=time)
@@ -165,13 +168,13 @@ def _seconds_since(time: float, rows: pd.DataFrame, totals: Totals) -> float:
     # The host may be two steps ahead of the device.
     slack = max(_LEAST_JUMP_SECONDS, 3 * own.max() + 2 * pause)
     is_true = np.abs(gaps - own) <= slack
-    # Only the first row can be older than what came before, since rows reach the totals late.
+    # Only the first gap can really be negative, since a row reaches the totals after a delay.
     is_true[1:] &= gaps[1:] >= 0
     return float(np.where(is_true, gaps, own).sum())
 
 
 def _source_units(rows: pd.DataFrame, totals: Totals) -> NDArray[np.float64]:
-    """A row has source units only as their throughput so far."""
+    """Recover each step's source units from the running throughput, which is all a row has."""
     rates, before = floats(rows["wall_source_units_per_second"]), totals.source_units
     counted = ~np.isnan(rates)
     wall_ms = before.wall_ms + floats(rows["step_ms"])[counted].cumsum()

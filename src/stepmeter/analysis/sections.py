@@ -35,7 +35,7 @@ def sections_text(figures: Mapping[str, Mapping[str, Any]]) -> str:
 
 
 def with_section(cost: Cost, totals: Totals) -> Cost:
-    """Name the section that holds much of the part of the ledger that `cost` is about."""
+    """If one of the user's sections takes much of the time in `cost`, name it in the evidence."""
     part, steady = cost.cause, totals.pace.steady
     times = {name: each.parts[part] for name, each in totals.sections.items() if part in each.parts}
     if not times:

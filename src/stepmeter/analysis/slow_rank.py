@@ -7,7 +7,7 @@ from statistics import median
 from stepmeter.records.totals import SlowRank
 
 PHASES = ("optimizer", "other", "data", "generation", "forward", "backward")
-"""In the order in which they follow the gradients' all-reduce, which lines the ranks up."""
+"""The phases in the order that follows the gradient all-reduce, which synchronizes the ranks."""
 
 _LEAST_SHARE = 0.1
 _LEAST_MS = 3.0

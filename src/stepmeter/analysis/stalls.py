@@ -25,7 +25,7 @@ from stepmeter.records.totals import SlowRank, Totals
 from stepmeter.store.events import events_of_kinds, of_kept_steps
 from stepmeter.text import counted, duration, join, milliseconds, printable
 
-# Less than these is within what a busy machine does to a short run.
+# Smaller losses of time can be noise from a busy machine in a short run.
 _LEAST_SECONDS = 1.0
 _LEAST_RECURRING_SECONDS = 0.5
 _LEAST_RECURRENCES = 3
@@ -64,7 +64,7 @@ class StallAnalysis:
 
     @property
     def slow_rank(self) -> SlowRank | None:
-        """The straggler, by as much as its slow steps do not explain."""
+        """The straggler, with only the part of its delay that its slow steps do not explain."""
         if (slow := self._totals.slow_rank) is None:
             return None
         stalled_ms = sum(group.ranks_ms.get(str(slow.rank), 0.0) for group in self._groups)
@@ -98,7 +98,7 @@ class StallAnalysis:
         slow = group.worst
         if slow.cause not in _STEADY_CAUSES.get(slow.part, ()):
             return False
-        # Where the passes could not be timed apart, they are in `other`.
+        # If forward and backward could not be timed separately, their time is in `other`.
         if slow.part == "other" and not calm.backward > 0:
             return False
         # A loader's workers deliver in turn, so the wait for them can come once in each round.
@@ -112,7 +112,7 @@ class StallAnalysis:
 
 
 def slow_step_figures(totals: Totals) -> dict[str, Any] | None:
-    """For the summary. It counts every slow step, whichever verdict its time belongs to."""
+    """The summary's slow-step metrics. All slow steps count, whichever verdict gets their time."""
     if totals.stalls is None:
         return None
     causes = _by_cause(totals.stalls.groups.values())
@@ -125,7 +125,7 @@ def slow_step_figures(totals: Totals) -> dict[str, Any] | None:
 
 
 def slow_steps_text(summary: Mapping[str, Any]) -> str:
-    """It is empty if the verdict already reports the slow steps."""
+    """Describe the slow steps by cause, or return "" if the verdict already reports them."""
     figures, verdict = summary["slow_steps"], summary["verdict"]
     if figures is None or any(each["cause"] == "stalls" for each in (verdict, *verdict["also"])):
         return ""
@@ -145,7 +145,7 @@ def add_logged_slow_steps(totals: Totals, run_dir: Path) -> None:
 
 
 def _from_slowest(totals: Totals) -> Stalls:
-    """Of a run without a `SlowStepDetector`, only the times of the few slowest steps are known."""
+    """Build `Stalls` from the few slowest steps, for a run without a `SlowStepDetector`."""
     stalls, usual = Stalls(), totals.pace.usual
     usual_ms = (usual.step - usual.generation) / usual.steps
     for times in totals.pace.left_out:
@@ -164,7 +164,7 @@ def _times(parts_ms: Mapping[str, float]) -> Times:
 
 
 def _by_cause(groups: Iterable[Group]) -> list[dict[str, Any]]:
-    """The cause that lost most comes first."""
+    """Merge the groups by cause, with the cause that lost the most time first."""
     causes: dict[str, list[Group]] = {}
     for group in groups:
         causes.setdefault(group.worst.cause, []).append(group)
@@ -217,7 +217,7 @@ def _period(recent: list[tuple[int, float, str | None]]) -> dict[str, Any] | Non
 
 
 def _cause_text(figures: Mapping[str, Any]) -> str:
-    """Such as `every 50th step, gc, 290 ms: 2.9 s in 10 steps`."""
+    """Describe one cause, such as `every 50th step, gc, 290 ms: 2.9 s in 10 steps`."""
     text = figures["cause"]
     if figures["where"] is not None:
         text += f" at {figures['where']}"

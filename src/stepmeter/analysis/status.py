@@ -18,7 +18,7 @@ from stepmeter.text import duration
 
 LIVE, HUNG, DEAD = "live", "hung", "dead"
 SILENT_SECONDS = 15.0
-"""A heartbeat that is older has stopped."""
+"""A heartbeat older than this counts as stopped."""
 CONFIRM_SECONDS = 1.5 * HEARTBEAT_SECONDS
 """Long enough to see the next heartbeat."""
 
@@ -48,10 +48,10 @@ _GONE = Status(DEAD, "no process is writing to it, and it recorded no end")
 
 
 def process_status(run_dir: Path, wait_seconds: float = 0.0) -> Status:
-    """`dead` is also the answer for a run that has ended.
+    """Return whether the run is live, hung or dead. A run that has ended is also `dead`.
 
-    The run may be on a machine whose clock differs. So where the answer would rest on the age of
-    the heartbeat, this waits up to `wait_seconds` for the next one.
+    The run may be on a machine whose clock differs. So if the answer would depend on the age of the
+    heartbeat, this waits up to `wait_seconds` for the next heartbeat.
     """
     if (copy := copy_at(run_dir)) is not None:
         return _by_manifests(copy)
@@ -80,7 +80,7 @@ def _by_manifests(copy: Copy) -> Status:
 def _judge(
     folder: ControlFolder, beat: Heartbeat, locked: bool | None, is_new: bool
 ) -> tuple[Status, bool]:
-    """The status, and whether a wait could not change it."""
+    """Return the status, and whether it is certain without waiting for another heartbeat."""
     beating = Status(HUNG, beat.hang) if beat.hang else Status(LIVE)
     if is_new:
         return beating, True
@@ -109,7 +109,7 @@ def _judge(
 
 
 def _reported_hang(folder: ControlFolder, beat: Heartbeat) -> str | None:
-    """Another rank's watchdog reports the hang if rank 0 cannot."""
+    """Describe the current hang, which another rank's watchdog reports if rank 0 cannot."""
     ongoing = read_ongoing(folder.path.parent, since=beat.time)
     return beat.hang if ongoing is None else ongoing.hang.text
 

@@ -39,7 +39,7 @@ def summary_file(state: RunState) -> bytes:
 
 
 def read_state(run_dir: Path) -> RunState | None:
-    """`None` if the run has not ended, and has no readable summary of ours."""
+    """Read the run's state. It is `None` for an unfinished run with no readable summary."""
     state = written_state(run_dir)
     if not state.time:
         if state.cause == UNFINISHED:
@@ -49,7 +49,7 @@ def read_state(run_dir: Path) -> RunState | None:
 
 
 def written_state(run_dir: Path) -> RunState:
-    """What is known without reading a row. Its `time` is 0 if no summary of ours is readable."""
+    """Read the state without reading `steps.csv`. Its `time` is 0 if no summary is readable."""
     try:
         return read_json(layout.locate(run_dir, layout.SUMMARY), _SummaryFile).state
     except (FileNotFoundError, msgspec.DecodeError):
@@ -87,7 +87,7 @@ def read_status(run_dir: Path, wait_seconds: float = 0.0) -> Status:
 
     See `process_status` for `wait_seconds`.
     """
-    # In this order, or a run that ends meanwhile would be taken for dead.
+    # Check the process first, or a run that ends between the two reads would look dead.
     if (status := process_status(run_dir, wait_seconds)).is_running:
         return status
     state = written_state(run_dir)
@@ -95,7 +95,7 @@ def read_status(run_dir: Path, wait_seconds: float = 0.0) -> Status:
 
 
 def current_summary(state: RunState, run_dir: Path, status: Status) -> dict[str, Any]:
-    """With what a run cannot write about itself: its status, and a hang that it is still in."""
+    """The summary plus what a run cannot write itself: its status and any ongoing hang."""
     add_ongoing_hang(totals := Totals.from_state(state.totals), run_dir, state.time)
     state = msgspec.structs.replace(state, totals=totals.state_dict())
     return summarize(state) | {"status": status.state, "status_detail": status.detail}
@@ -110,7 +110,7 @@ def starting_state(run_dir: Path) -> RunState:
 
 
 def add_ongoing_hang(totals: Totals, run_dir: Path, since: float) -> None:
-    """A hang after that Unix time, which the run is still in or was killed in."""
+    """Add a hang after the Unix time `since`, if the run is still in it or was killed in it."""
     if (ongoing := read_ongoing(run_dir, since)) is not None:
         totals.add_hang(ongoing.hang)
         totals.wall_seconds += ongoing.hang.seconds
@@ -121,7 +121,7 @@ def _empty_state() -> RunState:
 
 
 def _state_at_end(run_dir: Path) -> RunState:
-    """A script may write a `summary.json` of its own over ours, once it has trained."""
+    """Build a state from the `end` event, for when a script has overwritten `summary.json`."""
     end = None
     path = layout.locate(run_dir, layout.EVENTS)
     with contextlib.suppress(FileNotFoundError, msgspec.DecodeError), open_regular(path) as events:
@@ -138,7 +138,7 @@ def _state_at_end(run_dir: Path) -> RunState:
 
 
 def _add_newer_rows(state: RunState, run_dir: Path) -> None:
-    # These load pandas, which a trainer and a finished run do without.
+    # Imported here because they load pandas, which training and finished runs do not need.
     from stepmeter.analysis.rows import TOTALS_COLUMNS, catch_up
     from stepmeter.store.tables import StepReader
 

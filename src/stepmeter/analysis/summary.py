@@ -14,7 +14,7 @@ from stepmeter.records.totals import Totals
 from stepmeter.records.types import PARTS, PASSES
 
 UNFINISHED = "unfinished"
-"""The cause of the end of a run that is still going, or was killed."""
+"""The `cause` of a run that is still going, or was killed."""
 
 
 class RunState(Struct):

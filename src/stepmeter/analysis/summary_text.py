@@ -37,7 +37,7 @@ _SPARE_MEMORY_PARTS = ("reserve", "other", "free", "pinned", "host")
 
 
 def render_summary(summary: _Record, run_dir: Path | str | None = None) -> str:
-    """With `run_dir`, it ends with the command that shows the samples behind spikes."""
+    """Format a summary. With `run_dir`, add the command that shows any saved spike samples."""
     rows = [*_results(summary), *_speed(summary), *_hardware(summary), *_time(summary)]
     rows.append(("sections", sections_text(summary["sections"])))
     rows.append(("slow steps", slow_steps_text(summary)))
@@ -53,7 +53,7 @@ def render_summary(summary: _Record, run_dir: Path | str | None = None) -> str:
 
 
 def row(label: str, text: str) -> str:
-    """`text` beside `label`, going on to more lines between its fields where it can."""
+    """Format `text` beside `label`, wrapping between its fields where possible."""
     room = _WIDTH - len(_INDENT)
     lines: list[str] = []
     for field in text.split(" · "):

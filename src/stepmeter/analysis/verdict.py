@@ -18,7 +18,7 @@ LEAST_SHARE = 0.15
 """A fraction of the time after start-up and warm-up. A smaller gain is not worth reporting."""
 LEAST_STEPS = 3
 
-# Less than these is within what a busy machine does to a short run.
+# Smaller losses of time can be noise from a busy machine in a short run.
 _LEAST_STALL_SECONDS = 0.25
 _LEAST_PAUSE_SECONDS = 0.5
 # What a trainer itself may spend on a micro-batch, which is much of a tiny model's step.
@@ -31,7 +31,7 @@ _LEAST_LONE_VALIDATION_SHARE = 1 / 3
 
 
 def verdict(totals: Totals, trainer: str) -> dict[str, Any]:
-    """`seconds` is the time that could be saved. Lesser causes are listed under `also`."""
+    """Return the largest cost, with the `seconds` it could save and smaller costs in `also`."""
     if totals.pace.usual.steps < LEAST_STEPS:
         cause = "unknown" if totals.steps.amount else "startup"
         findings = [Cost(cause, 0.0, "too few steps after warm-up to judge", None)]
@@ -73,7 +73,7 @@ class _CostAnalysis:
             *self._hardware(),
             *precision(totals, self._trainer, self._usual),
         ]
-        # Where the passes could not be timed apart, they are in `other`.
+        # If forward and backward could not be timed separately, their time is in `other`.
         if self._usual.backward > 0:
             found += self._stall("other", _FREE_OTHER_MS, "outside the loader, model and optimizer")
         found = self._with_idle_time(found)
@@ -96,7 +96,7 @@ class _CostAnalysis:
         avoidable_ms = stall_ms - free_ms * self._totals.pace.micro_batches
         slow = self._stalls.slow_rank
         if slow is not None and (slow.rank, slow.phase) == (0, part):
-            # These are rank 0's times, and that much is reported as a straggler instead.
+            # These times are rank 0's, and its delay is reported as a straggler instead.
             avoidable_ms -= slow.late_ms
         if (seconds := avoidable_ms * self._steps / 1e3) >= _LEAST_STALL_SECONDS:
             evidence = f"{self._of_a_step(stall_ms)} is spent {doing}"
@@ -169,7 +169,7 @@ class _CostAnalysis:
 
 
 def _validating_seconds(totals: Totals) -> float:
-    """A single validation has no others to be compared with, so it counts only when it is long."""
+    """The validation time to judge. A run's only validation counts only if it is long."""
     validations = totals.validations
     steady_seconds = validations.seconds + totals.pace.steady.step / 1e3
     least = max(LEAST_ONE_OFF_SECONDS, _LEAST_LONE_VALIDATION_SHARE * steady_seconds)
