@@ -10,7 +10,7 @@ from stepmeter.store.secrets import describe_error
 
 
 def write_batch_file(path: Path, content: Any) -> str | None:
-    """Write atomically, by `torch.save` unless it is bytes. Returns the error, if any."""
+    """Write `content` atomically, with `torch.save` unless it is bytes. Return any error text."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replace_file(path) as file:

@@ -16,7 +16,7 @@ from stepmeter.store.log import AppendLog
 _name_cell = lru_cache(maxsize=4096)(csv_cell)
 _encode = json.Encoder().encode
 _UNIT_NAME = Raw(b"%b")
-"""It is filled in last, since a name may contain `null`."""
+"""A placeholder for a unit's name, filled in after `null` is removed: a name may contain `null`."""
 _EXACT = [layout.STEP_COLUMNS.index(name) for name in ("loss", "lr", "grad_norm")]
 _ROUNDED = [
     place

@@ -34,7 +34,7 @@ class Dashboard(Callback):
 
 
 class _Interval(Callback):
-    """Each metric is a sum over a sum, both of just the steps that measured it."""
+    """Averages the metrics between two log entries, each over only the steps that measured it."""
 
     passive = True
 
@@ -69,7 +69,7 @@ class _Interval(Callback):
         self._waiting.clear()
 
     def _measured(self, field: str) -> list[tuple[float, float]]:
-        """Each value, with its step's milliseconds."""
+        """The measured values of `field`, each paired with its step's milliseconds."""
         steps = self._waiting
         return [(value, s.step_ms) for s in steps if (value := getattr(s, field)) is not None]
 

@@ -84,7 +84,7 @@ def _by_place(on_ranks: Sequence[dict[str, _T] | None]) -> dict[_Place, _T]:
 
 
 class _Report(NamedTuple):
-    """What a rank sends of one GPU."""
+    """What a rank sends to rank 0 about one GPU."""
 
     states: list[GpuState]
     energy_joules: float | None
@@ -96,7 +96,7 @@ _RankReport = tuple[dict[str, _Report], GpuIdle | None]
 
 
 class _Sampler(Callback):
-    """One GPU: every sample counts towards its slowdown, and some are kept for the log."""
+    """Polls one GPU. Every sample is used to measure throttling, and some are kept for the log."""
 
     def __init__(self, gpu: Gpu, log_seconds: float) -> None:
         self.gpu = gpu
@@ -155,7 +155,7 @@ class _Telemetry(Callback):
             run.add_callback(self._idle_meter)
 
     def on_train_end(self, ending: Ending) -> None:
-        # Before the last gather, which then has the sample that is under way.
+        # Stop before the last gather, so that the gather includes the sample being taken now.
         for sampler in self._samplers.values():
             sampler.stop()
 
@@ -206,7 +206,7 @@ class _Telemetry(Callback):
         self.run.record_summary(throttling=worst if is_throttled else None)
 
     def _record_idle(self, on_ranks: list[GpuIdle]) -> None:
-        """The other ranks wait for the idlest one inside NCCL's kernels, which count as busy."""
+        """Record the most idle rank. The others wait for it in NCCL kernels, and so look busy."""
         if not on_ranks:
             return
         # A rank without a measurement may be the most idle one.

@@ -45,7 +45,7 @@ class MemoryReport(Callback):
             run.add_callback(_FirstStep(self._measure_peak, self._report_first_step))
 
     def on_refresh(self) -> None:
-        """Report a peak that has grown now, in case the run is killed later."""
+        """Report a higher peak without waiting for the run's end, in case the run is killed."""
         is_due = self._peak is not None and time.monotonic() - self._looked > _LOOK_SECONDS
         if is_due and _height(peak := self._highest()) > _NOTABLE_GROWTH * self._reported_bytes:
             self._report("peak", peak)
@@ -80,14 +80,15 @@ class MemoryReport(Callback):
     def _report(self, when: str, breakdowns: _ByDevice) -> None:
         run, figures = self.run, _figures(breakdowns)
         if deepspeed := run.plan.deepspeed:
-            # It keeps these in buffers of its own, and activations are what is left of the peak.
+            # DeepSpeed keeps these tensors in its own buffers, where they cannot be measured.
+            # Activations are computed as the rest of the peak, so they are unknown too.
             unseen = ["gradients", "optimizer", "activations"]
             unseen += ["weights"] * deepspeed.shards_weights
             figures |= {f"{name}_bytes": None for name in unseen}
         self._reported_bytes = _height(breakdowns)
         run.record_summary(memory=figures)
         run.event("memory", when=when, rank=run.rank, **figures)
-        # Only one GPU runs out of memory, which their sum would hide.
+        # Print each GPU separately, since their sum would hide the one that runs out of memory.
         for device, each in figures.get("devices", {"": figures}).items():
             title = f"{when.replace('_', ' ')} {device and f'on {device}'}".strip()
             line = row("memory", f"{title}: {memory_text(each, spare=True)}")
@@ -107,7 +108,7 @@ class MemoryReport(Callback):
 
 
 class _FirstStep(Callback):
-    """An update is the one moment at which gradients and optimizer state both exist."""
+    """Measures memory after the first update, when gradients and optimizer state both exist."""
 
     optional = True
     passive = True

@@ -17,7 +17,9 @@ _STEPS_PER_RANK = 8
 
 
 class PeriodicGather(Callback, Generic[Report]):
-    """Add it on all ranks or on none. It goes on, whatever fails on one, so that none hangs.
+    """Runs the gather. Add it on all ranks or on none.
+
+    An error on one rank only causes a warning. That rank still joins the gather, so none hangs.
 
     `receive` runs on rank 0, and gets `None` for a rank that had no report.
     """

@@ -7,14 +7,17 @@ from stepmeter.engine.run import Run
 from stepmeter.records.types import Epoch, Part, Step
 from stepmeter.schedules import Schedule
 
-# One long step may be an exception.
+# Check this many steps, since a single step with extra batches may be an exception.
 _TELLING_STEPS = 3
 # A few batches that are skipped leave a schedule as good as complete.
 _LEAST_SHARE_OF_STEPS = 0.95
 
 
 def check_length_holds(run: Run, schedule: Schedule) -> None:
-    """Manual gradient accumulation or a short sampler takes fewer steps than were planned."""
+    """Add checks that the run will really take the number of steps that `schedule` assumes.
+
+    With manual gradient accumulation or a short sampler, it takes fewer steps than planned.
+    """
     plan = run.plan
     if not _needs_length(schedule):
         return
@@ -27,7 +30,7 @@ def check_length_holds(run: Run, schedule: Schedule) -> None:
 
 
 class _EpochCheck(Callback):
-    """How many batches a sampler really gives is known only once an epoch has ended."""
+    """Warns if the first complete epoch shows that the run will have fewer steps than planned."""
 
     passive = True
 
@@ -50,7 +53,7 @@ class _EpochCheck(Callback):
 
 
 class _LengthCheck(Callback):
-    """Looks at the first steps of a launch."""
+    """Checks that the first steps of a launch take no more batches each than were assumed."""
 
     passive = True
 
@@ -73,12 +76,12 @@ class _LengthCheck(Callback):
         )
         if trained:
             raise ValueError(fault)
-        # The code calls `backward()` itself, so it may only have passed over some batches.
+        # The user's code calls `backward()` itself, so it may just have skipped some batches.
         self.run.warn(fault)
 
 
 def _batches_with(part: Part, step: Step) -> int:
-    """A batch begins with its data, and may then go forward and backward any number of times."""
+    """Count the step's batches that ran `part`. A batch counts once, however often it did so."""
     parts = (each for each, _ in step.spans if each in (Part.DATA, part))
     return sum(each is part for each, _ in itertools.groupby(parts))
 

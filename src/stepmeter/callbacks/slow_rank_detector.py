@@ -61,7 +61,7 @@ class SlowRankDetector(Callback):
 
 
 class _RankTimes(Callback):
-    """This rank's own times. After a resume every rank holds rank 0's totals."""
+    """Tracks this rank's own step times, since after a resume `run.totals` holds rank 0's."""
 
     passive = True
 
@@ -83,9 +83,9 @@ class _RankTimes(Callback):
 
 
 class _AllReduceWaits(Callback):
-    """Times, in some steps, the end of the backward pass that only waits for other ranks.
+    """In some steps, times the wait for other ranks at the end of the backward pass.
 
-    Without that a slow backward pass would look the same on all ranks.
+    Unless that wait is subtracted, one rank's slow backward pass looks the same on all ranks.
     """
 
     passive = True

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from stepmeter.engine.frames import current_frames, frames_of
 from stepmeter.store.installed import is_installed
 
-# These may be installed from a checkout, outside those folders.
+# These packages are never the user's code, even when they are installed from a checkout.
 FRAMEWORKS = {"stepmeter", "torch", "lightning", "pytorch_lightning", "lightning_fabric"}
 FRAMEWORKS |= {"transformers", "accelerate", "trl", "peft", "deepspeed", "sentence_transformers"}
 

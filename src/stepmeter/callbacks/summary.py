@@ -20,7 +20,7 @@ from stepmeter.text import join, number
 _WRITE_SECONDS = 10.0
 _ALREADY_FINISHED = "The run had no steps left to train. To start over, use another run directory."
 _MOST_METRICS = 12
-# Writing after every pause would be a good part of a very short one.
+# Writing the summary after every validation or save would add noticeably to a very short one.
 _MOST_UNWRITTEN_PAUSE_SECONDS = 0.1
 
 
@@ -125,7 +125,7 @@ class Summary(Callback):
 
 
 def current_state(run: Run, **uncharged_seconds: float) -> RunState:
-    """`uncharged_seconds` are under way, so the engine has not put them in the ledger yet."""
+    """Return the run's state. `uncharged_seconds` is ongoing work that the totals lack so far."""
     totals = run.totals.state_dict()
     totals["wall_seconds"] = run.wall_seconds
     for part, seconds in uncharged_seconds.items():

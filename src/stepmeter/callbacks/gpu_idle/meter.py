@@ -22,7 +22,7 @@ from stepmeter.records.types import Ending, Step
 
 
 class IdleMeter(Callback):
-    """Leaves out warm-up, profiled steps, and the steps around a validation or a save."""
+    """Measures idle time, without warm-up, profiled steps and steps around a validation or save."""
 
     optional = True
     passive = True

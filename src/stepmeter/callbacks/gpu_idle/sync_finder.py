@@ -25,7 +25,7 @@ _PARTS = (*PARTS, "other")
 
 
 class SyncFinder(Callback):
-    """A line counts only if it syncs in both steps, which leaves out set-up and compilation."""
+    """Records the lines that sync in both watched steps, which leaves out setup and compilation."""
 
     optional = True
 

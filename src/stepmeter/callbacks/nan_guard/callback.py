@@ -16,7 +16,7 @@ from stepmeter.engine.step_sums import Value
 from stepmeter.records.types import LAG, Ending
 
 _MicroBatch = tuple[Any, Replay, dict[str, Any]]
-"""The batch, what runs it again, and the RNG state before it."""
+"""The batch, a function that runs it again, and the RNG state from before it ran."""
 
 
 class NonFiniteError(FloatingPointError):
@@ -68,12 +68,12 @@ class NanGuard(Callback):
             window.append((kept, run.trainer.replayer(batch), torch_rng_state(run.plan.device)))
 
     def skips_left(self, step: int) -> int:
-        """How many updates in a row may be left out from `step` on."""
+        """How many updates in a row may still be skipped, starting at `step`."""
         in_a_row = self._skips_in_a_row if step == self._last_skipped_step + 1 else 0
         return 0 if self.action == "raise" else max(self.max_skips - in_a_row, 0)
 
     def report(self, step: int, is_fault: bool, losses: Sequence[Value] | None) -> None:
-        """The engine calls it with its verdict on an update."""
+        """Count a non-finite step, and raise if it may not be skipped. The engine calls this."""
         self._reported_step = step
         if not is_fault:
             return
@@ -101,7 +101,7 @@ class NanGuard(Callback):
         run, window = self.run, self._windows[step]
         bad_losses = run.ranks.gather(not all(map(math.isfinite, losses)))
         what = "loss" if any(bad_losses) else "gradient"
-        # Every rank replays every batch, in case the forward pass holds a collective.
+        # Every rank replays every batch, in case the forward pass contains a collective.
         backward = _goes_backward(run.plan, any(bad_losses))
         findings = [self._replay(replay, rng, backward) for _, replay, rng in window]
         index = next((i for i, finding in enumerate(findings) if finding.recurred), 0)

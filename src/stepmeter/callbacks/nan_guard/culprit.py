@@ -20,9 +20,10 @@ class Finding(NamedTuple):
 
 
 def find_culprit(model: nn.Module, replay: Replay, backward: bool | None = None) -> Finding:
-    """By default it goes backward only if the forward pass is finite.
+    """Replay a batch, and describe where the first non-finite value appears.
 
-    A sharded model's backward pass holds collectives, so there all ranks must be told alike.
+    By default the backward pass runs only if the forward pass is finite. A sharded model's backward
+    pass contains collectives, so all of its ranks must pass the same `backward`.
     """
     tracer = _Tracer()
     try:
@@ -117,5 +118,5 @@ def _holds_non_finite(value: Any) -> bool:
 
 
 def _is_poisoned(value: Any) -> bool:
-    """Minus infinity alone is how masks and log-probabilities say "never"."""
+    """Whether `value` holds a NaN or +inf. Masks and log-probabilities use -inf on purpose."""
     return any(not (tensor < math.inf).all() for tensor in _floats(value))

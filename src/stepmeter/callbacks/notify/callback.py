@@ -89,7 +89,7 @@ class Notify(Callback):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        # A spawned rank must know what to hide before it logs its command line.
+        # A spawned rank must know which URLs to redact before it logs its command line.
         endpoints.declare([*self.urls, self.heartbeat])
 
     def on_train_begin(self, run: Run) -> None:

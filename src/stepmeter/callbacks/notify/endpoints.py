@@ -20,13 +20,13 @@ Ping = Callable[[], None]
 
 
 def declare(urls: Iterable[str | None]) -> None:
-    """Have these URLs hidden wherever they turn up, such as on the command line."""
+    """Declare these URLs as secrets, to be redacted anywhere, such as in the command line."""
     for url in filter(None, urls):
         declare_secret(_expand(url))
 
 
 def service(given: str) -> Send:
-    """A web address that belongs to none of apprise's services is taken for a JSON webhook."""
+    """Return a function that sends to a URL. A web URL unknown to apprise is a JSON webhook."""
     url = _resolve("url", given)
     try:
         import apprise
@@ -34,7 +34,7 @@ def service(given: str) -> Send:
         raise ImportError(
             "Notify needs apprise. Install it with: pip install 'stepmeter[notify]'"
         ) from None
-    # Otherwise it sends from a pool of threads, which delays the exit and is dead after a fork.
+    # In async mode apprise uses a thread pool, which delays the exit and does not survive a fork.
     services = apprise.Apprise(asset=apprise.AppriseAsset(async_mode=False, service_timeout=0))
     # apprise logs an error, with most of the URL, for each one that it does not know.
     log = logging.getLogger("apprise")
@@ -77,7 +77,7 @@ def _resolve(option: str, given: object) -> str:
 
 
 def _expand(url: str) -> str:
-    """`$NAME` and `${NAME}` stand for that variable. Inside a URL a `$` may be a password's."""
+    """Expand a whole `$NAME` or `${NAME}`. A `$` inside a URL stays: it may be in a password."""
     variable = _VARIABLE.fullmatch(url.strip())
     return (os.environ.get(variable[1] or variable[2], "") if variable else url).strip()
 

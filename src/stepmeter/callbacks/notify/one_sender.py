@@ -13,7 +13,7 @@ _POLL_SECONDS = 0.05
 
 
 class OneSender:
-    """Rank 0 always sends. Another rank does only if it is the first, after rank 0's head start.
+    """Rank 0 always sends. Another rank waits briefly, and sends only if no rank has done so.
 
     The ranks count themselves in the process group's store, which works while collectives hang.
     """
@@ -38,7 +38,7 @@ class OneSender:
         return self._send(message)
 
     def _claim(self, key: str) -> bool:
-        # It looks often, since a rank 0 that has sent its message exits, and its store with it.
+        # Poll often, since rank 0 may exit once it has sent its message, and take the store down.
         for _ in range(round(HEAD_START_SECONDS / _POLL_SECONDS)):
             if self._store.add(key, 0):
                 return False

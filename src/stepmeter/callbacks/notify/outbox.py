@@ -11,7 +11,7 @@ QUIET_SECONDS = 600.0
 RETRY_SECONDS = (1.0, 5.0, 30.0, 120.0, 600.0)
 LAST_WAIT_SECONDS = 10.0
 """For how long the end of a run waits for its messages."""
-# A hang and its end.
+# How many messages a topic may send before its rate limit starts: a hang, and its recovery.
 _UNLIMITED_MESSAGES = {"hang": 2}
 _LONGEST_QUIET_SECONDS = 6 * 3600.0
 
@@ -40,9 +40,9 @@ class _Topic:
 
 
 class Outbox:
-    """Keeps only the newest message of each topic. One that comes too soon waits its turn.
+    """Queues the newest message of each topic, and sends it when the rate limit allows.
 
-    It is never dropped for being a repeat, since the last hang may be the one that lasts.
+    A message is never dropped for being a repeat, since the latest hang may be the one that lasts.
     """
 
     def __init__(self, send: Send, on_failure: Callable[[], None]) -> None:
@@ -55,7 +55,7 @@ class Outbox:
         self._thread.start()
 
     def put(self, message: Message) -> None:
-        """Any thread may call it, and it never waits for the network."""
+        """Queue a message. This is thread-safe, and never waits for the network."""
         with self._changed:
             topic = self._topics.setdefault(message.topic, _Topic())
             topic.replaced += topic.waiting is not None
@@ -69,7 +69,7 @@ class Outbox:
             self._changed.notify()
 
     def wait(self, seconds: float) -> None:
-        """After `close`."""
+        """After `close`, wait up to `seconds` for the messages. A timeout counts as a failure."""
         self._thread.join(max(seconds, 0))
         if self._thread.is_alive():
             self._on_failure()

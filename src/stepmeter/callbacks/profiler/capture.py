@@ -20,7 +20,7 @@ _AFTERWARDS = "A CPU-bound job may stay 11 to 36% slower after a profile, until 
 
 
 class Capture(Callback):
-    """Add it on every rank. It removes itself when it is done."""
+    """Profiles one range of steps, and then removes itself. Add it on every rank."""
 
     def __init__(self, first_step: int, steps: int) -> None:
         self._first, self._last = first_step, first_step + steps - 1
@@ -120,7 +120,7 @@ def report_failure(run: Run, error: str) -> None:
 
 
 def _failure_of(action: Callable[[], None]) -> str | None:
-    """A failed profile must not end the run."""
+    """Run `action` and return any error as text, since a failed profile must not end the run."""
     try:
         action()
     except Exception as error:
@@ -138,5 +138,5 @@ def _first_failure(by_rank: list[str | None]) -> str | None:
 
 
 def _stamp() -> str:
-    """A resumed run may take a step again, and its trace must not replace the first."""
+    """A timestamp for the file name, so that a step repeated after a resume keeps both traces."""
     return time.strftime("%Y%m%d-%H%M%S")

@@ -22,12 +22,15 @@ _Instance = TypeVar("_Instance")
 
 
 def another_profiler_runs() -> bool:
-    """A profiler with a schedule counts even while it waits, since a process can run only one."""
+    """Whether another torch.profiler is active, since a process can run only one.
+
+    A profiler with a schedule counts as active even in its wait phase.
+    """
     return _is_recording() or any(each.step_rec_fn for each in _instances(profile))
 
 
 class Trace:
-    """It records from the moment it is made."""
+    """One torch.profiler session, which starts recording as soon as it is created."""
 
     def __init__(self, device: torch.device) -> None:
         activities = [ProfilerActivity.CPU]
@@ -45,7 +48,7 @@ class Trace:
         self._parts: dict[int, list[tuple[str, float]]] = {}
 
     def end_step(self, step: int, parts: list[tuple[str, float]]) -> None:
-        """`parts` has the `perf_counter` at which each began."""
+        """Mark a step's end. `parts` holds each part's name and its `perf_counter` start time."""
         # A label that stayed open for the step would write to freed memory as it closed, if the
         # script had started a profiler of its own meanwhile.
         with record_function(STEP_LABEL.format(step)):
@@ -56,7 +59,7 @@ class Trace:
 
     def stop(self) -> None:
         newer = (each for each in _instances(_Session) if each not in self._known_sessions)
-        # Another profiler has then taken the recording over, so this one must not stop it.
+        # If another profiler has taken over the recording, this one must not stop it.
         if not _is_recording() or any(each.entered for each in newer):
             raise RuntimeError("another torch.profiler was started during the capture")
         self._profile.add_metadata_json(PARTS_KEY, json.dumps(self._parts))
@@ -78,12 +81,12 @@ def _is_recording() -> bool:
 
 
 def _instances(kind: type[_Instance]) -> list[_Instance]:
-    """torch keeps no list of its profilers."""
+    """Find the instances of `kind` through `gc`, since torch keeps no list of its profilers."""
     return [each for each in gc.get_referrers(kind) if type(each) is kind]
 
 
 def _is_whole(path: Path) -> bool:
-    """torch.profiler raises no error when a write fails."""
+    """Whether the trace file is complete. torch.profiler raises no error when a write fails."""
     if not path.exists():
         return False
     with path.open("rb") as file:

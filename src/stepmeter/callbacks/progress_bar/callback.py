@@ -12,7 +12,7 @@ from stepmeter.records.totals import Work
 from stepmeter.records.types import Ending, Epoch, Evaluation, Step
 from stepmeter.text import clock_time, how_to_go_on, milliseconds, number, printable, rate
 
-# When the terminal is narrow, the fields with the highest number go first.
+# When the terminal is narrow, the fields with the highest number are dropped first.
 _ALWAYS, _IMPORTANT, _USEFUL, _EXTRA = range(4)
 _MOST_METRICS = 12
 
@@ -57,7 +57,7 @@ class ProgressBar(Callback):
         self._pause_per_step = self._paused = 0.0
 
     def on_step_end(self, step: Step) -> None:
-        # The first step holds warm-up and compilation, which say nothing of the time to come.
+        # Leave the first step out of throughput and ETA, since it includes warm-up and compilation.
         if step.step <= self._second_step:
             self._baseline, self._after_first = self._after_first, self._work()
         self._latest = step
@@ -70,7 +70,7 @@ class ProgressBar(Callback):
         run = self.run
         paused = self.run.totals.paused_seconds - self._paused_before
         if paused != self._paused and run.step > run.first_step and not run.validating:
-            # What validations and saves cost a step, as of the latest of them.
+            # The mean time per step spent on validations and saves, updated after each of them.
             self._paused, self._pause_per_step = paused, paused / (run.step - run.first_step)
         if self._view is None or self._latest is None:
             return

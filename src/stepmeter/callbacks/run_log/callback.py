@@ -60,7 +60,7 @@ class RunLog(Callback):
         self.on_record = on_record
         self.breakdown_seconds = check_seconds("breakdown_seconds", breakdown_seconds, True)
         self.launch: dict[str, Any] = {}
-        """What opting in adds to the `start` or `resume` record."""
+        """Extra fields for the `start` or `resume` record, such as those from `stepmeter run`."""
 
     def on_train_begin(self, run: Run) -> None:
         self._breakdown_time = time.monotonic()
@@ -101,7 +101,8 @@ class RunLog(Callback):
             with self._passing_on:
                 self.on_record(record)
         if event["kind"] == "warning" and self._overrides != self.run.plan.overrides:
-            # The first step has shown that a value which loading replaced is used after all.
+            # The first step has shown that an option which the checkpoint seemed to override is
+            # used after all, so log the options again.
             with WarnOnError(self.run, "describing the options"):
                 self._describe_options(self.run, self.run.trainer.describe())
         if event["kind"] == "end" and self.run.has_ended:
@@ -177,7 +178,7 @@ class RunLog(Callback):
 
 
 def _without_message(warning: str, error: BaseException) -> str:
-    """A warning raised while `error` is handled may quote the error, which may quote a sample."""
+    """Remove the message of `error` from a warning, since the message may quote a sample."""
     quote = repr(error) if repr(error) in warning else str(error)
     return warning.replace(quote, describe_error(error)) if quote else warning
 

@@ -16,7 +16,7 @@ _BASE_LR = re.compile(r"(base_|max_|peak_|init_|initial_)?(lr|learning_rate)")
 
 
 def as_used(settings: dict[str, Any], overrides: Sequence[Override]) -> dict[str, Any]:
-    """An option matches an overridden setting by its name and its value."""
+    """Return `settings` with the values in use. An override matches an option by name and value."""
     if not overrides:
         return settings
     used: dict[str, Any] = _replaced("", settings, overrides, is_scaled=False)

@@ -18,7 +18,7 @@ def peft_options(model: nn.Module) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """A set's order differs between processes, and equal runs must not seem to differ."""
+    """Convert enums to values and sets to sorted lists, since set order varies between runs."""
     if isinstance(value, Mapping):
         return {name: _plain(each) for name, each in value.items()}
     if isinstance(value, set):

@@ -76,7 +76,7 @@ class _Log:
 
 
 class _Watcher(Callback):
-    """It is not `optional`, which would cost a call in each step, so it guards itself."""
+    """Checks each step. It catches its own errors, since `optional` costs a call in each step."""
 
     passive = True
 
@@ -91,7 +91,7 @@ class _Watcher(Callback):
         self._streak: list[tuple[Step, Finding | None]] = []
         """The slow steps in a row, each with its finding unless that has been reported."""
         self._limit_ms = -1.0
-        """A step that takes no longer needs no closer look."""
+        """A step that takes at most this long is not examined further."""
         self._last = Step(run.step, 0, 0.0, 0.0)
         self._updated_step, self._updated_time = 0, 0.0
         self._usual: Usual
@@ -154,7 +154,7 @@ class _Watcher(Callback):
             self._end_opening()
 
     def _end_opening(self) -> None:
-        """Only now is it known which of the first steps were warm-up."""
+        """Check the first steps, now that it is known which of them were warm-up."""
         opening, self._opening = self._opening or [], None
         warmup = self.run.totals.pace.warmup_steps()
         if len(steady := opening[warmup:]) >= _LEAST_STEPS:

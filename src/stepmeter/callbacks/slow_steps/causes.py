@@ -33,7 +33,7 @@ _Window = tuple[float, float]
 
 
 class Evidence:
-    """What this rank's host was doing lately. It is gathered at next to no cost in usual steps."""
+    """Records what this rank's host did recently, at almost no cost in normal steps."""
 
     def __init__(self, run: Run) -> None:
         cpu = CpuTime()
@@ -43,10 +43,11 @@ class Evidence:
         self._has_peers = run.plan.world_size > 1
 
     def explain(self, slow: SlowStep, step: Step, began: float) -> tuple[SlowStep, bool]:
-        """Also says whether the host seems only to have waited, for the device or other ranks.
+        """Return `slow` with its cause, and whether the host seems only to have waited.
 
-        `began` is when the host ended the step before. A stall of the host's leaves a gap in the
-        same step on the device, while slow work on the device holds the host up in a later one.
+        The host may wait for the device or for other ranks. `began` is when the host ended the
+        previous step. A stall on the host leaves a gap in the same step on the device, while slow
+        work on the device delays the host in a later step.
         """
         # Any validation or save since the step before is no part of this one.
         window = max(began, step.time - step.step_ms / 1e3), step.time
@@ -92,7 +93,8 @@ class Evidence:
             for each in self.sampler.samples.copy()
             if each.step == slow.step and each.part == slow.part
         ]
-        # Later ones may show the part's usual work. A call that holds the GIL delays the first.
+        # Samples taken after the lost time may show the part's normal work. Fall back to the first
+        # sample, which a call that holds the GIL can delay.
         samples = [each for each in samples if each.age_ms <= slow.lost] or samples[:1]
         lines: dict[str | None, float] = defaultdict(float)
         kinds: dict[str | None, float] = defaultdict(float)
@@ -106,7 +108,7 @@ class Evidence:
         )
 
     def _least_work(self, lost_seconds: float) -> float:
-        """The CPU time that explains a loss, at the share of a core that training usually gets."""
+        """The CPU time that explains `lost_seconds`, given training's usual share of a core."""
         return lost_seconds * max(_MOST * self.counters.usual_rates.running_seconds, 1 / 8)
 
     def _contention(
@@ -139,7 +141,7 @@ def _runs_alone(excess: CpuCounters) -> bool:
 
 
 def _is_mapping_memory(excess: CpuCounters, least_seconds: float) -> bool:
-    """The kernel's time goes to clearing fresh pages. A fault may bring a huge one."""
+    """Whether the OS spent the time zeroing new memory pages. One fault may map a huge page."""
     in_kernel = excess.kernel_seconds >= max(_MOST * excess.running_seconds, least_seconds)
     return in_kernel and excess.page_faults * mmap.PAGESIZE >= (
         _FRESH_BYTES_PER_SECOND * excess.kernel_seconds
@@ -149,7 +151,7 @@ def _is_mapping_memory(excess: CpuCounters, least_seconds: float) -> bool:
 def _longest(
     interruptions: Iterable[Interruption], window: _Window, least_seconds: float
 ) -> Interruption | None:
-    """The longest of those within `window`, if together they took `least_seconds` of it."""
+    """The longest interruption in `window`, if together they took at least `least_seconds`."""
     timed = [(_overlap(window, each.began, each.ended), each) for each in interruptions]
     return max(timed)[1] if timed and sum(each[0] for each in timed) >= least_seconds else None
 

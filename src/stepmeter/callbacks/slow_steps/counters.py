@@ -1,4 +1,4 @@
-"""Reads the kernel's and the allocator's counters now and then, to compare a slow step's."""
+"""Periodically reads the OS's and the CUDA allocator's counters, to explain slow steps."""
 
 import time
 from bisect import bisect
@@ -28,7 +28,7 @@ class _Reading(NamedTuple):
 
 
 class Counters:
-    """A slow step is known only afterwards, so the last reading before it has to be there."""
+    """Keeps recent readings, since a step is known to be slow only after it has ended."""
 
     def __init__(self, cpu: CpuTime, devices: Sequence[torch.device]) -> None:
         self._cpu = cpu
@@ -38,7 +38,7 @@ class Counters:
         self._slow: deque[tuple[float, float]] = deque(maxlen=_MOST_READINGS)
         self._read(time.time(), allocator=True)
         self.usual_rates = self._median_rates()
-        """Of each counter in a second, as of the last call of `excess`."""
+        """Each counter's usual increase per second, as of the last call of `excess`."""
 
     def refresh(self) -> None:
         now = time.time()
@@ -53,7 +53,7 @@ class Counters:
             self._read(time.time(), allocator=True)
         self._slow.append((began, ended))
         self.usual_rates = self._median_rates()
-        # A reading follows the end of a step, which is the next one's beginning, by a moment.
+        # The reading for a step's beginning is taken a moment after the previous step ends.
         early = began + lost_seconds / 10
         first = next((each for each in reversed(self._readings) if each.time <= early), None)
         last = next((each for each in self._readings if each.time >= ended), None)
@@ -64,7 +64,7 @@ class Counters:
         return CpuCounters(*(after - before - rate * rest for before, after, rate in columns))
 
     def allocator_retries(self, began: float, ended: float) -> int:
-        """Call it after `excess`. They may have come a little before the step."""
+        """Count the allocator's retries in or shortly before a step. Call it after `excess`."""
         before = [count for time, count in self._retries if time <= (began + ended) / 2]
         after = [count for time, count in self._retries if time >= ended]
         return after[0] - before[-1] if before and after else 0

@@ -17,7 +17,7 @@ AUTOMATIC = "automatic collection"
 _MOST_COLLECTIONS = 2048
 _MOST_REASON_CHARACTERS = 160
 _COMPILE_ID = re.compile(r"^\d+/\d+: ")
-# A guard on a string quotes it, and it may be a sample.
+# A torch.compile guard on a string quotes the string, which may be training data.
 _COMPARED_TEXT = re.compile(r"""== ['"].*""")
 
 
@@ -63,7 +63,7 @@ class Collections:
 
 
 def compilations() -> Iterator[Interruption]:
-    """The latest ones, which torch.compile keeps by itself."""
+    """Yield the recent compilations, from the metrics that torch.compile keeps."""
     dynamo = sys.modules.get("torch._dynamo.utils")
     for metrics in dynamo.get_compilation_metrics() if dynamo else ():
         if metrics.start_time_us and metrics.end_time_us:

@@ -19,7 +19,8 @@ _RANKS_FOR_EACH_STEP = 8
 _MOST_STEPS = 200
 _MOST_UNSENT = 512
 _MOST_SIZES = 256
-# The ranks that wait do so in the later of these, or in the next step.
+# When one rank is slow in a part, the others wait in a later part of this list, or in the next
+# step.
 _ORDER = ("data", "optimizer", "other", "forward", "backward")
 _AFTER_ALL_REDUCE = ("optimizer", "other")
 
@@ -33,17 +34,20 @@ class Finding(NamedTuple):
 
 
 class SlowStepsRequest(Struct, frozen=True):
-    """Rank 0 has had slow steps, and asks for those of the others."""
+    """Rank 0 has had slow steps, and asks the other ranks for theirs."""
 
 
 class RankComparison(Callback):
-    """Add it on all ranks or on none. A run without slow steps gathers only at its end."""
+    """Compares the ranks' slow steps. Add it on all ranks or on none.
+
+    A run without slow steps gathers only at its end.
+    """
 
     def __init__(
         self, run: Run, judged_step: Callable[[], int], report: Callable[[SlowStep], None]
     ) -> None:
         self.own_sizes: dict[int, int] = {}
-        """By step. A `Step` has only the sum over the ranks."""
+        """This rank's batch size in each step. A `Step` has only the sum over the ranks."""
         self._judged_step = judged_step
         self._report = report
         self._guard = WarnOnError(run, "comparing the ranks' slow steps")

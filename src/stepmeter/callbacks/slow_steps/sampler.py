@@ -34,19 +34,22 @@ class Sample(NamedTuple):
     step: int
     part: str
     age_ms: float
-    """Since the part began."""
+    """The time since the part began."""
     weight: float
     """The seconds until the next sample."""
     where: str | None
     inside: str | None
-    """The library's line that the user's has called."""
+    """The innermost library line below the user's line."""
     kind: str | None
-    """`wait` for the device or the ranks, `collective` or backward, `workers` of the loader,
-    `storage`, or `allocator`."""
+    """What the thread is doing, if known.
+
+    It is `wait` (for the device or the ranks), `collective` (or the backward pass), `workers` (a
+    wait for the loader's), `storage` or `allocator`.
+    """
 
 
 class StackSampler:
-    """A part is late once it has taken longer than a whole step usually does.
+    """Samples the stack once a part of a step has taken longer than a whole step usually does.
 
     So the first sample falls within any stall that is longer than that, wherever it began.
     """
@@ -76,13 +79,16 @@ class StackSampler:
         return seconds
 
     def expect(self, usual_seconds: float) -> None:
-        """The helper thread may be asleep for as long as an early step that compiled."""
+        """Set the usual step time, and wake the helper thread if that time has dropped a lot.
+
+        The thread may be sleeping for the length of an early step that included compilation.
+        """
         before, self._usual_seconds = self._usual_seconds, usual_seconds
         if before > usual_seconds + _MARGIN_SECONDS:
             self._run.poll(self.poll)
 
     def stay_alert(self) -> None:
-        """A stall was too short to be sampled, and may come again."""
+        """Sample sooner for a while, after a stall that was too short to be sampled."""
         self._alert_until = self._run.step + _ALERT_STEPS
 
     def freezes(self) -> list[tuple[float, float]]:
@@ -91,7 +97,7 @@ class StackSampler:
         return [*self._freezes.copy(), (now - max(time.monotonic() - self._due, 0.0), now)]
 
     def _user_line(self, stack: Stack) -> Line | None:
-        """The user's code may be installed, and then the model's package is the best sign of it."""
+        """Find the user's innermost line. The model's package counts, even if it is installed."""
         package = None if self._models_package in FRAMEWORKS else self._models_package
         return next((line for line in stack if line.is_users or line.package == package), None)
 
@@ -123,7 +129,7 @@ class StackSampler:
         return seconds
 
     def _keep(self, sample: Sample) -> None:
-        # Asking the kernel releases the GIL, and the step may be judged before it comes back.
+        # Append first: the disk check releases the GIL, and the step may be judged meanwhile.
         self.samples.append(sample)
         if sample.kind is None and self._cpu.waits_for_disk():
             self.samples[-1] = sample = sample._replace(kind="storage")

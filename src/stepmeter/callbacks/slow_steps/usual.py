@@ -13,7 +13,7 @@ _BATCH_SLACK = 1.25
 
 
 class Usual:
-    """The median of some recent steps. `own_sizes` are this rank's, where there are several."""
+    """The median of recent steps. With several ranks, `own_sizes` has this rank's batch sizes."""
 
     def __init__(self, steps: Sequence[Step], own_sizes: Mapping[int, int]) -> None:
         middle = sorted(steps, key=busy_ms)[(len(steps) - 1) // 2]
@@ -27,18 +27,18 @@ class Usual:
 
     @property
     def large_ms(self) -> float:
-        """What a step takes that has one of the larger of the usual batches."""
+        """The expected time of a step with one of the larger recent batches."""
         return self.ms * self._largest_scale
 
     def judge(self, step: Step) -> SlowStep | None:
-        """Its cause is `batch` if its size can explain it, and otherwise still to be found."""
+        """Return a `SlowStep` if `step` is slow, with the cause `batch` if its size explains it."""
         ms, scale = busy_ms(step), min(max(_size(step) / self._size, 1), self._largest_scale)
         if ms <= slow_limit_ms(scale * self.ms):
             return None
         lost = lost_by_part(Times().add(step), self._times, scale)
         part = max(lost, key=lost.__getitem__)
         slow = SlowStep(step.step, round(ms, 3), round(scale * self.ms, 3), part, lost)
-        # Attention takes up to the square of the length.
+        # The cost of attention grows with the square of the sequence length.
         ratio = self._own(step) / self._own_size
         if ratio >= _LEAST_BATCH_RATIO and ms <= _BATCH_SLACK * self.ms * ratio**2:
             slow.cause, slow.detail = "batch", f"{ratio:.1f} times the usual size"

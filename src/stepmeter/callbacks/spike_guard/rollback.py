@@ -1,7 +1,7 @@
 """Tells a lasting rise of the loss from a burst of spikes, and asks for a rollback.
 
-It goes by the delivered steps alone, and sets the rollback for the step at which the last of them
-has reached any host. So all ranks, all devices and any resume roll back at the same step.
+It uses only delivered steps, and schedules the rollback `LAG` steps after the deciding step, when
+every rank has seen that step. So all ranks, all devices and any resume roll back at the same step.
 """
 
 import math
@@ -18,13 +18,14 @@ from stepmeter.text import counted, number
 
 _USUAL_STEPS = 30
 _CHECKED_STEPS = 8
-"""After a rollback, so many steps show whether it has removed the rise."""
+"""This many steps after a rollback show whether it has removed the rise."""
 
 
 class RiseWatch(Callback):
-    """A step is normal if its loss is at most the median of the recent steps that were no spikes.
+    """Follows the loss, and keeps the run's `RollbackRequest` up to date.
 
-    A rise begins after the last normal step, which includes any creep under the spike limit.
+    A step is normal if its loss is at most the median of the recent steps that were not spikes. A
+    rise begins after the last normal step, so it includes any slow climb below the spike limit.
     """
 
     def __init__(self, max_skips: int, max_rollbacks: int, margin_steps: int) -> None:
@@ -35,7 +36,7 @@ class RiseWatch(Callback):
         self._normal_step = self._non_finite_in_a_row = 0
         self._due_step: int | None = None
         self._high_loss: float | None = None
-        """From a rise until its rollback is checked: halfway between the usual and the risen."""
+        """Halfway between the usual and the risen loss, kept until the rollback is checked."""
 
     def on_train_begin(self, run: Run) -> None:
         # Only a Checkpoint lets a run pause.
@@ -94,7 +95,7 @@ class RiseWatch(Callback):
 
     def _judge_rise(self, step: Step, usual: float) -> None:
         if step.loss is None or step.step - self._normal_step < self._max_skips:
-            # It is the gradient norm that has a new level.
+            # Only the gradient norm has reached a new level, and not the loss.
             return
         # With or without a rollback, the next steps set the usual loss anew.
         self._losses.clear()
@@ -123,6 +124,6 @@ class RiseWatch(Callback):
         if self._is_capped:
             self.run.request_rollback(None)
             return
-        # A step's loss is that of the weights which the step before it left.
+        # A step's loss comes from the weights after the previous step.
         step, margin = self._normal_step - 1, self._margin_steps
         self.run.request_rollback(RollbackRequest(step - margin, step + margin, self._due_step))

@@ -1,4 +1,4 @@
-"""Has the engine leave out the updates of spikes, and says what came of it."""
+"""Asks the engine to skip the optimizer updates of spikes, and reports the skips."""
 
 from stepmeter.engine.callback import Callback
 from stepmeter.engine.run import Run
@@ -10,16 +10,16 @@ _MOST_ANNOUNCED_BURSTS = 3
 
 
 class Skipping(Callback):
-    """A launch's first bursts get a line at their start and one at their end.
+    """Prints a warning at the start and the end of a launch's first few bursts of spikes.
 
-    A later one gets a line only if it is the longest so far. Each skip is in the event log.
+    A later burst is printed only if it is the longest so far. Every skip is in the event log.
     """
 
     def on_train_begin(self, run: Run) -> None:
         run.request_skips("SpikeGuard", spikes=self._report)
         self._bursts = self._most_skips = 0
         self._first_step = self._last_step = self._skips = 0
-        """Of the burst under way."""
+        """These describe the current burst."""
 
     def on_train_end(self, ending: Ending) -> None:
         self._end_burst()

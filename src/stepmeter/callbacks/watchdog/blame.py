@@ -1,6 +1,6 @@
 """Names the ranks that hold up the others, from what each says about itself.
 
-Stacks alone would mislead: under NCCL a rank that waits stands at its next sync, on any line.
+Stacks alone would mislead: under NCCL a waiting rank blocks at its next GPU sync, on any line.
 """
 
 from collections import defaultdict
@@ -23,7 +23,7 @@ class RankState(Struct):
     where: str
     """Such as `is at data.py:62`."""
     has_run_out: bool = False
-    """Whether it has left its epoch's batches."""
+    """Whether it has run out of batches in this epoch."""
     is_waiting: bool = False
     """Whether it waits for a collective."""
     needs_time: bool = False
@@ -40,7 +40,7 @@ class Blame(NamedTuple):
 
 
 def blame(states: Sequence[RankState], silent: Mapping[int, str]) -> Blame:
-    """`silent` has a sentence for each rank that gave no answer."""
+    """Name the ranks that cause a hang. `silent` describes each rank that did not answer."""
     if silent:
         first, *others = sorted(silent)
         also = f", and no answer came from {ranks_text(others)}" if others else ""
@@ -70,7 +70,10 @@ def _uneven_batches(states: Sequence[RankState]) -> Iterator[Blame]:
 
 
 def _missing(states: Sequence[RankState]) -> Iterator[Blame]:
-    """A rank that is itself waiting comes last, since it is held up in another group."""
+    """Blame the ranks that never entered a collective that others wait for.
+
+    A rank that is itself waiting comes last, since it is held up in another process group.
+    """
     found = []
     for group, awaited in _awaited(states).items():
         behind = [
@@ -86,7 +89,10 @@ def _missing(states: Sequence[RankState]) -> Iterator[Blame]:
 
 
 def _mismatched(states: Sequence[RankState]) -> Iterator[Blame]:
-    """The suspects are the minority, or else the ranks whose collective is less usual there."""
+    """Blame the ranks that entered a different collective than the others.
+
+    The suspects are the minority, or in a tie the ranks whose collective is less usual there.
+    """
     for group, awaited in _awaited(states).items():
         sides: defaultdict[tuple[str, str], list[tuple[RankState, Collective]]] = defaultdict(list)
         for state in states:

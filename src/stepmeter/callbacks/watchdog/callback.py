@@ -85,7 +85,7 @@ class Watchdog(Callback):
 
 
 class _EpochOpening(Callback):
-    """The limit falls in an epoch's first steps, which can be over long before the next tick."""
+    """Updates the time limit in an epoch's first steps, which may end before the next tick."""
 
     def __init__(self, watcher: Watcher, step: int) -> None:
         self._watcher = watcher

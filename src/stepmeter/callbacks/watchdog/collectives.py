@@ -51,14 +51,17 @@ class _Trace(Struct):
 
 
 def last_collectives() -> Groups:
-    """Empty without a flight recorder. With NCCL this asks CUDA, which a stuck GPU may block."""
+    """Return each process group's last collectives, or nothing without a flight recorder.
+
+    With NCCL this calls CUDA, which may block if the GPU is stuck.
+    """
     groups = parse_traces(_dumps(may_call_cuda=True))
     names = list(dist.distributed_c10d._world.pg_names.values()) if groups else []
     return {name: groups.get(name, []) for name in names}
 
 
 def count_collectives() -> tuple[int, bool]:
-    """How many this rank has entered, and whether one is unfinished. It makes no CUDA call."""
+    """Count the collectives entered, and say if one is unfinished. This makes no CUDA call."""
     entered, is_waiting = 0, False
     for trace in map(_decode, _dumps(may_call_cuda=False)):
         groups = trace.pg_status.values()

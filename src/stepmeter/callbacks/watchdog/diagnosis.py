@@ -32,7 +32,7 @@ def diagnose(run: Run, training_thread: int | None = None, collectives: bool = T
 
 
 def whereabouts(thread: int) -> str:
-    """Such as `is at data.py:62`. If the thread waits for another, it describes that one."""
+    """Say where a thread is, such as `is at data.py:62`, or which worker or write it waits for."""
     stack = thread_stack(thread)
     if (worker := awaited_worker(thread)) is not None:
         index, pid = worker

@@ -1,7 +1,7 @@
 """Starts the process that notices when one thread holds the GIL, so that none of ours can run.
 
-faulthandler's timer would need no process. But there is only one, which scripts and pytest use
-too, and it fires as soon as a suspended job is continued.
+faulthandler's timer would need no extra process. But Python has only one such timer, which scripts
+and pytest use too, and it fires as soon as a suspended job is continued.
 """
 
 import contextlib
@@ -42,7 +42,7 @@ class GilWatch:
             faulthandler.register(number, dump)
             stack.callback(faulthandler.unregister, number)
             heard, self._beats = os.pipe()
-            # It stays open here too, or a beat after the process's death would raise SIGPIPE.
+            # Keep the read end open, or a beat after the child's death would raise SIGPIPE.
             stack.callback(os.close, heard)
             stack.callback(os.close, self._beats)
             os.set_blocking(self._beats, False)
@@ -55,7 +55,7 @@ class GilWatch:
                 stdin=heard,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[each for each in (dump, queue) if each >= 0],
-                # Ctrl-C is for the script.
+                # Ctrl-C must reach only the training script.
                 start_new_session=True,
             )
             stack.callback(process.wait)

@@ -35,7 +35,7 @@ class Rank(NamedTuple):
     has_fixed_limit: bool
     speaks: bool
     exit_delay_seconds: float
-    """For the other ranks to report, before they lose this one."""
+    """How long the other ranks get to report before this one exits."""
     dump: int
     dump_signal: int
     queue: int
@@ -70,7 +70,7 @@ class Silence:
             self._end_rank()
 
     def _saves(self, stacks: dict[int, Stack], seconds: float) -> bool:
-        """A save may have begun since the last beat, whose limit is then too short for it."""
+        """Whether a save explains the delay. It may have begun after the last beat set a limit."""
         is_early = not self._rank.has_fixed_limit and seconds < FIRST_TIME_SECONDS
         return is_early and any(passes_through(stack, *_SERIALIZERS) for stack in stacks.values())
 

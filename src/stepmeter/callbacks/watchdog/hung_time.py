@@ -1,4 +1,4 @@
-"""Moves a hang's time to `hung`, from the part of the ledger that it went to."""
+"""Moves a hang's time to `hung` in the time breakdown, from the part that it was counted in."""
 
 import threading
 
@@ -10,12 +10,12 @@ from stepmeter.engine.run import Run
 from stepmeter.records.hang import Hang
 
 _IN_A_STEP = (*STEP_PARTS, "generation")
-# Of a hang's time, for a part to be the one that holds it.
+# A part must have grown by this fraction of a hang's time for the hang to be taken out of it.
 _LEAST_SHARE = 0.8
 
 
 class HungTime:
-    """The step's own row stays as it was measured."""
+    """Corrects the run's totals after a hang. The step's row in `steps.csv` stays as measured."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -30,7 +30,7 @@ class HungTime:
             run.exclude_steps(1)
 
     def book(self, at_end: bool = False) -> None:
-        """A step's time is in the ledger only once the step has been delivered."""
+        """Record each hang once its step is delivered, which puts its time in the totals."""
         with self._lock:
             while self._expected and (at_end or self._run.totals.last_step >= self._expected[0][0]):
                 _, hang, standstill = self._expected.pop(0)

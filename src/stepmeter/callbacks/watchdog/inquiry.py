@@ -31,7 +31,7 @@ _POLL_SECONDS = 0.25
 
 
 class Inquiry:
-    """Make it on all ranks, in the training thread. Its methods wait, but never for long."""
+    """Queries the other ranks, with timeouts. Create it on all ranks, in the training thread."""
 
     def __init__(self, run: Run, timer: Timer) -> None:
         self._run = run
@@ -46,7 +46,7 @@ class Inquiry:
         self._reported = 0
 
     def confirm(self) -> Alarm | None:
-        """This rank is overdue. That is a hang unless another rank is busy, such as with a save."""
+        """Check whether this overdue rank hangs. Return `None` if another rank is still working."""
         run, own = self._run, {self._run.rank: self._timer.standstill.activity.time}
         if not self._others:
             return Alarm(own, 0)
@@ -66,7 +66,7 @@ class Inquiry:
         return alarm
 
     def answer(self) -> Alarm | None:
-        """Answer the other ranks, and give the latest alarm. This one blocks if the store does."""
+        """Answer the other ranks, and return the latest alarm. This blocks if the store does."""
         try:
             return self._peers.answer(self._state)
         except (RuntimeError, ValueError):
@@ -74,7 +74,7 @@ class Inquiry:
             return None
 
     def find_suspects(self, alarm: Alarm) -> Blame:
-        """This may call CUDA. Every rank that answered comes here."""
+        """Name the suspects, which may call CUDA. Every rank that answered must call this."""
         own = self._state()
         others = [rank for rank in alarm.places if rank != own.rank]
 
@@ -102,7 +102,7 @@ class Inquiry:
         return blame(states, evidence or {rank: self._no_answer(rank) for rank in silent})
 
     def wait_for_others(self, alarm: Alarm, seconds: float) -> None:
-        """A launcher kills all ranks when the first exits, so none does until all are ready."""
+        """Wait until all ranks are ready to exit, since a launcher kills all when one exits."""
 
         def meet() -> None:
             self._peers.publish("exit", RankState(self._run.rank, 0, ""), 0)
@@ -138,7 +138,7 @@ class Inquiry:
         )
 
     def _may_be_saving(self, alarm: Alarm) -> bool:
-        """A library can hold the GIL while it writes a large file, so its rank cannot answer."""
+        """Whether a silent rank may be saving, since a library can hold the GIL while it writes."""
         timer, silent = self._timer, set(self._others) - alarm.places.keys()
         return (
             bool(silent)
@@ -172,6 +172,6 @@ class Inquiry:
 
 
 def _host() -> tuple[str, int]:
-    """Containers can share a host name, and have process ids of their own."""
+    """The host name and PID namespace, since containers can share a name but not their PIDs."""
     namespace = Path("/proc/self/ns/pid")
     return socket.gethostname(), namespace.stat().st_ino if namespace.exists() else 0

@@ -49,7 +49,7 @@ def leave(
     end_is_recorded: threading.Event,
     wait_for_others: Callable[[float], None],
 ) -> NoReturn:
-    """A checkpoint that is being written gets `write_seconds` to commit."""
+    """Record the run's end and exit. A checkpoint being written gets `write_seconds` to commit."""
     try:
         # If training wakes up with an error, Python waits for this thread and does not exit.
         threading.Thread(target=threading.Event().wait, daemon=False).start()

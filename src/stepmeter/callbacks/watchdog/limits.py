@@ -19,7 +19,7 @@ _TIMES_LEAST_IF_IRREGULAR = 3
 
 
 class Limits:
-    """A kind of work is a part of the ledger, or a rare moment such as the first step."""
+    """A time limit for each part of the time breakdown, and for rare work like the first step."""
 
     def __init__(self, fixed_seconds: float | None) -> None:
         self.fixed_seconds = fixed_seconds
@@ -33,7 +33,11 @@ class Limits:
         self._longest[kind] = max(self._longest[kind], seconds)
 
     def of(self, kind: str, step_seconds: float = 0.0) -> float:
-        """On a GPU the host may wait for whole steps in any part, so `step_seconds` counts too."""
+        """Return the limit for `kind`, in seconds.
+
+        It also grows with `step_seconds`, since on a GPU the host may wait for whole steps in any
+        part.
+        """
         if self.fixed_seconds is not None:
             return self.fixed_seconds
         if kind not in self.known:
@@ -43,5 +47,5 @@ class Limits:
         return max(least, _TIMES_LONGEST * self._longest[kind], _TIMES_STEP * step_seconds)
 
     def of_second_step(self) -> float:
-        """Based on the first step, which later limits leave out because of its warm-up."""
+        """The second step's limit, from the first step's time, which later limits ignore."""
         return self.fixed_seconds or _TIMES_LONGEST * self._longest[FIRST_STEP]

@@ -18,7 +18,7 @@ _BACKENDS_KEY = re.compile(r"(^|//)(cpu|cuda)//")
 
 
 class Alarm(msgspec.Struct):
-    """One rank has found the run hung. It holds for each rank that is still where it was."""
+    """A rank's report of a hang. It applies to each rank that has made no progress since."""
 
     places: dict[int, float]
     """When each rank that answered had last checked in."""
@@ -26,7 +26,7 @@ class Alarm(msgspec.Struct):
 
 
 class Peers:
-    """Nothing is sent until a step is late. `name` must be new to the store."""
+    """Exchanges messages, but only once a step is late. `name` must be new to the store."""
 
     def __init__(self, name: str, rank: int) -> None:
         self._name = name
@@ -42,7 +42,7 @@ class Peers:
         return torch._C._distributed_c10d.PrefixStore(self._name, self._connection)
 
     def forget_addresses(self) -> None:
-        """torchrun's store outlives the ranks, so new ranks would connect to the dead ones."""
+        """Delete the ranks' addresses from torchrun's store, or restarted ranks would use them."""
         store = self._connection
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and hasattr(store, "list_keys"):
             for key in filter(_BACKENDS_KEY.search, store.list_keys()):

@@ -23,7 +23,7 @@ def state_of(pid: int) -> str:
 
 
 def loader_workers(pid: int) -> list[psutil.Process]:
-    """Not those of other ranks, which Lightning starts as children of rank 0."""
+    """Find a rank's loader workers, without those of ranks that Lightning started as children."""
     workers, parents = [], [psutil.Process(pid)]
     while parents:
         for child in parents.pop().children():
@@ -41,7 +41,7 @@ def workers_text(pid: int) -> list[str]:
 
 
 def kill_workers(pid: int) -> None:
-    """A worker that is stuck would never notice that its rank has gone."""
+    """Kill a rank's loader workers, since a stuck one would never notice that its rank is gone."""
     for worker in loader_workers(pid):
         with contextlib.suppress(psutil.Error):
             for process in (*worker.children(recursive=True), worker):

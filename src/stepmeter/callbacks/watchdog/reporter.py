@@ -30,7 +30,7 @@ _POLL_SECONDS = 0.05
 
 
 class Reporter:
-    """Its calls wait for disks and other ranks, so they run in a thread of their own."""
+    """Reports hangs. Its methods wait for disks and other ranks, so they get their own thread."""
 
     def __init__(
         self, run: Run, timer: Timer, inquiry: Inquiry, ledger: HungTime, action: str
@@ -88,7 +88,7 @@ class Reporter:
             self._recover(hang.step, hang.seconds, leads=True)
 
     def log_earlier_hang(self) -> None:
-        """The launch before this one may have ended in a hang that it could not log."""
+        """Log the hang that ended the previous launch, if that launch could not log it."""
         ongoing = hangs.read_ongoing(self._run.dir, since=0.0)
         if ongoing is not None and not ongoing.is_logged:
             self._run.event("hang", time=ongoing.reported_at, **asdict(ongoing.hang))
@@ -96,7 +96,7 @@ class Reporter:
             hangs.write_ongoing(self._run.dir, ongoing)
 
     def _event(self, kind: str, **fields: object) -> None:
-        """A callback's `on_event` may raise an error, or wait for the training thread."""
+        """Send an event with a timeout, since a callback may raise or wait for the stuck thread."""
         call_within(_DISK_SECONDS, partial(self._run.event, kind, **fields))
 
     def _progress(self) -> tuple[int, ...]:
@@ -123,7 +123,11 @@ class Reporter:
             hangs.remove_ongoing(run.dir)
 
     def _write_seconds(self) -> float:
-        """No time for a write that is itself the hang. `seconds` says nothing about the others."""
+        """How long a checkpoint's write may take before the exit: 0 if it is itself the hang.
+
+        A fixed `Watchdog(seconds=...)` is ignored, since it says nothing about how long a write
+        takes.
+        """
         limits = self._timer.limits
         if self._timer.standstill.kind in ("checkpoint", "teardown"):
             return 0.0

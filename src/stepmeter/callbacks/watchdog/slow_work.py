@@ -65,7 +65,7 @@ class SlowWork:
         return moves_data or len(set(self._stacks)) >= _LEAST_STACKS
 
     def _moved_bytes(self) -> int:
-        # Only Linux counts them.
+        # Only Linux has these I/O counters.
         with contextlib.suppress(AttributeError, psutil.Error):
             counters = psutil.Process(self._pid).io_counters()
             return counters.read_chars + counters.write_chars

@@ -1,4 +1,4 @@
-"""Stacks as text: read from faulthandler, and worded for a report. It has no source code."""
+"""Parses faulthandler's stack dumps, and formats stacks for a report, without source lines."""
 
 import os
 import re
@@ -20,7 +20,8 @@ def parse_dump(dump: str) -> dict[int, Stack]:
         if thread := _DUMPED_THREAD.match(line):
             stack = stacks[int(thread[1], 16)] = []
         elif frame := _DUMPED_FRAME.fullmatch(line):
-            # It names no modules, and stepmeter may be installed from a checkout.
+            # The dump has no module names, so recognize stepmeter by its folder, even in a
+            # checkout.
             module = "stepmeter" if frame[1].startswith(_OUR_FOLDER) else ""
             stack.append(Line(module, frame[1], int(frame[2]), frame[3]))
     return {thread: tuple(lines) for thread, lines in stacks.items()}

@@ -27,10 +27,10 @@ class Standstill:
     activity: Activity
     kind: str
     ledger: dict[str, float]
-    """The ledger's parts before it."""
+    """The run's time breakdown when the standstill began."""
     slow_work: SlowWork
     seconds: float = 0.0
-    """Since the last moment that had an explanation."""
+    """The time since the delay last had an explanation, such as compilation."""
     all_seconds: float = 0.0
     is_explained: bool = False
     ask_at: float = 0.0
@@ -40,7 +40,7 @@ class Standstill:
 
 
 class Timer:
-    """Make it in the training thread. It adds up the ticks that another thread gives it."""
+    """Adds up the ticks from the watchdog's thread. Create it in the training thread."""
 
     def __init__(self, run: Run, limits: Limits) -> None:
         self._run = run
@@ -48,7 +48,7 @@ class Timer:
         self.training_thread = threading.get_ident()
         self.epoch_began_at = run.step
         self.seconds_in_step = 0.0
-        """Since the step count last changed."""
+        """The time since the step count last changed."""
         self.paused_at: int | None = None
         """The step at which the last validation or save was seen."""
         self._step, self._step_seconds = run.step, 0.0
@@ -66,7 +66,7 @@ class Timer:
 
     @property
     def is_idle(self) -> bool:
-        """A `Loop` is open between a notebook's cells, and after a `break`."""
+        """Whether a `Loop` is open but not training, as between notebook cells or after `break`."""
         return self._run.activity.part == "idle" or self._running_cell() is not self._cell
 
     def limit_of(self, kind: str) -> float:
@@ -81,7 +81,7 @@ class Timer:
         if run.has_ended:
             return "teardown"
         if part == "validation" and (run.unheard_validators or not run.validating):
-            # A `predict` shows no batches, and so is never like one before it.
+            # `predict` reports no batches, so it always gets the limit of a first validation.
             return FIRST_VALIDATION
         if part not in STEP_PARTS:
             return part

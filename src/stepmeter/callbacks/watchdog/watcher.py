@@ -27,7 +27,7 @@ _JOIN_SECONDS = 15.0
 
 
 class Watcher:
-    """Make it on all ranks, in the training thread."""
+    """Runs the watchdog's thread. Create it on all ranks, in the training thread."""
 
     def __init__(self, run: Run, seconds: float | None, action: str) -> None:
         self._run = run
@@ -73,7 +73,7 @@ class Watcher:
                 self._gil.beat(math.inf if timer.is_idle else limit, activity)
 
     def end_training(self, ending: Ending) -> None:
-        """Bring the ledger up to date for the summary. What follows is still watched."""
+        """Record any hung time for the summary. The teardown that follows is still watched."""
         self._reporter.ending = ending
         self._guarded(self._look)
         if not self._reporter.is_leaving:
@@ -81,7 +81,7 @@ class Watcher:
         self._hung_time.book(at_end=True)
 
     def stop(self) -> None:
-        """The run's end is in the log."""
+        """Stop watching. Call it once the run's end is in the log."""
         # A hang in a later callback's `on_train_end` came after `end_training`.
         self._hung_time.book(at_end=True)
         self._reporter.end_is_recorded.set()
@@ -107,8 +107,8 @@ class Watcher:
             now, before = time.monotonic(), timer.standstill
             slept, self._looked_at = now - self._looked_at, now
             self.beat()
-            # If this thread slept too, the job was suspended, or the GIL's watcher process reports
-            # it.
+            # Cap the tick. If this thread overslept, either the job was suspended or a thread held
+            # the GIL, which the separate process reports.
             timer.tick(min(slept, 2 * self._tick_seconds))
             if slept >= timer.limits.least_seconds and run.rank == 0 and not self._runs("report"):
                 self._start(

@@ -32,7 +32,7 @@ _LEAST_STEPS_IN_CAP = 4
 
 
 class SpikeBatches(Callback):
-    """No error in it ends the run, or keeps a rank out of a collective."""
+    """Saves the batches of spikes. Its errors never end the run or make a rank miss a gather."""
 
     run_attributes = ("_holder", "_folder", "_open", "_current", "_spikes")
 
@@ -86,7 +86,8 @@ class SpikeBatches(Callback):
 
     def on_step_end(self, step: Step) -> None:
         kept, spike = self._open.pop(step.step, None), None
-        # Ordinary steps do not pay for that pass, so the first steps of a burst go without it.
+        # Reading the logits costs a pass over them, so it starts only after a spike. The first
+        # steps of a burst then have no per-sample losses.
         self._reads_logits = step.spike and (self._reads_logits or not (kept and kept.terms))
         # Another thread comes here only to end a run whose device may be stuck.
         if threading.get_ident() != self._training_thread:
@@ -103,7 +104,7 @@ class SpikeBatches(Callback):
             self._spikes.append((step, spike))
 
     def on_boundary(self, boundary: Boundary) -> None:
-        """Steps are also delivered after an error, so the ranks can agree only here."""
+        """Save pending spikes. `on_step_end` cannot gather, since it also runs after an error."""
         if self._spikes:
             self._save_all(self.run.ranks.gather)
 
@@ -123,7 +124,10 @@ class SpikeBatches(Callback):
             self.run.warn_once(f"SpikeGuard cannot read samples' losses: {describe_error(error)}")
 
     def _as_if_all_alike(self, value: Any) -> list[Any]:
-        """After an error another rank may be gone. Each saves, and leaves room for the rest."""
+        """Stand in for a gather after an error, when another rank may be gone.
+
+        Each rank then saves its own batches, and leaves room under the cap for the others.
+        """
         return [value] * self.run.plan.world_size
 
     def _save_all(self, gather: Gather) -> None:

@@ -18,11 +18,11 @@ class SavedFile(NamedTuple):
     burst: int
     """The first step of its burst."""
     ratio: float
-    """The step's loss or gradient norm over its limit."""
+    """The step's loss or gradient norm, divided by its spike limit."""
 
 
 def ranks_standing_out(losses: Sequence[float | None], limit: float) -> list[int]:
-    """Those whose own loss is above the step's limit, or all if that tells nothing."""
+    """Return the ranks whose own loss is above the limit, or all ranks if none stands out."""
     known = [loss for loss in losses if loss is not None and math.isfinite(loss)]
     if len(known) < len(losses):
         return list(range(len(losses)))
@@ -36,16 +36,16 @@ def ranks_standing_out(losses: Sequence[float | None], limit: float) -> list[int
 
 
 def ranks_with_bad_samples(worst_losses: Sequence[float], limit: float) -> list[int]:
-    """A few bad samples may not lift a rank's mean, and good ones are often above the limit too.
+    """Return the ranks whose worst sample has a loss nearer to the highest than to `limit`.
 
-    So a sample counts if its loss is nearer to the highest of all than to the limit.
+    A few bad samples may not raise a rank's mean, and good samples often exceed the limit too.
     """
     halfway = (limit + max(worst_losses)) / 2
     return [rank for rank, loss in enumerate(worst_losses) if loss > halfway]
 
 
 def within_cap(files: Iterable[SavedFile], max_files: int, max_bytes: int) -> set[SavedFile]:
-    """Each burst keeps one file before any keeps two, and larger spikes go before smaller ones."""
+    """Choose the files to keep: one per burst before any gets two, and larger spikes first."""
     seen: Counter[int] = Counter()
     turns: list[tuple[int, int, SavedFile]] = []
     for file in sorted(files, key=lambda file: (-file.ratio, file.step, file.rank)):

@@ -23,7 +23,7 @@ class Outcome(NamedTuple):
 
 
 class SpikeFolder:
-    """It goes by the files that are there, since a killed launch saved more than its state says."""
+    """Tracks the saved files by listing them, since a killed launch saved some after its state."""
 
     def __init__(self, run: Run, max_files: int, max_bytes: int) -> None:
         self._run = run
@@ -38,7 +38,7 @@ class SpikeFolder:
         return len({file.step for file in self._files or ()})
 
     def save(self, new: Sequence[SavedFile], contents: Sequence[bytes], gather: Gather) -> Outcome:
-        """`new` are all ranks' files of one step, and `contents` those of this rank's."""
+        """Save one step. `new` lists all ranks' files, and `contents` is this rank's data."""
         if self._files is None:
             self._move_earlier_run()
             gather(None)  # No rank is to list the files before they have moved.
@@ -60,7 +60,7 @@ class SpikeFolder:
         return Outcome(saved, sorted(candidates - kept), errors)
 
     def _move_earlier_run(self) -> None:
-        """The log's thread may not have done so yet, and would take the new files along."""
+        """Move an earlier run's files away now, or the log's thread would move new ones too."""
         with contextlib.suppress(OSError):
             if (directory := self._run.directory) is not None:
                 directory.take_over()
@@ -71,7 +71,7 @@ class SpikeFolder:
     def _read(self) -> set[SavedFile]:
         files = set()
         for step, rank in spike_files.saved_in(self._run.dir):
-            # One that a kill left without its description is the first to go.
+            # A file whose description is missing after a kill has ratio 0, so it is deleted first.
             file = SavedFile(step, rank, 0, 0, 0.0)
             with contextlib.suppress(OSError, ValueError):
                 found = filter(Path.exists, self._paths(file))

@@ -31,7 +31,10 @@ class HeldBatches:
         self.batches.append(plain(batch, self._hold))
 
     def was_written_to(self) -> bool:
-        """Writes through NumPy or `.data` leave the version as it is, but show in a copy."""
+        """Whether a tensor of the batches has been modified in place.
+
+        A write through NumPy or `.data` does not change `_version`, so copies are compared too.
+        """
         return any(
             given._version != version
             or (kept is not given and _is_on_host(given) and not torch.equal(given, kept))
@@ -53,7 +56,7 @@ class HeldBatches:
         self._room_bytes -= size
         given = tensor.detach()
         if given.is_inference():
-            # It has no version that would tell of a write.
+            # An inference tensor has no version counter that would reveal a write.
             return given.clone()
         if size < _LEAST_SHARED_BYTES and _is_on_host(given) and given.is_shared():
             return given.clone()
@@ -126,7 +129,7 @@ def _is_on_host(tensor: Tensor) -> bool:
 
 
 def _host_copy(tensor: Tensor) -> Any:
-    """A copy, since a view would be saved with all of the dataset that it is cut from."""
+    """Copy a tensor to the CPU. Saving a view would save the whole dataset that it slices."""
     if tensor.is_nested:
         return [_host_copy(row) for row in tensor.unbind()]
     # A DTensor gives this rank's part.

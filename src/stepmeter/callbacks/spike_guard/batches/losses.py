@@ -50,7 +50,7 @@ class Terms(NamedTuple):
 
 
 class SampleLosses(NamedTuple):
-    """Of one micro-batch. A sample without targets has no loss."""
+    """The per-sample losses of one micro-batch. A sample without targets has no loss."""
 
     means: list[float | None]
     total: float
@@ -59,7 +59,7 @@ class SampleLosses(NamedTuple):
 
 
 def read_terms(loss: Tensor) -> Terms | None:
-    """Call it before `loss.backward()`. It never waits for the device."""
+    """Read each target's loss from the autograd graph, without a sync. Call it before backward."""
     nodes = [loss.grad_fn]
     found: list[Any] = []
     for node in nodes:
@@ -73,7 +73,8 @@ def read_terms(loss: Tensor) -> Terms | None:
     try:
         node._raw_saved_target.register_hooks(_copy_if_small, Tensor.detach)
     except RuntimeError:
-        # It has hooks already. Reading it would recompute a checkpoint or undo an offload.
+        # The saved target already has hooks, from activation checkpointing or offloading. Reading
+        # it would trigger a recomputation or a copy back.
         return None
     outputs, targets = node._saved_self.detach(), node._saved_target.detach()
     if type(outputs) is not Tensor or targets.numel() > _MOST_POSITIONS:
@@ -89,7 +90,10 @@ def read_terms(loss: Tensor) -> Terms | None:
 
 
 def terms_from_logits(batch: Any, outputs: Any) -> Terms | None:
-    """For a loss that autograd hides, as in compiled code. It costs a pass over the logits."""
+    """Compute each target's loss from the logits, which costs a pass over them.
+
+    This is for a loss function that the autograd graph does not show, as in compiled code.
+    """
     logits = outputs.get("logits") if isinstance(outputs, Mapping) else outputs
     if type(logits) is not Tensor or not logits.is_floating_point() or logits.ndim not in (2, 3):
         return None
@@ -106,7 +110,7 @@ def terms_from_logits(batch: Any, outputs: Any) -> Terms | None:
 
 
 def sample_losses(terms: Terms, columns: Sequence[Tensor], rows: int) -> SampleLosses | None:
-    """`None` unless the targets are found in one of the batch's `columns`, row by row."""
+    """Group `terms` by sample. Return `None` unless the targets match one of the `columns`."""
     values, targets = terms.values.cpu().double().flatten(), terms.targets.cpu().flatten()
     if not rows or len(targets) % rows or len(values) != len(targets):
         return None
@@ -138,19 +142,19 @@ def possible_losses(ranks: Sequence[Sequence[SampleLosses]]) -> list[float]:
 
 
 def _copy_if_small(targets: Tensor) -> Tensor:
-    """They may be a view of a buffer that the loader is about to fill again."""
+    """Copy small targets, since they may be a view of a buffer that the loader will reuse."""
     return targets.clone() if targets.numel() <= _MOST_POSITIONS else targets.detach()
 
 
 def _row_orders(count: int, rows: int) -> Iterator[Tensor]:
-    """The flattened targets' places by row, with the batch as the first dimension or the last."""
+    """Yield each row's indices in the flattened targets, for batch-first and then batch-last."""
     places = torch.arange(count, device="cpu")
     yield places.view(rows, -1)
     yield places.view(-1, rows).T
 
 
 def _holds(column: Tensor, targets: Tensor, counted: Tensor) -> bool:
-    """As they are or shifted by one, and perhaps after a prefix such as a soft prompt."""
+    """Whether `column` holds the targets, perhaps shifted by one or offset by a soft prompt."""
     column = column.reshape(len(targets), -1).to(targets.dtype)
     width = targets.shape[1]
     for shift in {0, 1, column.shape[1] - width, column.shape[1] - width + 1}:

@@ -34,7 +34,7 @@ def dense(columns: Columns) -> dict[str, Tensor]:
 def describe_samples(
     columns: Columns, losses: Sequence[float | None], place: int, tokenizer: Any, most_chars: int
 ) -> Iterator[Sample]:
-    """`place` is that of the micro-batch in its step."""
+    """Yield a `Sample` for each row. `place` is the micro-batch's index in its step."""
     tensors = dense(columns)
     tokens = {n: t for n, t in tensors.items() if t.ndim == 2 and t.dtype in _TOKEN_DTYPES}
     first = next(iter(tensors.values()), None)

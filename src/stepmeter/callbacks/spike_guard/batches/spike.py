@@ -43,13 +43,13 @@ class OpenStep:
     limits: Limits
     rows: list[int] = field(default_factory=list)
     terms: dict[int, Terms] = field(default_factory=dict)
-    """By the place of their micro-batch."""
+    """The per-target losses, by the index of their micro-batch."""
     losses: list[Tensor] = field(default_factory=list)
 
 
 class RankLoss(NamedTuple):
     total: float | None
-    """Of the losses that went backward, which all ranks have scaled alike."""
+    """The sum of the losses passed to backward, which all ranks have scaled in the same way."""
     batches: list[SampleLosses] | None
 
     @property
@@ -124,10 +124,11 @@ def explains(ranks: Sequence[RankLoss], step_loss: float | None) -> bool:
 
 
 def losses_by_rank(ranks: Sequence[RankLoss], step_loss: float | None) -> list[float | None]:
-    """On the scale of the step's loss."""
+    """Return each rank's loss, on the same scale as the step's loss."""
     batches = [rank.batches for rank in ranks if rank.batches is not None]
     if len(batches) == len(ranks) and _agrees(possible_losses(batches)[:2], step_loss):
-        # The trainer may have averaged over all ranks' tokens, which makes a total only a share.
+        # If the trainer averaged over all ranks' tokens, a rank's `total` is only its share of the
+        # loss, so use the samples' losses.
         return [next(iter(possible_losses([each])), 0.0) for each in batches]
     totals = [rank.total for rank in ranks if rank.total is not None]
     if len(totals) < len(ranks) or not step_loss or not sum(totals) * step_loss > 0:
@@ -136,7 +137,7 @@ def losses_by_rank(ranks: Sequence[RankLoss], step_loss: float | None) -> list[f
 
 
 def beside_training(device: torch.device) -> AbstractContextManager[object]:
-    """To read a step that the device has finished, without waiting for those queued after it."""
+    """Use a side stream, so that reading a finished step does not wait for later queued steps."""
     if device.type != "cuda":
         return contextlib.nullcontext()
     return torch.cuda.stream(torch.cuda.Stream(device))
