@@ -113,7 +113,7 @@ def summary(run_dir: _RunDir, as_json: _Json = False) -> None:
         result = read_summary(run_dir)
         if profile := latest_profile(find_run(run_dir)):
             result["profile"] = profile
-    # A mirror holds no batches to point at.
+    # A mirror has no spike batches, so do not suggest `stepmeter spikes` for it.
     local_dir = None if is_url(run_dir) else run_dir
     _print(_json(result) if as_json else render_summary(result, local_dir))
     if profile and not as_json:
@@ -184,7 +184,7 @@ def watch(
     raise typer.Exit(exit_status(status.state))
 
 
-# A factor below 0 is to be refused as a factor, and not as an unknown option.
+# A negative factor must be rejected as a bad factor, and not as an unknown option.
 @app.command("control", context_settings={"ignore_unknown_options": True})
 def steer(
     run_dir: _RunDir,
@@ -243,7 +243,7 @@ def report(
         from stepmeter.cli.report.page import write_report
 
         written = write_report(run_dirs, output)
-        # In a stream, these words might become part of the page.
+        # If the output is a stream such as /dev/stdout, this line would end up in the page.
         if written.is_file() and not written.is_symlink():
             _print(f"Wrote {written}")
 
@@ -324,7 +324,7 @@ def export(
         folder = output or own_folder((Path() if is_url(run_dir) else stored.path) / "export")
         for each in formats or (Format.TENSORBOARD, Format.PARQUET):
             if each is Format.TRACE:
-                # It needs none of the extra that the others import.
+                # Imported separately, since a trace does not need the `export` extra.
                 from stepmeter.cli.timeline import to_trace
 
                 written = to_trace(stored, folder)

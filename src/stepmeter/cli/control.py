@@ -44,7 +44,7 @@ class NoAnswerError(Exception):
 def send(
     run_dir: str, command: str, value: str | None, timeout: str | None, say: Callable[[str], None]
 ) -> Answer:
-    """The answer's text is safe to print. `say` is called with the reason for a long wait."""
+    """Send a command, and return its answer, safe to print. `say` gets notes on a long wait."""
     request = _request(command, value)
     seconds = None if timeout is None else check_seconds("--timeout", timeout)
     if is_url(run_dir):
@@ -103,7 +103,7 @@ def _listening_run(path: Path) -> Heartbeat:
 
 
 def _await_end(path: Path) -> None:
-    """So that a command that follows finds the files complete, and the directory free."""
+    """Wait for the run to exit, so that the next command finds complete files and no lock."""
     deadline = time.monotonic() + _END_WAIT_SECONDS
     while process_status(path).is_running and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
@@ -136,7 +136,7 @@ class _Exchange:
             self._clean_up(folder.taken(key), folder.answer(key, 0))
 
     def stacks(self, world_size: int, timeout_seconds: float | None) -> Answer:
-        """It fails if any rank's are missing."""
+        """Collect every rank's stack traces. The outcome is `failed` if a rank does not answer."""
         usual = STACKS_WAIT_SECONDS + control_files.other_ranks_poll_seconds(world_size)
         folder, key = self._folder, self._key
         try:
@@ -161,7 +161,7 @@ class _Exchange:
 
     @contextlib.contextmanager
     def _waiting(self) -> Iterator[None]:
-        """The request is valid until the block ends."""
+        """Write the request, and keep incrementing its counter so that the run sees it is live."""
         path, done = self._folder.request(self._key), threading.Event()
 
         def count() -> None:
@@ -189,7 +189,7 @@ class _Exchange:
             ) from None
 
     def _wait(self, timeout_seconds: float | None) -> tuple[str, bool]:
-        """Until there is an answer, or a reason to give up and whether the run is still there."""
+        """Wait for an answer. Return the error to show if none came, and if the run is alive."""
         folder, key = self._folder, self._key
         checked, has_said = 0.0, False
         while not folder.answering_ranks(key):
@@ -222,7 +222,7 @@ class _Exchange:
         return control_files.read(self._folder.answer(self._key, rank), Answer)
 
     def _last_words(self, rank: int) -> str:
-        """A rank that holds the GIL cannot answer, but its watchdog has a way to write a file."""
+        """Describe a rank that did not answer, with its watchdog's report if there is one."""
         text = (
             f"Rank {rank} did not answer: it holds the GIL, is stopped or dead, or does not share "
             "this file system.\n"

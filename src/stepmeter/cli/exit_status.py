@@ -6,5 +6,5 @@ _STATUSES = {LIVE: 0, "finished": 0, "stopped": 0, DEAD: 3, HUNG: 4, "paused": 7
 
 
 def exit_status(state: str) -> int:
-    """It is 1 for a run that failed or was interrupted."""
+    """Return the exit status for a run's state. It is 1 if the run failed or was interrupted."""
     return _STATUSES.get(state, 1)

@@ -1,4 +1,4 @@
-"""Writes a run again for TensorBoard and as Parquet."""
+"""Exports a run as TensorBoard events and Parquet tables."""
 
 import struct
 from collections.abc import Iterator
@@ -24,11 +24,11 @@ _TENSORBOARD_FILE = "events.out.tfevents.stepmeter"
 _CHUNK_ROWS = 2**14
 
 _Records = Iterator[tuple[int, float, bytes]]
-"""A step, its time, and its scalars in serial form."""
+"""A step, its time, and its serialized scalars."""
 
 
 def to_parquet(run: StoredRun, folder: Path) -> Path:
-    """A blank becomes null, and a measured NaN stays NaN."""
+    """Write the run's tables. An empty cell becomes null, and a measured NaN stays NaN."""
     from pyarrow import parquet
 
     events = pd.DataFrame(run.events, columns=list(_EVENT_COLUMNS))
@@ -39,7 +39,7 @@ def to_parquet(run: StoredRun, folder: Path) -> Path:
     for name, frame in frames.items():
         # Without pandas' own metadata, which would make it read NaN back as null.
         table = pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata()
-        # A dictionary of measurements, which seldom repeat, takes long and saves nothing.
+        # Dictionary encoding is slow and saves nothing for floats, which seldom repeat.
         repeating = [field.name for field in table.schema if not pa.types.is_floating(field.type)]
         with replace_file(folder / f"{name}.parquet") as file:
             parquet.write_table(table, file, use_dictionary=repeating)
@@ -47,10 +47,10 @@ def to_parquet(run: StoredRun, folder: Path) -> Path:
 
 
 def to_tensorboard(run: StoredRun, folder: Path) -> Path:
-    """One event for each step of each table.
+    """Write one TensorBoard event for each step of `steps.csv` and of `metrics.csv`.
 
-    Protobuf reads messages that are joined as one merged message. So an event is put together from
-    pieces, a column at a time.
+    Protobuf parses concatenated messages as one merged message, so each event is assembled from
+    serialized pieces, a column at a time.
     """
     from google_crc32c import value as crc32c
     from tensorboard.compat.proto.event_pb2 import Event

@@ -32,7 +32,7 @@ _STEPS_TRACK = f'"ph":"X","pid":1,"tid":{_TRACKS.index("steps") + 2}'
 
 
 class _Slice(NamedTuple):
-    """In Unix seconds. Without an end it is an instant."""
+    """An interval on a track, in Unix seconds. Without an end it is an instant."""
 
     track: str
     name: str
@@ -42,7 +42,7 @@ class _Slice(NamedTuple):
 
 
 def to_trace(stored: StoredRun, folder: Path) -> Path:
-    """It is written as it is made, so only the steps' times are held in memory."""
+    """Write the timeline in chunks, so that only the steps' times are held in memory."""
     run = StoredRun(stored.path, TIME_COLUMNS)
     steps = _Steps(run.steps)
     attempts = by_attempt(run.events)
@@ -70,7 +70,8 @@ class _Steps:
         self._rows = rows
         self.numbers, self.stamps = rows["step"].to_numpy(), floats(rows["time"])
         seconds = floats(rows["step_ms"]) / 1e3
-        # The host stamps a step before a GPU has run it, and a GPU runs one after another.
+        # The host takes a step's timestamp before the GPU has run it, and the GPU runs steps one
+        # after another, so move the ends later until no steps overlap.
         sums = seconds.cumsum()
         self.ends = sums + np.maximum.accumulate(self.stamps - sums)
         self.starts = self.ends - seconds
@@ -93,7 +94,7 @@ class _Steps:
             ]
         ]
         parts = part_times(rows)
-        # The rest of a step is spread all over it, and most of that comes before the data.
+        # `other` time is spread over a step, but most of it precedes `data`, so it is drawn first.
         for part in sorted(parts, key=lambda part: (part != "other", part != "data")):
             wanted = np.rint(np.nan_to_num(parts[part]) * 1e3).astype(np.int64)
             lengths = np.clip(wanted, 0, ends - starts)
@@ -110,7 +111,7 @@ class _Steps:
 
 
 class _Attempt:
-    """One launch. The next began at `limit`, and may have thrown some of its rows away."""
+    """One launch. The next began at `limit`, and may have discarded some of this one's rows."""
 
     def __init__(self, events: list[Event], limit: float, steps: _Steps) -> None:
         self._events, self._steps = events, steps
@@ -147,7 +148,7 @@ class _Attempt:
             case "trainer_checkpoint":
                 yield _Slice("saves", "save", time - seconds, time, fields)
             case "checkpoint":
-                # It is logged only once the write is seen to be done, which can be steps later.
+                # The event is logged once the write is seen to be done, which can be steps later.
                 blocked = seconds or 0.0
                 writing = (event.get("asynchronous") and event.get("write_seconds")) or 0.0
                 _, start = self._span_of(step) or (None, time - blocked - writing)
@@ -158,7 +159,7 @@ class _Attempt:
             case "slow_step":
                 start, end = self._span_of(step) or (time - event["ms"] / 1e3, time)
                 if event.get("rank") and end - start < event["ms"] / 2e3:
-                    # It came after that step's all-reduce, so rank 0 waited in the next one.
+                    # That rank stalled after the all-reduce, so rank 0 waited in the next step.
                     start, end = self._span_of(step + 1) or (start, end)
                 yield _Slice("slow steps", event["cause"], start, end, fields)
             case "hang":

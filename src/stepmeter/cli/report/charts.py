@@ -89,7 +89,7 @@ class Charts:
                 add(index, run)
 
     def data(self) -> dict[str, Any]:
-        """For page.js, where every label is plotly markup."""
+        """Return the chart data for page.js, where every label is read as plotly markup."""
         runs = [
             {"name": name, "marks": marks, "axes": self._axes(run)}
             for name, marks, run in zip(self._names, self._marks, self._runs, strict=True)
@@ -288,7 +288,7 @@ class Charts:
 
 
 def slow_steps(run: StoredRun) -> list[Event]:
-    """Those that lost the most time come first."""
+    """Return the `slow_step` events, with those that lost the most time first."""
     events = (event for event in of_kept_steps(run.events) if event["kind"] == "slow_step")
     return sorted(events, key=lambda event: event["usual_ms"] - event["ms"])
 
@@ -312,7 +312,7 @@ def _largest(modules: dict[str, Any], field: str) -> tuple[float, str]:
 
 
 def _label(text: str) -> str:
-    """plotly reads tags in its labels."""
+    """Escape a label, since plotly interprets HTML tags in it."""
     return html.escape(text, quote=False)
 
 

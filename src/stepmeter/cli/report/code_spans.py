@@ -15,5 +15,5 @@ _CODE = re.compile(
 
 
 def code_spans(text: str) -> list[str]:
-    """Advice as prose and code in turn, starting with prose, which may be empty."""
+    """Split advice into alternating prose and code, starting with prose, which may be empty."""
     return _CODE.split(text)

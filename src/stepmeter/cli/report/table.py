@@ -13,7 +13,7 @@ _UP, _DOWN = "ascending", "descending"
 
 
 def table_of(paths: dict[str, Path]) -> dict[str, Any]:
-    """A row's `index` is its run's place in `paths`, which gives its colour."""
+    """Build the table. A row's `index` is its run's position in `paths`, and sets its color."""
     listing = list_runs(list(paths.values()))
     index_of = {name_of(path): index for index, path in enumerate(paths.values())}
     runs, options, all_names = listing.runs, listing.options[:MOST_OPTIONS], list(paths)
@@ -51,7 +51,7 @@ def _column(
     kinds: Sequence[str | None] | None = None,
     details: Sequence[str | None] | None = None,
 ) -> dict[str, Any]:
-    """Only values of one kind, such as a metric or a unit, are sorted against each other."""
+    """Build a sortable column. Values are compared only within a kind, such as a metric or unit."""
     blanks = [None] * len(texts)
     ordered = sorted({value for value in values if value is not None}, key=natural_order)
     places = {value: place for place, value in enumerate(ordered)}

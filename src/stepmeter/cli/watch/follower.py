@@ -31,7 +31,7 @@ class Follower:
     _events: EventReader
     _stored_time: float
     _last_write_at: float | None
-    """On the monotonic clock."""
+    """When the run last wrote something, on the monotonic clock."""
 
     def __init__(self, run_dir: Path) -> None:
         self.path = run_dir
@@ -55,7 +55,7 @@ class Follower:
         return max(least, 3 * step_seconds, 2 * float(max(pauses)))
 
     def poll(self, wait_seconds: float = CONFIRM_SECONDS) -> None:
-        """`wait_seconds` is for a heartbeat that looks old."""
+        """Read what is new. If the heartbeat looks old, wait up to `wait_seconds` for another."""
         if (copy := copy_at(self.path)) is not None:
             copy.poll()
         self.status = read_status(self.path, wait_seconds)
@@ -95,7 +95,7 @@ class Follower:
         self._add_rows_and_events(
             self._steps.read_from(state.totals["last_step"], state.steps_bytes, ended)
         )
-        # By the records, since copying a run changes its files' times.
+        # Use the records' timestamps, since copying a run changes its files' modification times.
         last = max([state.time, *(float(event["time"]) for event in self.latest.values())])
         self._last_write_at = time.monotonic() - max(time.time() - last, 0.0) if last else None
 

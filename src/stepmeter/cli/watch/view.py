@@ -33,7 +33,7 @@ _CURVE_WIDTH = 48
 def follow(
     run_dir: str, once: bool, silent_after_seconds: float | None, say: Callable[[str], None]
 ) -> Status:
-    """Ctrl-C is raised again, once the run has been shown as it stands."""
+    """Show a run until it ends. On Ctrl-C, print its current state and then re-raise."""
     path = find_run(run_dir) if once else _await_run(run_dir, say)
     view = View(Follower(path), silent_after_seconds)
     plain, terminal = Console("default"), rich.console.Console()
@@ -117,7 +117,7 @@ class View:
 
 
 def _await_run(run_dir: str, say: Callable[[str], None]) -> Path:
-    """A job may still be in the queue, or its trainer may have made the directory already."""
+    """Wait for a run to begin. Its job may be queued, or may have made only the directory."""
     if is_yet_to_begin(run_dir):
         place = shown(run_dir) if is_url(run_dir) else Path(run_dir).expanduser()
         say(printable(f"waiting for a run to begin in {place}"))
@@ -132,7 +132,7 @@ def _polls(run: Follower) -> Iterator[None]:
         time.sleep(_POLL_SECONDS)
         run.poll()
         if run.status.state == DEAD:
-            # This verdict is final, so a run on another machine is given more time.
+            # `dead` ends the watch, so give a run on another machine more time to show a heartbeat.
             run.poll(SILENT_SECONDS)
 
 
