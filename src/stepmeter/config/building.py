@@ -172,7 +172,7 @@ def _match_scalar(node: ScalarNode, hint: Any) -> Any:
 
 
 def _named(node: Node, kinds: list[type], option: str) -> Any:
-    """`Name`, or `Name: {options}`."""
+    """Build the callback or schedule that is written as `Name` or `Name: {options}`."""
     word = noun(kinds[0])
     pairs = list(entries(node).values()) if isinstance(node, MappingNode) else []
     if len(pairs) > 1:
@@ -192,7 +192,7 @@ def _named(node: Node, kinds: list[type], option: str) -> Any:
 
 
 def hint_of(kind: type, parameter: Parameter) -> Any:
-    """`Any` where a plugin gives none, or one that only a type checker can resolve."""
+    """Return a parameter's type hint, or `Any` if it has none that resolves at run time."""
     if parameter.annotation is parameter.empty:
         return Any
     holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
@@ -208,7 +208,7 @@ def _alternatives(hint: Any) -> list[Any]:
 
 
 def _base(hint: Any) -> Any:
-    """`list` for `list[int]`."""
+    """Return a hint without its type arguments, such as `list` for `list[int]`."""
     return get_origin(hint) or hint
 
 

@@ -43,7 +43,7 @@ class ConfigError(ValueError):
 
 
 class _Loader(yaml.BaseLoader):
-    """Stops at a limit, before the rest of the file has cost time and memory."""
+    """A YAML loader that stops at the depth or size limit, without parsing the rest."""
 
     _depth = _values = 0
 
@@ -64,7 +64,7 @@ def error_at(node: Node, problem: str) -> ConfigError:
 
 
 def read_document(path: str | os.PathLike[str]) -> Node | None:
-    """`None` for a file that holds nothing but comments."""
+    """Return the file's root node, or `None` if it holds nothing but comments."""
     name = os.fspath(path)
     try:
         with Path(name).expanduser().open("rb") as file:
@@ -128,7 +128,7 @@ def entries(node: MappingNode) -> dict[str, tuple[Node, Node]]:
 
 
 def shown(node: Node) -> str:
-    """A node as an error names it."""
+    """Describe a node for an error message."""
     if not isinstance(node, ScalarNode):
         return "a list" if isinstance(node, SequenceNode) else "a mapping"
     if not isinstance(value := scalar(node), str):
@@ -138,7 +138,10 @@ def shown(node: Node) -> str:
 
 
 def _expanded(node: Node, sizes: dict[Node, tuple[int, int] | None]) -> tuple[int, int]:
-    """Its bytes and its depth. Each node is checked once, however many aliases lead to it."""
+    """Check a node, and return its size in bytes and its depth with aliases expanded.
+
+    Each node is checked once, however many aliases lead to it.
+    """
     if node in sizes:
         if (known := sizes[node]) is None:
             raise error_at(node, "this contains an alias of itself, so it expands without end")

@@ -62,7 +62,10 @@ def did_you_mean(name: str, valid: Sequence[str]) -> str | None:
 
 
 def _imported(path: str, kinds: Sequence[type]) -> type:
-    """Importing runs the module's code. Nothing in it is called unless it is a callback class."""
+    """Return the callback class at an import path.
+
+    Importing runs the module's code, but nothing in it is called unless it is a callback class.
+    """
     if not (parts := _IMPORT_PATH.fullmatch(path)) or parts[1].endswith(".py") or parts[2] == "py":
         raise LookupError(
             f"{path!r} is not an import path. For the class MyCallback in tools/hooks.py, write "
