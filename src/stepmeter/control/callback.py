@@ -61,7 +61,7 @@ class Control(Callback):
         run, listener = self.run, self._listener
         if not isinstance(request, _Delivery) or listener is None:
             return
-        # Only now, since a command may give up at any time before.
+        # Take the request only now, since the command may withdraw it at any time until then.
         with run.exclude_time("control"):
             if not run.ranks.on_first(partial(listener.take, request.key)):
                 return
@@ -106,7 +106,10 @@ class Control(Callback):
             self.run.poll(partial(self._request_once_training, _Delivery(key, request)))
 
     def _request_once_training(self, delivery: _Delivery) -> float | None:
-        """Before its first step, a resume has not put back the data order and the RNG state."""
+        """Pass the request to the engine once the first step has begun.
+
+        Until then, a resume has not restored the data order and the RNG state.
+        """
         run = self.run
         if not run.step_open and run.step == run.first_step:
             return POLL_SECONDS / 10

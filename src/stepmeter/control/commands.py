@@ -35,7 +35,7 @@ class Command(Callback):
         self._step = run.step
 
     def refusal(self) -> str | None:
-        """Why it cannot be done. The answer is the same on all ranks."""
+        """Why the command cannot be carried out, or `None`. It is the same on all ranks."""
         return None
 
     def start(self) -> None:
@@ -67,7 +67,7 @@ class Command(Callback):
 
     @property
     def _path(self) -> str | None:
-        """Of a checkpoint that is no older than the request."""
+        """The path of the latest checkpoint, unless it is from before the request's step."""
         return self._saved["path"] if self._saved and self._saved["step"] >= self._step else None
 
 
@@ -167,7 +167,7 @@ class Profile(Command):
 
 
 class ScaleLr(Command):
-    """Logged at once, so that a kill cannot lose it. Answers with the next step's learning rate."""
+    """Logs the change at once, so that it survives a kill. Answers with the next learning rate."""
 
     passive = True
 

@@ -44,7 +44,7 @@ class _Sighting(NamedTuple):
 
 
 def open_folder(run: Run) -> Launch | None:
-    """Call it on rank 0."""
+    """Create the control folder and the first heartbeat. Call it on rank 0."""
     folder, token = ControlFolder(run.dir), os.urandom(8).hex()
     try:
         owner = folder.create().st_uid
@@ -79,7 +79,7 @@ class Listener:
         self._soon(self._beat)
 
     def take(self, key: str) -> bool:
-        """Whether its command is still waiting. If so, it can no longer withdraw the request."""
+        """Claim a request if its command is still waiting. It can then no longer be withdrawn."""
         try:
             return self._wait_for(partial(self._take, key))
         except OSError as error:

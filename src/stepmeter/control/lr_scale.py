@@ -10,7 +10,7 @@ from stepmeter.store.events import events_of_kinds
 
 class _Change(NamedTuple):
     step: int
-    """The last one before it."""
+    """The last step before the change."""
     scale: float
     asked_time: float
 
@@ -23,7 +23,7 @@ class LaterScales(Callback):
 
     @classmethod
     def find(cls, run: Run) -> "LaterScales":
-        """Call it on rank 0. The event log has them, since a resume never rewinds it."""
+        """Read the changes from the event log, which a resume never rewinds. Call it on rank 0."""
         changes: list[_Change] = []
         with WarnOnError(run, "reading the earlier changes of the learning rate"):
             for event in events_of_kinds(run.dir, ["control"]):

@@ -21,7 +21,7 @@ def validators(run: Run) -> list[Evaluate]:
 
 
 def validate(run: Run) -> list[Evaluation] | Exception:
-    """Call it on all ranks. An error is returned if training can continue, or else raised."""
+    """Validate on all ranks. An error is returned if training can continue, or else raised."""
     # After an error on one rank, the others would wait in the validation's collectives.
     is_alone = run.plan.world_size == 1
     before = digest(local_weights(run.plan)) if is_alone else None
@@ -56,7 +56,10 @@ def _undisturbed(run: Run) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _training_weights_kept(run: Run) -> Iterator[None]:
-    """A schedule-free optimizer computes other weights to evaluate, and rounds on the way back."""
+    """Restore the exact training weights afterwards, for a schedule-free optimizer.
+
+    It swaps in other weights for evaluation, and swapping back adds rounding error.
+    """
     optimizers: list[Any] = [
         each
         for each in run.plan.optimizers
@@ -75,5 +78,5 @@ def _training_weights_kept(run: Run) -> Iterator[None]:
 
 
 def _listed(loaders: Any) -> list[Any]:
-    """Lightning takes lists and dicts of loaders. A list can also be the data itself."""
+    """The loaders in nested lists and dicts. A list that is the data itself gives none."""
     return [each for each in tree_leaves(loaders) if hasattr(each, "sampler")]
