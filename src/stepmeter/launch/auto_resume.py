@@ -1,4 +1,4 @@
-"""The rules for a script that was given a `Monitor` from outside, in any trainer."""
+"""Decides where to resume a script that was given a `Monitor` from outside, in any trainer."""
 
 import sys
 import time
@@ -21,13 +21,13 @@ _START_OVER = f"`stepmeter run --fresh` or {environment.RESUME}=0"
 
 _trainers: Counter[Path | None] = Counter()
 _run_dirs: list[Path] = []
-"""Of this process's trainers so far."""
+"""The run directories of this process's trainers so far."""
 
 
 def claim(run_dir: Path | None, monitor: BaseMonitor) -> str:
-    """The subdirectory of `run_dir` for one more trainer, which is none for the first.
+    """Return the subdirectory of `run_dir` for the next trainer, which is "" for the first.
 
-    One fold or stage of a script must neither resume from another's checkpoint nor set it aside.
+    One fold or stage of a script must neither resume from another's checkpoint nor move it away.
     """
     _trainers[run_dir] += 1
     subdirectory = f"trainer-{_trainers[run_dir]}" if _trainers[run_dir] > 1 else ""
@@ -56,8 +56,8 @@ def resume_point(
 ) -> str | None:
     """The checkpoint for a script that asked for none. Call it on every rank.
 
-    `subdirectory` is what `claim` gave. `command_dir` is given where the run directory is named
-    after the command, so that `--resume` also looks beside it.
+    `subdirectory` is the result of `claim`. `command_dir` is given if the run directory is named
+    after the command, so that `--resume` also searches the directories next to it.
     """
     choice, saves = environment.resume_choice(), has_checkpoint(monitor.callbacks)
     is_first = not (subdirectory or _run_dirs)
@@ -89,7 +89,7 @@ def resume_point(
 def _choose(
     monitor: BaseMonitor, run_dir: Path, subdirectory: str, command_dir: Path | None
 ) -> str | None:
-    """Also tells the event log what the next launch will need to know of this one."""
+    """Choose the checkpoint, and give `RunLog` the fields that the next launch will check."""
     choice, saves = environment.resume_choice(), has_checkpoint(monitor.callbacks)
     if choice is None and not saves:
         return None
@@ -117,9 +117,9 @@ def _choose(
 
 
 def _newest_run(own: Path, subdirectory: str) -> Path | None:
-    """Of the script under other arguments, such as fewer epochs."""
+    """Find the newest resumable run of this script with other arguments, such as fewer epochs."""
     if subdirectory:
-        # A later fold follows the first, and goes to no other run.
+        # A later fold resumes only from the run that the first fold resumed from.
         folders = (Path(each["checkpoint"]).parent for each in launches(own) if each["checkpoint"])
         others = [folder / subdirectory for folder in folders if folder.name != own.name]
         return others[-1] if others else None
@@ -138,7 +138,10 @@ def _last_fresh_time(run_dirs: Iterable[Path]) -> float | None:
 
 
 def _checkpoint_since(fresh_time: float | None, run_dir: Path) -> str | None:
-    """`--fresh` also gives up the later folds, which its own launch may never reach."""
+    """Return the latest checkpoint, unless its launch came before the last `--fresh`.
+
+    So `--fresh` also discards the later folds, which its own launch may never reach.
+    """
     if fresh_time and _last_launch(run_dir).get("time", fresh_time) < fresh_time:
         return None
     return find_latest(run_dir)

@@ -16,7 +16,7 @@ def opted_in() -> bool:
 
 
 def resume_choice() -> bool | None:
-    """`None` leaves it to the config and the command."""
+    """Whether to resume. `None` means that the config and the command decide."""
     value = os.environ.get(RESUME, "").strip()
     if value.lower() not in _OFF + _ON:
         raise ValueError(f"{RESUME} must be 1 or 0; got {value!r}")

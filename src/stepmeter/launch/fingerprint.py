@@ -20,7 +20,7 @@ _SETTINGS_SUFFIXES = (".yaml", ".yml", ".toml", ".gin", ".py")
 
 
 def command_name() -> str:
-    """The same at each launch of one command, and another when an argument changes."""
+    """Return a name that is the same at each launch of a command, and depends on its arguments."""
     script = Path(sys.argv[0])
     words = [os.path.relpath(script.absolute()), *sys.argv[1:]]
     return f"{script.stem}-{hashlib.sha256(ascii(words).encode()).hexdigest()[:_HASH_LENGTH]}"
@@ -32,7 +32,7 @@ def same_script_pattern(command_name: str) -> str:
 
 
 def portable(command: Sequence[str]) -> list[str]:
-    """A requeued job may find the script under another path."""
+    """Drop the script's directory, since a requeued job may find it under another path."""
     return [Path(command[0]).name, *command[1:]]
 
 
@@ -56,14 +56,17 @@ def experiment() -> bytes:
 
 
 def fingerprint(experiment: bytes, like: str = "") -> str:
-    """Salted and slow, since an argument may be a password. The salt is new, or that of `like`."""
+    """Hash `experiment` with a new salt, or with the salt of the fingerprint `like`.
+
+    The hash is salted and slow because an argument may be a password.
+    """
     salt = bytes.fromhex(like)[:_SALT_BYTES] or os.urandom(_SALT_BYTES)
     return (salt + hashlib.scrypt(experiment, salt=salt, n=2**14, r=8, p=1, dklen=16)).hex()
 
 
 @functools.cache
 def _first_seen(path: Path) -> bytes | None:
-    """Cached, so that an edit made while the script runs does not affect its later folds."""
+    """Hash a file once, so that editing it while the script runs does not affect later folds."""
     try:
         return hashlib.sha256(path.read_bytes()).digest()
     except OSError:

@@ -26,7 +26,7 @@ def launch(
     resume: bool | None,
     module: bool,
 ) -> NoReturn:
-    """Raises `ValueError` for a mistake that can be seen before the script starts."""
+    """Run the script, or raise `ValueError` for a mistake that can be seen before it starts."""
     if not module and not Path(command[0]).exists():
         raise ValueError(f"There is no script {command[0]!r}. For a module, pass -m before it.")
     flags = _interpreter_flags()
@@ -62,7 +62,7 @@ def _run_as_child(arguments: list[str], variables: dict[str, str]) -> int:
 
 @contextlib.contextmanager
 def _imports_of_script(command: Sequence[str], is_module: bool) -> Iterator[None]:
-    """A config may name a callback in a module that lies beside the script."""
+    """Use the script's `sys.path` and `sys.argv`, since a config may name a module beside it."""
     argv, path = sys.argv, sys.path
     script = Path(command[0]).resolve()
     home = Path.cwd() if is_module else script if script.is_dir() else script.parent
@@ -75,7 +75,7 @@ def _imports_of_script(command: Sequence[str], is_module: bool) -> Iterator[None
 
 
 def _checked_config(path: Path) -> str:
-    """A script can spend minutes on its data before it builds the trainer that reads this."""
+    """Check a config now, since the script may load data for minutes before it reads it."""
     from stepmeter.monitor import BaseMonitor
 
     BaseMonitor(config=path)
@@ -83,7 +83,7 @@ def _checked_config(path: Path) -> str:
 
 
 def _interpreter_flags() -> list[str]:
-    """Those in `python FLAGS -m stepmeter`, such as the `-u` that torchrun passes."""
+    """Return the flags in `python FLAGS -m stepmeter`, such as the `-u` that torchrun passes."""
     flags = sys.orig_argv[1 : -len(sys.argv)]
     if not flags or not flags[-1].endswith("m"):
         return []
