@@ -1,4 +1,4 @@
-"""The interval of `every_seconds="auto"`. It is a pure rule: every time is passed in."""
+"""Computes the interval for `every_seconds="auto"`. It reads no clock: all times are passed in."""
 
 from collections.abc import Iterable, Sequence
 from statistics import fmean
@@ -18,11 +18,11 @@ _GUESSED_BYTES_PER_SECOND = 2e9
 
 
 class SaveCost(NamedTuple):
-    """In seconds. Checkpoints store these by position."""
+    """The cost of one save, in seconds. Checkpoints store the fields by position."""
 
     blocked: float
     slowdown: float
-    """Of the steps during its write and upload. Noise can make it negative."""
+    """The extra time that steps took during the write and upload. Noise can make it negative."""
     write: float
 
 
@@ -30,7 +30,7 @@ class AutoInterval:
     """Measures each save against the steps that follow it, and averages the recent saves."""
 
     def __init__(self, state_bytes: int, earlier: Iterable[Sequence[float]] = ()) -> None:
-        """`earlier` is the `costs` of the launch before."""
+        """`earlier` holds the previous launch's `costs`."""
         guess = state_bytes / _GUESSED_BYTES_PER_SECOND / BUDGET_SHARE
         self._first_seconds = min(max(guess, LEAST_SECONDS), MOST_FIRST_SECONDS)
         self._costs = [SaveCost(*each) for each in earlier]
@@ -41,7 +41,7 @@ class AutoInterval:
         self._beside, self._alone = Mean(), Mean()
 
     def begin_save(self) -> None:
-        """What is added from here on is of the next save."""
+        """Start measuring a new save. Later calls to the `add_` methods count toward it."""
         self._costs, self._earlier_step_seconds = self.costs, self._step_seconds
         self._blocked, self._write = 0.0, None
         self._beside, self._alone = Mean(), Mean()
@@ -50,7 +50,10 @@ class AutoInterval:
         self._blocked += seconds
 
     def add_write(self, seconds: float, asynchronous: bool) -> None:
-        """A save counts once it is written, unless it had to make the buffers for its copy."""
+        """Record the write time, which makes the save count toward the average.
+
+        The first asynchronous save is left out, because it also had to allocate the host buffers.
+        """
         if self._has_buffers or not asynchronous:
             self._write = seconds
         self._has_buffers |= asynchronous
@@ -62,7 +65,7 @@ class AutoInterval:
 
     @property
     def costs(self) -> list[SaveCost]:
-        """Of the recent saves, the newest as far as it is known."""
+        """The costs of the recent saves. The newest may still be incomplete."""
         if self._write is None:
             return self._costs
         usual = self._step_seconds
@@ -71,7 +74,7 @@ class AutoInterval:
 
     @property
     def cost(self) -> SaveCost | None:
-        """Of a usual save."""
+        """The cost of a typical save, or `None` if none has been measured."""
         if not (costs := self.costs):
             return None
         # Only the average is cut off at zero, or noise would add up to a cost.
@@ -86,11 +89,17 @@ class AutoInterval:
 
     @property
     def _step_seconds(self) -> float | None:
-        """The mean, since a median would take the long steps of a skewed run for a slowdown."""
+        """The mean step time without a save running.
+
+        With skewed step times, a median would make ordinary long steps look like a slowdown.
+        """
         return self._alone.value if self._alone.count else self._earlier_step_seconds
 
 
 def _trimmed_mean(values: Sequence[float]) -> float:
-    """Without the largest and the smallest. Of two it takes the smaller, and so saves sooner."""
+    """Return the mean without the largest and the smallest value.
+
+    Of two values it returns the smaller, which errs toward saving sooner.
+    """
     ordered = sorted(values)
     return fmean(ordered[1:-1] or ordered[:1])

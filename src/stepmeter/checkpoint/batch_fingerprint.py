@@ -15,10 +15,10 @@ _MOST_DEPTH = 5
 
 
 def fingerprint(batch: Any) -> int | None:
-    """`None` if the batch holds nothing that can be read without waiting for a device."""
+    """Return a checksum, or `None` if nothing in the batch can be read without a GPU sync."""
     try:
         values = list(itertools.islice(_values(batch, _MOST_DEPTH), _MOST_VALUES))
-        # Beside tensors, the rest is often file names, which differ from one node to the next.
+        # Use only the arrays, if any. The rest is often file names, which differ between nodes.
         arrays = [value for value in values if isinstance(value, Tensor | np.ndarray)]
         parts = [part for value in arrays or values if (part := _bytes_of(value))]
     except Exception:
@@ -54,5 +54,5 @@ def _bytes_of(value: Any) -> bytes:
 
 
 def _stride(elements: int) -> int:
-    """Odd, so that the sample does not keep to one column."""
+    """Return an odd stride, so that the sampled elements are not all in one column."""
     return elements // _MOST_ELEMENTS | 1

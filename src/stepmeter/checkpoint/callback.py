@@ -64,7 +64,7 @@ class Checkpoint(Callback):
     run_attributes = ("_state", "_manager", "_scores", "_saver", "_final", "_settle")
 
     _manager: CheckpointManager | None = None
-    """It is set only while a run lasts."""
+    """Set only while training runs."""
     _settle: Callable[[], None] | None = None
 
     def __init__(
@@ -137,7 +137,7 @@ class Checkpoint(Callback):
         self._manager, self._settle = manager, None
 
     def on_epoch_begin(self, run: Run) -> None:
-        # Only now has every callback begun, and made its requests.
+        # By the first epoch, every callback has run `on_train_begin` and made its requests.
         require_rollback(run, self._state)
 
     def on_validation_begin(self, run: Run) -> None:

@@ -1,4 +1,4 @@
-"""Saves a run's place in its loaders with the RNG state, and brings a resumed run back there."""
+"""Saves the position in the data loaders and the RNG state, and restores both on resume."""
 
 import io
 import pickle
@@ -18,14 +18,14 @@ from stepmeter.engine.run import Run
 
 
 class DataOrder:
-    """Holds a `Place` for each training loader. The adapter fetches its batches through those."""
+    """Holds a `Place` for each training loader, through which the adapter fetches batches."""
 
     def __init__(self, loaders: Callable[[], tuple[Sequence[Any], Sequence[Any]]]) -> None:
         """`loaders` gives the training and the validation loaders."""
         self._get_loaders = loaders
         self.places: list[Place] = []
         self.resumed: dict[str, Any] | None = None
-        """This rank's saved state, until it has been put back."""
+        """This rank's state from the checkpoint, until it has been restored."""
         self._length: int | None = None
         self._has_warned = False
 
@@ -42,7 +42,7 @@ class DataOrder:
         if not self.follows(loaders):
             self.release()
             self.places = list(map(Place, loaders))
-        # Now and not at a save, since a sampler's length can change with the epoch.
+        # Read the length now, not at a save, since a sampler's length can change with the epoch.
         with rng_preserved(CPU):
             self._length = max(filter(None, map(length_of, loaders)), default=None)
         return self.places
@@ -52,7 +52,7 @@ class DataOrder:
             place.release()
 
     def gather(self, run: Run, **adapters: Any) -> list[dict[str, Any]]:
-        """Every rank's state with the adapter's own, in a form that `weights_only` can load."""
+        """Return every rank's data state and adapter entries, loadable with `weights_only`."""
         places = [place.save() for place in self.places]
         state = {
             "now": Loaders(*self._get_loaders()).state(run.plan.device)
@@ -68,7 +68,11 @@ class DataOrder:
         return list(map(pickle.loads, run.ranks.gather(file.getvalue())))
 
     def load(self, run: Run, states: Sequence[dict[str, Any]] | None) -> bool:
-        """Take this rank's state. Returns whether the run has the shape that it was saved with."""
+        """Keep this rank's saved state for the resume.
+
+        Returns False if the state is missing, or if the number of ranks, of batches per epoch or of
+        loaders has changed.
+        """
         if not run.step or run.plan.checkpoint is None:
             return True
         if not states:
@@ -90,7 +94,10 @@ class DataOrder:
         return change is None
 
     def resume_between_epochs(self, run: Run) -> None:
-        """Call it before the next epoch's first hook. Inside an epoch it does nothing."""
+        """Restore a state that was saved between epochs, and do nothing for a mid-epoch one.
+
+        Call it before the next epoch's first hook.
+        """
         if (state := self.resumed) is not None and not state["fetched"]:
             self.resumed = None
             loaders = Loaders(*self._get_loaders())
@@ -98,7 +105,7 @@ class DataOrder:
             loaders.load(state["now"], run.plan.device)
 
     def replay(self, run: Run, start: Callable[[Any], Iterator[Any]] = iter) -> None:
-        """Move each place to its first unused batch. `start` makes a loader's iterator."""
+        """Advance each loader to its first unused batch. `start` makes a loader's iterator."""
         assert self.resumed is not None
         state, self.resumed = self.resumed, None
         now, saved_places = state["now"], state["places"]
@@ -115,14 +122,14 @@ class DataOrder:
         Loaders(*self._get_loaders()).load(now, run.plan.device)
 
     def _obstacle(self, state: dict[str, Any]) -> str | None:
-        """Why the batches after `state` may not be the ones that they would have been."""
+        """Return why the next batches may differ from an uninterrupted run's, or `None`."""
         saved_places, unchanged = state.get("places") or (), state.get("workers_unchanged", ())
         for index, place in enumerate(self.places):
             if not place.parts.in_order:
                 return "its loader has in_order=False"
             if isinstance(place.loader, Iterator) and not place.parts.stateful:
                 return "its data is an iterator, which is assumed to start from the beginning"
-            # Inside an epoch, the fingerprint tells.
+            # In a mid-epoch resume, the batch fingerprint detects this instead.
             if not state["fetched"] and keeps_an_iterator(place.loader):
                 return "its loader keeps one iterator for all epochs, which restarts"
             alive = state["now"]["workers_alive"]
@@ -137,14 +144,17 @@ class DataOrder:
         return None
 
     def _warn(self, run: Run, reason: str | None) -> None:
-        """Call it on every rank. Only the first reason of any rank is said."""
+        """Warn once, with the first reason that any rank has. Call it on every rank."""
         if not self._has_warned and (reason := next(filter(None, run.ranks.gather(reason)), None)):
             self._has_warned = True
             say_inexact(run, reason)
 
 
 class _RngPickler(pickle.Pickler):
-    """Torch pickles each tensor as a file of its own, and every rank would load those of all."""
+    """Pickles RNG state tensors as plain bytes.
+
+    Torch would pickle each tensor as a file of its own, and every rank loads all ranks' tensors.
+    """
 
     def reducer_override(self, value: Any) -> Any:
         is_bytes = type(value) is Tensor and value.dtype == torch.uint8 and value.is_cpu
@@ -158,7 +168,10 @@ def _as_tensor(content: bytearray) -> Tensor:
 
 
 def _from_version_1(state: dict[str, Any], buffered: bool) -> SavedPlace:
-    """It has one place for all loaders, and leaves out a fetch that Lightning makes in advance."""
+    """Convert a state in format version 1 to a `SavedPlace`.
+
+    That format has one position for all loaders, and does not count Lightning's prefetched batch.
+    """
     fetched = state["fetched"] + buffered
     last = {} if state["last_fetch"] is None else {fetched: state["last_fetch"]}
     return SavedPlace(

@@ -22,7 +22,7 @@ from stepmeter.checkpoint.host_block import HostBlock
 from stepmeter.hardware.copier import Copier
 
 LEAST_DEFERRED_BYTES = 2**20
-"""A smaller tensor is copied sooner than its checksum is launched."""
+"""Below this size, copying a tensor takes less time than launching its checksum."""
 WORD_BYTES = 8
 _WIDEST_ROW_WORDS = 4096
 WIDEST_ROW_BYTES = _WIDEST_ROW_WORDS * WORD_BYTES
@@ -33,7 +33,7 @@ _MOST_FUSED_BYTES = 64 * 2**20
 
 
 class StateChangedError(RuntimeError):
-    """A tensor changed before it was copied, so the copy is not of one step."""
+    """A tensor changed before it was copied, so the snapshot mixes two steps."""
 
 
 class Slot(NamedTuple):
@@ -47,7 +47,7 @@ class Slot(NamedTuple):
 
 
 class DeviceCopy:
-    """Call `start` in the training thread, and then the other methods in order, in any one."""
+    """Call `start` in the training thread, and then the other methods in order, in any thread."""
 
     def __init__(
         self, device: torch.device, copier: Copier, block: HostBlock, slots: Sequence[Slot]
@@ -56,7 +56,7 @@ class DeviceCopy:
         self._block = block
         self._slots = slots
         self._ends = [slot.end - slots[0].offset for slot in slots]
-        # Its storage is resized for each save, so that the views of it are made only once.
+        # The storage is resized for each save, not replaced, so its views are made only once.
         self._spare = torch.empty(0, dtype=torch.uint8, device=device).untyped_storage()
         self._spare_groups: list[tuple[list[Tensor], list[int]]] = []
         self._grouped_count = 0
@@ -76,7 +76,11 @@ class DeviceCopy:
     def start(
         self, sources: Sequence[Tensor], borrows: bool, deferrable: Callable[[], Collection[int]]
     ) -> None:
-        """`deferrable` gives the addresses of the tensors that may be copied the second way."""
+        """Begin the copy.
+
+        `deferrable` returns the addresses of the tensors that may be copied straight to the host in
+        the background.
+        """
         try:
             rest = self._slots[self._copy_to_spare(sources) if borrows else 0 :]
             self._defer(sources, rest, deferrable() if rest else ())
@@ -116,7 +120,7 @@ class DeviceCopy:
                 raise StateChangedError
 
     def abandon(self) -> None:
-        """Let go of the device's memory after an error."""
+        """Free the borrowed device memory after an error."""
         self._live = []
         if self.has_spare:
             with contextlib.suppress(RuntimeError):
@@ -124,7 +128,7 @@ class DeviceCopy:
                 self._copier.give_back(self._spare)
 
     def _copy_to_spare(self, sources: Sequence[Tensor]) -> int:
-        """Returns how many of the first slots there was room for."""
+        """Copy as many leading slots as fit into spare device memory, and return their count."""
         self._mark = None
         if not (count := bisect.bisect_right(self._ends, self._copier.room_bytes())):
             return 0
@@ -184,13 +188,14 @@ class DeviceCopy:
 
 
 def checksum(content: Tensor) -> tuple[Tensor, Tensor]:
-    """The sums of the rows and columns of bytes as 64-bit words, which are alike on all devices.
+    """View the bytes as a matrix of 64-bit words, and return its column sums and row sums.
 
-    One sum of a tensor's bits would miss a halving, a negation and any change of order.
+    Integer sums are the same on every device. A single sum would miss a halving, a negation and any
+    change of order.
     """
     words = content.view(torch.int64)
     matrix = words.view(-1, math.gcd(len(words), _WIDEST_ROW_WORDS))
-    # In an even number of 64-bit floats, the changes of sign would cancel.
+    # Skip one column, because sign flips in an even number of 64-bit floats would cancel out.
     return matrix.sum(0), matrix[:, 1:].sum(1)
 
 
@@ -204,7 +209,7 @@ def _has_checksum(source: Tensor, buffer: Tensor) -> bool:
 
 
 def _has_bytes_of(source: Tensor, buffer: Tensor) -> bool:
-    """Whether its memory is just what the buffer is to hold."""
+    """Whether `source` can be copied into `buffer` byte for byte."""
     return source.stride() == buffer.stride() and not (source.is_conj() or source.is_neg())
 
 

@@ -1,4 +1,4 @@
-"""Sees to the weights that the model has when the trainer returns.
+"""Makes sure that the model has the right weights when the trainer returns.
 
 The trainer's last hooks run after the last save, and may swap in an average of the weights.
 """
@@ -15,7 +15,7 @@ from stepmeter.store.files import replace_file
 
 
 class BestWeights:
-    """Loads a checkpoint's weights, and keeps them in the model."""
+    """Loads a checkpoint's weights, and loads them again if a later hook changes them."""
 
     def __init__(self, run: Run, state: TrainerState, path: Path, description: str) -> None:
         self._run = run
@@ -27,7 +27,7 @@ class BestWeights:
     def restore(self) -> None:
         run = self._run
         for optimizer in run.plan.optimizers:
-            # Entering this mode later would move the weights away from the restored ones.
+            # Calling the optimizer's `eval()` later would change the restored weights.
             if callable(to_evaluation_mode := getattr(optimizer, "eval", None)):
                 to_evaluation_mode()
         try:
@@ -62,7 +62,7 @@ class BestWeights:
 
 
 class FinalWeights:
-    """Gives a finished run that is launched again the model that it ended with the first time."""
+    """Gives a finished run, when it is launched again, the final weights of its first launch."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -74,7 +74,11 @@ class FinalWeights:
             self.note_last_save(replace=True)
 
     def note_last_save(self, replace: bool) -> None:
-        """Without `replace`, an earlier note of this step stands, since nothing was saved since."""
+        """Record a digest of the weights as they were last saved.
+
+        Without `replace`, an earlier digest from this step is kept, because nothing was saved
+        since.
+        """
         if replace or self._saved_step != self._run.step:
             self._saved, self._saved_step = digest(local_weights(self._run.plan)), self._run.step
 

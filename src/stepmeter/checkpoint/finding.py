@@ -17,7 +17,7 @@ from stepmeter.store.index import Index, checkpoints_in, step_of
 from stepmeter.store.lock import DirectoryLock
 
 _found: set[Path] = set()
-"""What `latest_checkpoint` has returned, until a run starts from it."""
+"""The paths that `latest_checkpoint` has returned. Cleared when a run starts from a checkpoint."""
 
 
 def latest_checkpoint(run_dir: str | os.PathLike[str], mirror: str | None = None) -> str | None:
@@ -43,7 +43,10 @@ def latest_checkpoint(run_dir: str | os.PathLike[str], mirror: str | None = None
 
 
 def find_with_mirror(run_dir: str | os.PathLike[str], mirror: Mirror) -> str | None:
-    """Every rank may call it, and needs no process group."""
+    """Return the newest checkpoint, and download it first if the mirror's is newer.
+
+    Every rank may call this. It needs no process group.
+    """
     path = _run_path(run_dir)
     latest = fetch_latest(mirror.connect(), path, lambda: find_latest(path))
     if latest is None:
@@ -53,7 +56,10 @@ def find_with_mirror(run_dir: str | os.PathLike[str], mirror: Mirror) -> str | N
 
 
 def find_latest(run_dir: str | os.PathLike[str], or_earlier_run: bool = False) -> str | None:
-    """`or_earlier_run` falls back on what an earlier run left there, as the trainers do."""
+    """Return the newest undamaged checkpoint in `run_dir`, or `None`.
+
+    `or_earlier_run` falls back on an earlier run's checkpoints there, as the trainers do.
+    """
     path = _run_path(run_dir)
     own: list[tuple[int, Path]] = []
     earlier: list[tuple[int, Path]] = []
@@ -78,7 +84,7 @@ def find_latest(run_dir: str | os.PathLike[str], or_earlier_run: bool = False) -
 
 
 def newer(ours: str | None, trainers: str | None) -> str | None:
-    """Where a trainer has saved on by itself, "the last" is the one that was written last."""
+    """Return whichever was written last: stepmeter's checkpoint or the trainer's own."""
     if ours is None or trainers is None or not Path(trainers).exists():
         return ours or trainers
     ours_path, theirs = Path(ours), Path(trainers)
@@ -87,7 +93,7 @@ def newer(ours: str | None, trainers: str | None) -> str | None:
 
 
 def was_looked_up(checkpoint: Path) -> bool:
-    """Whether this launch found `checkpoint` as the latest, or else was given its name."""
+    """Whether `checkpoint` came from a search for the latest, and was not named by the user."""
     found = checkpoint.resolve() in _found
     _found.clear()
     return found

@@ -11,7 +11,7 @@ from stepmeter.checkpoint.weights import live_weights, local_share
 
 
 class FiniteCheck:
-    """Excuses what was never finite, and buffers such as a mask or a metric's 0/0."""
+    """Ignores weights that start out infinite, and buffers such as a mask or a 0/0 metric."""
 
     def __init__(self, model: nn.Module) -> None:
         self._excused = [name for name, tensor in live_weights(model) if _is_exempt(name, tensor)]
@@ -34,7 +34,7 @@ def _is_exempt(name: str, tensor: Any) -> bool:
 
 
 def _non_finite(tensor: Any) -> float | None:
-    """A non-finite value of this rank's share of `tensor`, found without a large temporary."""
+    """Return a non-finite value from this rank's shard, or `None`. It needs no large temporary."""
     share = local_share(tensor)
     if share is None or not share.is_floating_point():
         return None

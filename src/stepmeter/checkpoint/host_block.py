@@ -19,7 +19,7 @@ PIECE_BYTES = 32 * 2**20
 
 
 class _Mapping(mmap.mmap):
-    """Shared memory that is really gone when its last buffer is."""
+    """Shared memory that returns to the OS once the last buffer in it is freed."""
 
     pid: int | None = None
     pinner: Copier | None = None
@@ -41,7 +41,10 @@ class _Mapping(mmap.mmap):
 
 
 class HostBlock:
-    """Only the first `ready_bytes` take memory, unless it is `populated` from the start."""
+    """Host memory for a snapshot.
+
+    Only the first `ready_bytes` use RAM, unless it is `populated`.
+    """
 
     def __init__(self, capacity_bytes: int, pinner: Copier | None, populated: bool) -> None:
         self.capacity_bytes = round_up(capacity_bytes, mmap.PAGESIZE)
@@ -67,7 +70,7 @@ class HostBlock:
         end = min(start + PIECE_BYTES, round_up(wanted_bytes, mmap.PAGESIZE))
         address = self.bytes.data_ptr() + start
         if not self._is_populated:
-            # It lets go of the GIL, which `mmap` and `madvise` do not, and starts no threads.
+            # `memset` releases the GIL, unlike `mmap` and `madvise`, and starts no threads.
             ctypes.memset(address, 0, end - start)
         if self.pinner is not None and not self._is_refused:
             self._is_refused = not self.pinner.pin(address, end - start)
@@ -75,7 +78,10 @@ class HostBlock:
         self._edges.append(end)
 
     def buffer(self, like: Tensor, offset: int) -> Tensor:
-        """With a storage of its own, so that a file holds no more than the tensor."""
+        """Return a tensor shaped like `like` at `offset` in the block.
+
+        It has its own storage, so saving it does not write the whole block.
+        """
         flat = torch.frombuffer(self._memory, dtype=like.dtype, count=like.numel(), offset=offset)
         # With equal strides the device needs no temporary to copy from.
         return flat.as_strided(like.shape, torch.empty_like(like, device="meta").stride())
@@ -91,7 +97,7 @@ class HostBlock:
             yield self.bytes[start:stop], source[start - offset : stop - offset]
 
     def unpin(self) -> None:
-        """The memory itself goes with the last buffer."""
+        """Unpin the memory. It is freed only when the last buffer is."""
         self._memory.unpin()
 
 

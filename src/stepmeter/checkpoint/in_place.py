@@ -1,7 +1,7 @@
-"""Puts saved optimizer and scaler state into the live objects, and compares the two.
+"""Loads saved optimizer and scaler state in place, and verifies the result.
 
-`Optimizer.load_state_dict` would replace the tensors that a captured graph points to, hold the
-state twice on the device, and take the learning rate back.
+`Optimizer.load_state_dict` would replace the tensors that a captured CUDA graph points to, hold the
+state twice on the device, and reset the learning rate to the saved one.
 """
 
 import copy
@@ -17,8 +17,8 @@ from stepmeter.engine.plan import Plan
 
 _Saved = Mapping[str, Any]
 
-# What a script or its scheduler sets in a group, beside the learning rate. Other entries can be
-# progress, such as a schedule-free optimizer's count of steps.
+# The entries of a parameter group that a script or scheduler sets, besides the learning rate. Other
+# entries can be training state, such as a schedule-free optimizer's step count.
 _SETTINGS = ("params", "param_names", "betas", "momentum", "weight_decay", "eps")
 _NESTED_BY_BITSANDBYTES = "__bnb_optimizer_quant_state__"
 
@@ -32,7 +32,7 @@ def why_not_in_place(plan: Plan) -> str | None:
 
 
 def load_optimizers(plan: Plan, states: Sequence[_Saved], scaler: _Saved | None) -> str | None:
-    """Returns the name of something that differs from what was saved, even after the load."""
+    """Load the state in place. Returns the name of something that still differs, or `None`."""
     if len(states) != len(plan.optimizers):
         return "the number of optimizers"
     for optimizer, saved in zip(map(unwrapped, plan.optimizers), states, strict=True):
@@ -47,7 +47,7 @@ def load_optimizers(plan: Plan, states: Sequence[_Saved], scaler: _Saved | None)
 
 
 def unwrapped(optimizer: Any) -> Any:
-    """Without the wrappers of Accelerate and Fabric."""
+    """Return the optimizer inside Accelerate's and Fabric's wrappers."""
     inner = getattr(optimizer, "optimizer", None)
     return unwrapped(inner) if isinstance(inner, Optimizer) else optimizer
 
@@ -83,7 +83,7 @@ def _differences(optimizer: Optimizer, saved: _Saved) -> Iterator[str]:
 
 
 def _by_parameter(optimizer: Optimizer, saved: _Saved) -> Iterator[tuple[Any, Tensor, _Saved]]:
-    """A parameter that has joined the optimizer since the save has no saved state."""
+    """Yield `(group, parameter, saved state)`. The state is empty if the parameter is new."""
     saved_groups = iter(saved["param_groups"])
     for group in optimizer.param_groups:
         indices = iter(next(saved_groups, {"params": ()})["params"])
@@ -99,7 +99,7 @@ def _progress_keys(group: _Saved, saved: _Saved) -> list[str]:
 
 
 def _put(live: Any, saved: Any, parameter: Tensor) -> Any:
-    """`live` with the content of `saved`, or a copy of `saved` where `live` cannot hold that."""
+    """Copy `saved` into `live` and return it, or return a copy of `saved` if it does not fit."""
     if isinstance(saved, Shard):
         if getattr(live, "shape", None) != saved.whole_shape:
             live = torch.empty_like(parameter, dtype=saved.local.dtype)
@@ -143,7 +143,7 @@ def is_equal(live: Any, saved: Any) -> bool:
 
 
 def _is_object(value: Any) -> bool:
-    """Such as GaLore's projector, which keeps tensors in its attributes."""
+    """Whether `value` keeps tensors or lists in its attributes, as GaLore's projector does."""
     return not callable(value) and any(
         isinstance(each, Tensor | list) for each in getattr(value, "__dict__", {}).values()
     )

@@ -1,8 +1,8 @@
 """Lets a run be saved after an error between two steps.
 
-Between a boundary and the next fetch nothing else changes, so a loader's error is undone exactly:
-the place in the data, and the random numbers that it drew. Any other error may have cut hooks
-short, which the checkpoint notes for the resume to say.
+Nothing else changes between a boundary and the next fetch, so a loader's error is undone exactly,
+by restoring the position in the data and the RNG state. Any other error may have interrupted hooks.
+The checkpoint records that, and the resume warns about it.
 """
 
 import threading
@@ -24,21 +24,22 @@ from stepmeter.records.types import Boundary
 
 _STEPS_BETWEEN_LOOKS = 100
 _LEAST_STEP_SECONDS = 0.02
-"""In a shorter step, a copy of the slow generators would cost more than half a percent."""
+"""In a shorter step, copying the Python, NumPy and loader RNG state would cost over 0.5%."""
 _CUT_SHORT = "it was saved after an error, and leaves out any validation or hook that was cut short"
 _EPOCH_BEGUN = "it was saved after an error at an epoch's start, whose hooks now run a second time"
 _DRAWN = "it was saved after its loader failed, which may have drawn random numbers"
 
 
 class LastBoundary(Callback):
-    """For a run in one process. With more, the others would not join the save's collectives.
+    """Remembers the state at the last boundary between two steps.
 
-    torch's generators are copied at each boundary. Python's, NumPy's and the loader's own take
-    far longer to copy, so that is done in each step only once they have been seen to move.
+    It is for single-process runs only, because other ranks would not join the save's collectives.
+    torch's RNG state is copied at each boundary. Python's, NumPy's and the loader's own take far
+    longer to copy, so they are copied at each step only after they have been seen to change.
     """
 
     def __init__(self, run: Run, state: TrainerState, leave_epoch: Callable[[int], None]) -> None:
-        """`leave_epoch` puts the run between two epochs, with so many of them complete."""
+        """`leave_epoch(n)` puts the run between two epochs, with `n` epochs complete."""
         self._state, self._order, self._leave_epoch = state, state.order, leave_epoch
         self._device = run.plan.device if run.plan.device.type == "cuda" else CPU
         self._training_thread = threading.get_ident()
@@ -57,11 +58,11 @@ class LastBoundary(Callback):
         if run.step_open:
             return False
         self._marks = [(place, place.mark()) for place in places]
-        # A loader's `state_dict` can be slow, so there is none from before the failure.
+        # A loader's `state_dict` can be too slow for every step, so its fetch cannot be undone.
         if any(each.parts.stateful for each in places):
             return False
         self._torch_state = torch_rng_state(self._device)
-        # What an epoch's start or a validation draws says nothing of the steps.
+        # RNG use at an epoch's start or in a validation does not show whether steps use the RNG.
         stretch = run.epoch, run.epoch_open, run.totals.validations.count
         if stretch != self._stretch:
             self._stretch, self._first_step, self._has_moved = stretch, run.step, False
@@ -83,7 +84,7 @@ class LastBoundary(Callback):
         self._before_validation = self._digest()
 
     def rewind(self, error: BaseException) -> bool:
-        """Returns whether the state is whole, and if so leaves it as a boundary has it."""
+        """Return whether the state can be saved after `error`, and if so reset it to a boundary."""
         run = self.run
         if isinstance(error, CheckpointError) or not self._is_whole():
             return False
@@ -100,7 +101,7 @@ class LastBoundary(Callback):
             threading.get_ident() == self._training_thread
             and run.step + run.step_open > run.first_step
             and self._state.is_between_steps(run)
-            # A moving average may be standing in for the weights.
+            # A validation may have swapped a moving average in for the weights.
             and (self._before_validation is None or self._before_validation == self._digest())
         )
 

@@ -1,4 +1,4 @@
-"""The state of loaders: the global generators, and what the loaders keep themselves."""
+"""Saves and restores the global RNG state and the state inside the data loaders."""
 
 import copy
 import json
@@ -34,14 +34,15 @@ _PARTS = (
     "transforms",
 )
 _LISTS_OF_PARTS = ("datasets", "transforms", "samplers", "batch_samplers")
-# The methods of Accelerate and Fabric that pass a loader's batches on, and where they keep it.
+# The `__iter__` methods of Accelerate's and Fabric's loader wrappers, each with the attribute that
+# holds the wrapped loader.
 _WRAPPERS = {
     "DataLoaderShard.__iter__": "base_dataloader",
     "DataLoaderDispatcher.__iter__": "base_dataloader",
     "_FabricDataLoader.__iter__": "_dataloader",
 }
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-# Many samplers and datasets count the epochs, or are told by a hook that a resume leaves out.
+# Many samplers and datasets count epochs, or get the epoch from a hook that a resume skips.
 _EPOCH_NAMES = ("epoch", "_epoch", "current_epoch")
 _FINISHED = "_iterator_finished"
 _MOST_DEPTH = 6
@@ -49,7 +50,7 @@ _MOST_LISTED = 32
 
 
 class Loaders:
-    """Finds the generators, workers and stateful loaders inside a run's loaders."""
+    """Finds the RNGs, workers and stateful loaders inside a run's loaders."""
 
     def __init__(self, training: Sequence[Any], validation: Sequence[Any]) -> None:
         self._stateful = [loader if _is_stateful(loader) else None for loader in training]
@@ -121,7 +122,7 @@ class Loaders:
                 # torchdata would make two iterators at the next epoch, and draw a seed for each.
                 first[_FINISHED] = False
             loader.load_state_dict(first)
-            # One that gave its last batch, but was not asked again, has yet to start over.
+            # A loader that gave its last batch but never raised StopIteration must still restart.
             if between_epochs and any(True for _ in loader):
                 loader.load_state_dict(with_numpy(copy.deepcopy(position)))
 
@@ -130,7 +131,7 @@ class Loaders:
             loader._iterator = None
 
     def counters(self) -> dict[tuple[str, str], int]:
-        """The integers that the parts hold."""
+        """Return the integer attributes of the loaders' parts, keyed by path and name."""
         return {
             (path, name): value
             for path, part in self._parts.items()
@@ -144,9 +145,10 @@ class Loaders:
 
 
 def indexed_loader(loader: Any) -> tuple[DataLoader[Any], int] | None:
-    """The `DataLoader` over a map-style dataset that gives `loader`'s batches, and how many each.
+    """Find the `DataLoader` over a map-style dataset that produces `loader`'s batches.
 
-    A class with an `__iter__` of its own could do anything with them, and so has none.
+    Returns that `DataLoader`, and how many of its batches each fetch from `loader` uses. Returns
+    `None` for an unknown class with its own `__iter__`, which could do anything with the batches.
     """
     kind, home = type(loader), getattr(getattr(type(loader), "__iter__", None), "__qualname__", "")
     if issubclass(kind, DataLoader) and kind.__iter__ is DataLoader.__iter__:
@@ -161,7 +163,10 @@ def indexed_loader(loader: Any) -> tuple[DataLoader[Any], int] | None:
 
 
 def keeps_an_iterator(loader: Any) -> bool:
-    """Some loaders keep their workers in this way. `_iterator` is torch's own, and is reset."""
+    """Whether the loader stores an iterator, as some do to keep their workers between epochs.
+
+    torch's own `_iterator` does not count, because torch resets it.
+    """
     if not isinstance(loader, DataLoader) or _is_stateful(loader):
         return False
     kept = (value for name, value in vars(loader).items() if name != "_iterator")
@@ -169,12 +174,15 @@ def keeps_an_iterator(loader: Any) -> bool:
 
 
 def looks_ahead(loader: Any) -> bool:
-    """Accelerate's loaders are a batch ahead, to know which is the last."""
+    """Whether the loader prefetches one batch, as Accelerate's do to detect the last batch."""
     return hasattr(loader, "end_of_dataloader")
 
 
 def batch_ahead(loader: Any, iterator: Any) -> Any:
-    """The batch that such a loader will give next, still on the host. It has no method for that."""
+    """Return the batch that an Accelerate loader has prefetched, which is still on the host.
+
+    Accelerate has no method for this, so it is read from the generator's frame.
+    """
     frame = getattr(iterator, "gi_frame", None)
     return None if frame is None or loader.end_of_dataloader else frame.f_locals.get("next_batch")
 
@@ -194,7 +202,7 @@ def _is_part(name: str, value: Any) -> bool:
     # A sampler's `data_source` is the loader's dataset once more.
     if value is None or issubclass(kind, type) or name == "data_source":
         return False
-    # An augmentation is a callable under any name. A module there is mostly the model.
+    # An augmentation can be a callable under any name. A callable `Module` is usually the model.
     is_transform = callable(value) and not issubclass(kind, torch.nn.Module)
     return name in _PARTS or is_transform or issubclass(kind, (*_GENERATORS, DataLoader, Dataset))
 

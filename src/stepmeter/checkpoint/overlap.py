@@ -1,4 +1,4 @@
-"""Fits a snapshot's background work between the things that training does."""
+"""Schedules a snapshot's background work around training."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,7 +23,7 @@ _STEPS_TO_PEAK = 2
 
 
 class Overlap(Callback):
-    """A run's snapshot. Its hooks are called only while a copy goes on beside training."""
+    """Owns the run's `Snapshot`. Its hooks are called only while a background copy is running."""
 
     def __init__(self, run: Run, retention: Retention) -> None:
         self.run = run
@@ -38,7 +38,7 @@ class Overlap(Callback):
             self.run.add_callback(_Preparation(self._snapshot, settings), last=True)
 
     def take(self, state: Any, record: Saved) -> Callable[[], Any] | None:
-        """As `Snapshot.take`."""
+        """Call `Snapshot.take`, allowing only the kinds of background copy that are safe now."""
         run = self.run
         run.remove_callback(self)
         may_defer = self._may_defer and not run.updates_in_backward and self._is_passing(record)
@@ -50,7 +50,7 @@ class Overlap(Callback):
         return load_copy
 
     def stop_deferring(self) -> None:
-        """Something other than an update changes the optimizer's state in this run."""
+        """Stop deferring copies of optimizer state, since something besides updates changes it."""
         self._may_defer = False
 
     def release(self) -> None:
@@ -61,7 +61,7 @@ class Overlap(Callback):
         self._snapshot.wait_for_live_state()
 
     def on_validation_begin(self, run: Run) -> None:
-        # It may need more device memory than anything before it.
+        # Validation may need more device memory than anything before it.
         self._snapshot.wait_for_device()
 
     def on_step_close(self, run: Run) -> None:
@@ -69,7 +69,7 @@ class Overlap(Callback):
             run.remove_callback(self)
 
     def _is_passing(self, record: Saved) -> bool:
-        """Whether newer checkpoints will replace it anyway, so that a later step would do."""
+        """Whether newer checkpoints will replace this one, so that saving a later step would do."""
         rule = self._retention
         return not (
             rule.last is None
@@ -100,7 +100,7 @@ class _Preparation(Callback):
 
 
 def saves_before_the_end(run: Run, policy: SavePolicy, settings: SaveSettings) -> bool:
-    """Whether a cadence calls for a save other than the last, which needs no copy."""
+    """Whether the save schedule includes a save before the final one, which needs no snapshot."""
     plan = run.plan
     if policy.every_seconds is not None:
         return True
@@ -128,7 +128,10 @@ def _optimizer_state(plan: Plan) -> Iterator[Tensor]:
 
 
 def _state_addresses(plan: Plan) -> set[int]:
-    """Weights are left out, because much besides an update changes them."""
+    """Return the addresses of the optimizer state's tensors.
+
+    Weights are left out, because many things besides an update change them.
+    """
     weights = map(local_share, parameters_of(plan.optimizers))
     addresses = {share.data_ptr() for share in _optimizer_state(plan)}
     return addresses - {share.data_ptr() for share in weights if share is not None}

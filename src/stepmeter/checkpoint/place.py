@@ -1,4 +1,4 @@
-"""Follows training through one loader, and notes what a resume needs to get to the same place."""
+"""Tracks the position in one loader, and records what a resume needs to return there."""
 
 from collections.abc import Iterator
 from typing import Any, Self, TypedDict
@@ -29,16 +29,16 @@ class SavedPlace(TypedDict):
     """Whether the last batch that was fetched has yet to be trained on."""
     ended: bool
     start: DataState
-    """From just before the iterator was made."""
+    """The state just before the iterator was made."""
     before_fetch: dict[int, DataState]
-    """From just before the first fetch, and before one of the latest."""
+    """The states just before the first fetch and before a recent one, by fetch number."""
     fingerprint: tuple[int, int | None] | None
     """The number of a batch, and its fingerprint."""
     workers_unchanged: bool
 
 
 class Place:
-    """Stands in for the loader's iterator."""
+    """Wraps the loader's iterator and counts its fetches."""
 
     _before_fetch: dict[int, DataState]
     _fingerprint: tuple[int, int | None] | None
@@ -51,7 +51,7 @@ class Place:
         self.buffered = False
         """Whether the trainer keeps the last batch that it fetched for later."""
         self.window_end = 0
-        """What `fetched` will be at the next place where a save can come, if that is known."""
+        """The value of `fetched` at the next point where a save can happen, if that is known."""
         self.fetched = 0
         self.error: Exception | None = None
         """What the loader has raised."""
@@ -92,7 +92,7 @@ class Place:
         self._forget()
 
     def rewind(self) -> None:
-        """Take back what the making of an iterator drew, in order to make another."""
+        """Restore the RNG and loader state from before the iterator was made, to make another."""
         self.parts.load(self._start)
 
     def track(self, iterator: Iterator[Any]) -> Self:
@@ -107,7 +107,7 @@ class Place:
         return self.fetched, self._ended, notes
 
     def return_to(self, mark: Mark) -> None:
-        """For a last `save`. The iterator does not go back."""
+        """Reset the recorded position for a final `save`. The iterator itself is not rewound."""
         self.fetched, self._ended, notes = mark
         self._start, self._before_fetch, self._fingerprint, self._unused_batch = notes
 
@@ -128,16 +128,19 @@ class Place:
         )
 
     def load(self, saved: SavedPlace, iterator: Iterator[Any]) -> None:
-        """`iterator` gives what training has yet to use."""
+        """Continue from `saved`. `iterator` yields the batches that training has not used yet."""
         self._forget()
         self._iterator, self._start = iterator, saved["start"]
         self._before_fetch, self._fingerprint = saved["before_fetch"], saved["fingerprint"]
         self.fetched = saved["fetched"] - saved["unused"]
-        # An unused batch has been loaded already, so the saved notes on it must stay.
+        # An unused batch is already loaded, so keep the state and fingerprint saved for it.
         self._plain_fetches = saved["fetched"]
 
     def close(self) -> None:
-        """Left to the garbage collector, a loader's workers linger, and then stall it."""
+        """Drop the iterator now.
+
+        Otherwise its workers linger, and later stall garbage collection.
+        """
         self._iterator, self._unused_batch, self.error = iter(()), None, None
 
     def release(self) -> None:
@@ -154,7 +157,7 @@ class Place:
     def _fetch_with_notes(self) -> Any:
         number, is_ahead = self.fetched + 1, self.looks_ahead or self.buffered
         if number == 2 or not self._before_fetch:
-            # A collator may make its generator at its first call, so look again after that.
+            # A collator may create its RNG in its first call, so search again after that.
             self.parts = Loaders([self.loader], [])
         parts = self.parts
         if not self._before_fetch:
@@ -169,7 +172,7 @@ class Place:
             # Lightning knows only after the first fetch whether it is to be `buffered`.
             self._plain_fetches = _NEVER if number > 1 else 0
         elif not is_ahead:
-            # Now and not at the save, since the step may change its batch in place.
+            # Take the fingerprint now, since the step may change its batch in place.
             self._fingerprint = number, fingerprint(batch)
             self._plain_fetches = number + min(number, _MOST_FETCHES_BETWEEN_FINGERPRINTS) - 1
         return batch

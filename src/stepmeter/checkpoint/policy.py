@@ -1,4 +1,4 @@
-"""When a save is due. It is a pure question, and `timer.py` has the clock."""
+"""Decides when a save is due by step or epoch. Saves by time are in `timer.py`."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -11,7 +11,7 @@ _ARRAY = "numpy_dtype"
 
 
 def save_loadable(value: Any, path: Path) -> None:
-    """Fail now, and not at the resume, for what could not be loaded."""
+    """Save `value`, and raise now, not at the resume, if `torch.load` would refuse it."""
     torch.save(value, path)
     if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
         raise TypeError(

@@ -7,14 +7,14 @@ from stepmeter.engine.run import Run
 # Well inside the 30 seconds that SLURM and Kubernetes leave between SIGTERM and SIGKILL.
 _LEAST_SECONDS = 10.0
 _TIMES_LONGEST = 3
-# Nothing tells how long the first batch of a validation takes, which may generate text.
+# The first validation batch has no earlier time to go by, and it may generate text.
 _FIRST_VALIDATION_SECONDS = 60.0
-# A save shows no progress, but its disk or another rank may have stopped answering.
+# A save reports no progress, so it gets a long timeout in case a disk or another rank hangs.
 _SAVE_SECONDS = 1800.0
 
 
 class Progress:
-    """Learns how long this run can stand still and be well."""
+    """Learns how long this run can go without progress and still be healthy."""
 
     def __init__(
         self, run: Run, is_writing: Callable[[], bool], clock: Callable[[], float]
@@ -34,14 +34,17 @@ class Progress:
 
     @property
     def is_saving(self) -> bool:
-        """A `predict` and a trial of the Tuner count too, since they show no progress either."""
+        """Whether the run is saving.
+
+        `predict` and Tuner trials count too, as they show no progress.
+        """
         run = self._run
         is_paused = run.activity.part in ("checkpoint", "validation", "startup", "profiler")
         return (is_paused and not run.validating) or self._is_writing()
 
     @property
     def timeout_seconds(self) -> float:
-        """How long the run may stand still before it counts as stuck."""
+        """How long the run may make no progress before it counts as stuck."""
         run = self._run
         is_unknown = run.validating and not self._has_validated
         least_seconds = _FIRST_VALIDATION_SECONDS if is_unknown else _LEAST_SECONDS

@@ -1,7 +1,7 @@
-"""Moves a new iterator to a saved place, and checks that it has got there.
+"""Advances a new iterator to a saved position, and checks that it got there.
 
-A loader's order comes from the generators as they were when its iterator was made, so a replay
-rewinds them to that moment. It loads only the batches that it cannot do without.
+A loader's order depends on the RNG state when its iterator was made, so a replay restores that
+state first. It loads as few batches as it can.
 """
 
 import itertools
@@ -22,13 +22,13 @@ _END = object()
 
 class Outcome(NamedTuple):
     iterator: Iterator[Any]
-    """It gives what training has yet to use."""
+    """Yields the batches that training has not used yet."""
     doubt: str | None = None
-    """Why those may not be the batches that an unbroken run would have had."""
+    """Why these batches may differ from an uninterrupted run's."""
 
 
 class Replay:
-    """For one loader. `start` makes its iterator, and `now` is from the moment of the save."""
+    """Replays one loader. `start` makes its iterator, and `now` is the state at the save."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Replay:
         self._indexed = indexed_loader(place.loader)
 
     def by_position(self, positions: list[Any]) -> Outcome:
-        """For a loader with a `state_dict`, which gave `positions` at the save."""
+        """Restore a loader from `positions`, which its `state_dict` returned at the save."""
         saved, parts = self._saved, self._place.parts
         if saved["ended"]:
             parts.load_positions(positions, between_epochs=True)
@@ -59,7 +59,10 @@ class Replay:
         return Outcome(itertools.chain(unused, iterator), doubt)
 
     def by_fetching(self, is_checked: bool) -> Outcome:
-        """Call it on every rank, since a loader may communicate with the others."""
+        """Advance the loader by skipping or loading batches.
+
+        Call it on every rank, since a loader may communicate with the other ranks.
+        """
         parts, gather = self._place.parts, self._run.ranks.gather
         if self._indexed is None:
             why = "its loader cannot skip batches and has no state_dict"
@@ -84,7 +87,7 @@ class Replay:
         noted = [number for number in saved["before_fetch"] if number > 1]
         if saved["fingerprint"] and saved["fingerprint"][0] <= saved["fetched"]:
             noted.append(saved["fingerprint"][0])
-        # A noted state belongs between two fetches, so nothing may be skipped right after it.
+        # A saved state is restored between two fetches, so no batch may be skipped right after it.
         needed = {saved["fetched"], *noted, *(number - 1 for number in noted)}
         return plan_skips(needed, self._indexed[0].num_workers)
 
@@ -142,7 +145,7 @@ class Replay:
         return Outcome(iterator, self._shared_generator(draws, sampler) or doubt)
 
     def _load(self, state: DataState) -> None:
-        # Anew, for a generator that a collator has made in the meantime.
+        # Search the loader again, since a collator may have created an RNG in the meantime.
         Loaders([self._place.loader], []).load(state)
 
     def _compare(self, number: int, batch: Any) -> str | None:
@@ -155,12 +158,15 @@ class Replay:
         )
 
     def _shared_generator(self, draws: "_Draws", sampler: SkippingSampler | None) -> str | None:
-        """What training drew between two batches is lost, and with it the loader's own draws."""
+        """Return a reason if the loader and training draw from the same global RNG.
+
+        A replay lacks training's draws between batches, so the loader then gets different numbers.
+        """
         parts = self._place.parts
         if sampler is None:
             source, drawn = "stream", draws.by_loader if parts.streams else set()
         elif parts.in_process and all(sampler.draws):
-            # Such a sampler draws each batch afresh. If it does not, the fingerprint tells.
+            # Such a sampler draws each batch independently. If not, the fingerprint will differ.
             return None
         else:
             source, drawn = "sampler", set().union(*sampler.draws)
@@ -170,7 +176,7 @@ class Replay:
 
 
 class _Draws:
-    """Who has drawn from each global generator, in the stretches between two saved states."""
+    """Records which global RNGs the loader and other code each used between two saved states."""
 
     def __init__(self) -> None:
         self.by_loader: set[str] = set()

@@ -16,7 +16,7 @@ _BAR = "|{bar:9}| loaded {n:,}/{total:,} used batches, ETA {remaining}"
 
 
 def with_progress(run: Run, numbers: Iterator[int], total: int, why: str) -> Iterator[int]:
-    """Passes on the batches' `numbers`. A replay that is both short and quick prints nothing."""
+    """Yield from `numbers` and show progress. A replay that is short and quick prints nothing."""
     began, done = time.monotonic(), 0
     while total < _MANY_BATCHES and time.monotonic() - began < _QUIET_SECONDS:
         if not (done := next(numbers, 0)):

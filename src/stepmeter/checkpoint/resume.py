@@ -39,7 +39,7 @@ def resume(engine: Engine, given: GivenSettings | None = None) -> None:
     engine.hooks.load_state_dict(state["callbacks"] if state else {})
     _require_one_step(run)
 
-    # The logs. What lies beyond the checkpoint stays in place until a step has been taken.
+    # The logs. Rows after the checkpoint stay in place until the first new step is complete.
     origin = origin_of(state, run.step, run.plan.checkpoint)
     run.ranks.on_first(partial(_open_directory, engine, origin))
 
@@ -63,7 +63,7 @@ def resume(engine: Engine, given: GivenSettings | None = None) -> None:
             # A Monitor without a Checkpoint leaves training as it would have been.
             check.begin(request.owner is not None, may_change_lr=has_checkpoint(run.callbacks))
 
-    # The place in the data and the RNG state come last, since every hook so far may draw numbers.
+    # The data position and RNG state come last, since any earlier hook may draw random numbers.
     if isinstance(trainer_state := run.trainer.state, TrainerState):
         run.add_callback(_RestoreAtFirstEpoch(trainer_state))
         if run.can_pause and run.plan.world_size == 1:
@@ -73,7 +73,7 @@ def resume(engine: Engine, given: GivenSettings | None = None) -> None:
 
 
 def origin_of(state: Mapping[str, Any] | None, step: int, checkpoint: Path | None) -> Origin:
-    """Where the logs are to go on from. `step` is the trainer's count."""
+    """Return the point from which the logs continue. `step` is the trainer's step count."""
     if not state:
         return Origin(step, checkpoint)
     marks = {name: Mark(*mark) for name, mark in state["logs"].items()}
@@ -113,9 +113,10 @@ def _add_checks(engine: Engine, record: LaunchRecord, state: Mapping[str, Any]) 
 def _rows_to_repeat(
     run: Run, record: LaunchRecord, state: Mapping[str, Any]
 ) -> tuple[list[bytes], int | None]:
-    """The rows after the checkpoint, and the kernels that made them. Only rank 0 has any.
+    """Return the rows logged after the checkpoint, and the `kernels` value of their launch.
 
-    If the checkpoint was made while steps were being repeated, the first attempt's rows go on.
+    Only rank 0 has any rows. If the checkpoint was saved while steps were being repeated, the
+    comparison continues with the first attempt's rows.
     """
     logs = {layout.usual(name): mark for name, mark in state.get("logs", {}).items()}
     if run.directory is None or layout.STEPS not in logs:

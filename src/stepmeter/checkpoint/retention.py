@@ -1,4 +1,4 @@
-"""Which checkpoints to keep: the union of rules that look at nothing but the run's own record."""
+"""Decides which checkpoints to keep: any that a rule keeps, judging only by the run's record."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,7 +8,7 @@ from stepmeter.records.improvement import Mode
 
 
 class Saved(NamedTuple):
-    """Checkpoints store these by position, so a new field goes last and has a default."""
+    """The record of one checkpoint. It is stored by position, so add fields last, with defaults."""
 
     step: int
     score: float | None = None
@@ -16,16 +16,16 @@ class Saved(NamedTuple):
     elsewhere: str | None = None
     """The folder of a checkpoint that another run directory owns."""
     best_only: bool = False
-    """It holds the weights that were scored, but not all that a resume needs."""
+    """Whether it holds only the weights that were scored, and not all that a resume needs."""
     for_trainer: bool = False
-    """The trainer's own settings asked for it."""
+    """Whether the trainer's own settings asked for this checkpoint."""
     trainers_best: bool = False
-    """It was the trainer's best when it was made."""
+    """Whether it was the trainer's best checkpoint when it was saved."""
     renamed: bool = False
-    """Someone else's file had its usual name."""
+    """Whether its name has `-stepmeter` added, because another file had the usual name."""
     holds_from: int = 0
     holds_to: int = 0
-    """A run that goes on from here may roll back to a checkpoint of these steps."""
+    """A run that continues from here may roll back to steps `holds_from` to `holds_to`."""
 
     @property
     def place(self) -> tuple[int, bool]:
@@ -39,7 +39,7 @@ class Saved(NamedTuple):
 
 @dataclass(frozen=True)
 class Retention:
-    """Keeps the newest, the best, every so many steps, and what the trainer or a rollback needs."""
+    """Keeps the newest, the best, milestones, and those that the trainer or a rollback needs."""
 
     last: int | None
     """`None` keeps all."""
@@ -47,9 +47,9 @@ class Retention:
     mode: Mode = "min"
     every_steps: int | None = None
     spared: list[int] = field(default_factory=list)
-    """Steps whose files stay when the rule lets go of them, because another rule had kept them."""
+    """Steps whose files are never deleted, because an earlier launch's settings kept them."""
     trainers_limit: int | None = None
-    """How many the trainer keeps of those that it asks for. `None` is all."""
+    """How many of the checkpoints that the trainer asks for it would keep. `None` is all."""
     named: int | None = None
     """The step of the checkpoint that a command last named, and may name again."""
 
@@ -69,7 +69,8 @@ class Retention:
         keep.update(each for each in saved if each.step == self.named)
         keep.update(held(whole))
         if whole:
-            # A resume sets aside what is newer than the last, and needs the best up to there.
+            # A resume sets aside anything after the last full checkpoint, so keep the best up to
+            # it.
             keep.update(self.best_of(saved[: saved.index(whole[-1]) + 1]))
         return [each for each in saved if each in keep]
 
@@ -78,7 +79,10 @@ class Retention:
         return [s for s in released if s.elsewhere is None and s.step not in self.spared]
 
     def after(self, earlier: "Retention", saved: Sequence[Saved], rescored: bool) -> "Retention":
-        """This rule in place of `earlier`. `rescored` says that another value now ranks."""
+        """Return this rule, extended to spare the checkpoints that `earlier` kept.
+
+        `rescored` says that a different metric or mode now ranks the checkpoints.
+        """
         steps = set(earlier.spared)
         if self.last is not None:
             ordered = [each.step for each in resumable(saved)]
@@ -109,11 +113,11 @@ def resumable(saved: Sequence[Saved]) -> list[Saved]:
 
 
 def held(saved: Sequence[Saved]) -> list[Saved]:
-    """Those that a run which goes on from the newest needs for a rollback."""
+    """Return the checkpoints that a run continuing from the newest one may roll back to."""
     whole = resumable(saved)
     return [each for each in whole if whole[-1].holds_from <= each.step <= whole[-1].holds_to]
 
 
 def _in_order(saved: Iterable[Saved]) -> list[Saved]:
-    """Two of one step stay in the order in which they were made."""
+    """Sort by step. Checkpoints of the same step keep their order."""
     return sorted(saved, key=lambda each: each.step)

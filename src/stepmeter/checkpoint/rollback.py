@@ -1,7 +1,7 @@
 """Carries out `run.request_rollback` for `Checkpoint`.
 
-A rollback runs just before a save, so every checkpoint of its step or a later one has its result.
-A run that resumes an earlier one takes the same steps again, and rolls back at the same one.
+A rollback runs just before a save, so every checkpoint from that step on includes its result. A run
+that resumes from an earlier checkpoint repeats the steps, and rolls back at the same step.
 """
 
 from collections.abc import Iterator, Sequence
@@ -25,7 +25,7 @@ _INSTEAD = 'Use SpikeGuard(action="skip") instead.'
 
 
 def require_rollback(run: Run, state: TrainerState) -> None:
-    """Refuse a run that asks for rollbacks, and could not have one."""
+    """Raise if the run asks for rollbacks but cannot roll back."""
     if run.rollback_request is None:
         return
     plan, settings = run.plan, state.settings
@@ -40,7 +40,7 @@ def is_rollback_due(run: Run) -> bool:
 
 
 def with_holds(run: Run, record: Saved, saved: Sequence[Saved]) -> Saved:
-    """`record`, naming the checkpoints that a rollback after it may need."""
+    """Return `record` with the range of steps that a later rollback may need."""
     if (request := run.rollback_request) is None:
         return record._replace(holds_from=0, holds_to=0)
     first = max((each.step for each in _targets(run, saved)), default=_last_rollback_step(run))
@@ -48,7 +48,10 @@ def with_holds(run: Run, record: Saved, saved: Sequence[Saved]) -> Saved:
 
 
 def roll_back(run: Run, state: TrainerState, manager: CheckpointManager) -> bool:
-    """Returns whether it did. Call it on all ranks, with no write in flight."""
+    """Roll back if possible, and return whether it did.
+
+    Call it on all ranks, with no write in flight.
+    """
     why_not = "no checkpoint is from safely before the rise"
     for record in reversed(_targets(run, manager.saved)):
         path = manager.storage.path(record)
@@ -84,7 +87,10 @@ def _why_sharded(plan: Plan, settings: SaveSettings) -> str | None:
 
 
 def _targets(run: Run, saved: Sequence[Saved]) -> list[Saved]:
-    """Oldest first. The checkpoint that a rollback saved is safe, and those before it are not."""
+    """Return the checkpoints that are safe to roll back to, oldest first.
+
+    The checkpoint that the last rollback saved is safe, and earlier ones are not.
+    """
     assert run.rollback_request is not None
     first = _last_rollback_step(run)
     last = max(first, run.rollback_request.safe_step)
@@ -106,7 +112,7 @@ def _unreadable(run: Run, path: Path) -> str | None:
 
 
 def _load(run: Run, state: TrainerState, path: Path) -> Totals:
-    """Returns the totals that the checkpoint holds. Every rank raises if any has failed."""
+    """Load the checkpoint and return its totals. If any rank fails, all ranks raise."""
     loaded, failure, cause = None, None, None
     try:
         with rng_preserved(run.plan.device), _optimizer_mode_preserved(run.plan):
@@ -128,13 +134,13 @@ def _load(run: Run, state: TrainerState, path: Path) -> Totals:
 
 
 def _parameter_ids(plan: Plan) -> list[int]:
-    """A sharded module shows other parameters after a forward pass, until its state is read."""
+    """Empty for a sharded model, which swaps its parameter objects in a forward pass."""
     return [] if plan.sharded else [id(each) for each in plan.model.parameters()]
 
 
 @contextmanager
 def _optimizer_mode_preserved(plan: Plan) -> Iterator[None]:
-    """A schedule-free optimizer may have been saved with the weights of its evaluation mode."""
+    """Keep each schedule-free optimizer's mode, since it may have been saved in eval mode."""
     optimizers = (each for each in map(unwrapped, plan.optimizers) if each.param_groups)
     modes = [(each, each.param_groups[0].get("train_mode")) for each in optimizers]
     yield

@@ -27,13 +27,13 @@ class SaveHistory:
     place: list[Any] = field(default_factory=lambda: [0])
     """The last save's step, and then what can change between two boundaries of one step."""
     stop: list[Any] | None = None
-    """As `StoredStop` has it."""
+    """Why the run stopped, as `StoredStop.to_store` returns it."""
     pause: list[Any] | None = None
     """The reason for the pause that made the checkpoint, and the torchrun that ran it."""
     doubt: str | None = None
     """Why a resume from the checkpoint may not be exact."""
     costs: list[list[float]] = field(default_factory=list)
-    """Of the recent saves, for `every_seconds="auto"`."""
+    """The costs of the recent saves, for `every_seconds="auto"`."""
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "SaveHistory":
@@ -57,7 +57,7 @@ class SaveHistory:
         self.pause = [reason, run.ranks.on_first(torchrun_id)] if reason else None
 
     def stay_paused(self, run: Run) -> None:
-        """torchrun takes any status for a failure, and its restart would undo a pause."""
+        """Pause again if the same torchrun restarted the run, as it does after any nonzero exit."""
         reason, torchrun = self.pause or (None, None)
         if torchrun is not None and torchrun == run.ranks.on_first(torchrun_id):
             raise Paused(str(reason))
@@ -73,7 +73,7 @@ class SaveHistory:
     def begin_retention(
         self, run: Run, settings: SaveSettings, rule: Retention, ranking: Ranking | None
     ) -> None:
-        """Have `rule` take over what was kept so far, so that other settings delete none of it."""
+        """Switch to `rule`, sparing what was kept so far so that new settings delete none of it."""
         earlier, rescored = self.retention, False
         if ranking is not None:
             if self.scored_by is not None:
@@ -91,7 +91,7 @@ class SaveHistory:
 
 
 def _keeping_named(run: Run, rule: Retention) -> Retention:
-    """A command that names its checkpoint needs it again at the next launch."""
+    """Keep a checkpoint that the user resumed from by name, since the next launch needs it too."""
     checkpoint = run.plan.checkpoint
     if checkpoint is None or was_looked_up(checkpoint):
         return rule

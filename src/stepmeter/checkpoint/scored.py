@@ -27,7 +27,7 @@ class ScoredWeights:
         self._digest: Digest | None = None
         self._copy: dict[str, Tensor] | None = None
         self._is_awaited = False
-        # The swap may last for just the forward pass, so the first layer that runs gives the cue.
+        # The swap may last only for the forward pass, so copy when the first trained layer runs.
         trained = (
             (name, module)
             for name, module in plan.model.named_modules()
@@ -43,7 +43,7 @@ class ScoredWeights:
             self._layer_hook.place()
 
     def end_forward(self) -> None:
-        """The validation has run the model, with or without the layer that is watched."""
+        """Copy the weights now if the validation never ran the hooked layer."""
         self._layer_hook.remove()
         self._take()
 

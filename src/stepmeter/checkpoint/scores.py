@@ -1,4 +1,4 @@
-"""The monitored score of the current step, and the file for weights that only the score saw."""
+"""Tracks the current step's score, and saves the scored weights if they change afterwards."""
 
 import contextlib
 import math
@@ -28,7 +28,7 @@ class Ranking(NamedTuple):
 
 
 class Scores:
-    """Without a monitored metric, it does nothing."""
+    """Tracks the monitored metric. Without one, it does nothing."""
 
     def __init__(
         self, run: Run, settings: SaveSettings, ours: tuple[Monitored, Mode] | None
@@ -52,7 +52,7 @@ class Scores:
 
     @property
     def current(self) -> float | None:
-        """A score from an earlier step is of other weights."""
+        """This step's score, or `None`. An earlier step's score belongs to other weights."""
         is_current = self._tracker is not None and self._tracker.checked_step == self._run.step
         return self._score if is_current else None
 
@@ -98,9 +98,9 @@ class Scores:
     def save_weights(
         self, manager: CheckpointManager, began: float, wait: bool, inside_step: bool
     ) -> float:
-        """Weights that will not be in the step's checkpoint get a file of their own, if best.
+        """Save the best scored weights separately, if this step's checkpoint will not hold them.
 
-        Returns the time from which the next save has kept training waiting.
+        Returns the time from which the next save counts as blocking training.
         """
         run, scored, score = self._run, self._weights, self.current
         if score is None:

@@ -18,7 +18,7 @@ _Listing = dict[Path, tuple[int, int]]
 
 
 class CopyError(OSError):
-    """All ranks raise it together."""
+    """A checkpoint could not be copied between nodes. All ranks raise this together."""
 
 
 @contextlib.contextmanager
@@ -29,7 +29,7 @@ def readable(run: Run, path: Path) -> Iterator[Path]:
     """
     ranks = run.ranks
     listing, token = ranks.on_first(lambda: (_listing(path), os.urandom(8).hex()))
-    # A checkpoint of that name that a mirror has brought to this node can have other content.
+    # Compare the files, since a mirror may have put a different checkpoint at this path.
     lacks = bool(run.rank and listing) and _listing(path) != listing
     if not any(ranks.gather(lacks)):
         yield path
@@ -53,7 +53,7 @@ def _listing(path: Path) -> _Listing:
 
 
 def _copy(ranks: Ranks, path: Path, listing: _Listing, folder: Path | None) -> None:
-    """A rank that has failed goes on receiving, since the others go on sending."""
+    """Send rank 0's files to `folder`. A rank that fails keeps receiving, to stay in step."""
     errors: list[OSError] = []
     try:
         folder = folder if folder is not None and _claim(folder) else None
@@ -73,7 +73,7 @@ def _copy(ranks: Ranks, path: Path, listing: _Listing, folder: Path | None) -> N
 
 
 def _claim(folder: Path) -> bool:
-    """Whether this rank is the first to ask on its disk."""
+    """Create `folder`, and return whether this rank was the first on its disk to do so."""
     try:
         folder.mkdir(parents=True)
     except FileExistsError:

@@ -1,8 +1,8 @@
-"""Holds a signal back until the run has been saved, but only while a save can still come.
+"""Delays a signal until the run has been saved, as long as a save is still possible.
 
-A helper thread hears the signal too, and ends a run that is stuck. It changes the run only
-while it holds `_lock` and the handler is still due: a training thread that comes back from its
-library call runs the handler first, and waits there.
+A helper thread also sees the signal, and ends a run that is stuck. It changes the run only while it
+holds `_lock` and the handler has not run yet. A training thread that returns from a library call
+runs the handler first, and waits there for the lock.
 """
 
 import contextlib
@@ -29,16 +29,17 @@ from stepmeter.engine.reentry import is_writing_rows
 from stepmeter.engine.run import Run
 
 NOTHING_TO_SAVE = "exiting, since no step has begun and there is nothing new to save"
-# A launcher forwards a signal that the process has just been sent too, which is no insistence.
+# A repeated signal within this time does not force an exit, since a launcher may forward a signal
+# that the process has already received.
 _GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.25
-# For the training thread to run the handler, and then for the summary to be written.
+# How long to wait for the training thread to run the handler, and then for the summary.
 _ANSWER_SECONDS = 2.0
 _ENDING_SECONDS = 15.0
 
 
 class Signals:
-    """Make it on all ranks. `is_writing` tells of a checkpoint that another thread is writing."""
+    """Create it on all ranks. `is_writing` says whether a background save is running."""
 
     def __init__(
         self,
@@ -148,7 +149,7 @@ class Signals:
 
     def _write_rows(self, frame: FrameType | None) -> None:
         if not self._run.has_ended and not is_writing_rows(frame):
-            # An error here would surface in the user's code. The next delivery meets it again.
+            # An error here would surface in the user's code. It recurs when steps are next logged.
             with contextlib.suppress(Exception):
                 self._run.flush()
 
@@ -168,11 +169,11 @@ class Signals:
                 if not has_written:
                     has_written = True
                     call_within(_ANSWER_SECONDS, partial(self._announce, number))
-                    # Hooks belong in the training thread, so give it the chance.
+                    # Hooks should run in the training thread, so give that thread time to respond.
                     self._released.wait(_POLL_SECONDS)
                     call_within(_ANSWER_SECONDS, self._write_rows_if_unanswered)
                 if insisted or not self._progress.has_begun:
-                    # The handler acts on these by itself, if it runs.
+                    # The handler exits by itself in these two cases, if it gets to run.
                     self._end_unless_released(number)
                 elif not self._exiting and self._progress.is_stuck(since):
                     self._ask_to_exit(number)

@@ -14,7 +14,7 @@ from stepmeter.engine.rng import rng_state
 
 
 class SkippingSampler:
-    """Stands in for a loader's sampler. It also notes which global generators that draws from."""
+    """Replaces a loader's sampler, and records which global RNGs the sampler uses."""
 
     def __init__(self, loader: DataLoader[Any], patches: Patches) -> None:
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
@@ -22,7 +22,7 @@ class SkippingSampler:
         self._first_batches = max(loader.num_workers * (loader.prefetch_factor or 0), 1)
         self._skips: dict[int, int] | None = None
         self.draws: list[set[str]] = []
-        """For each stretch of batches after those that come before any training."""
+        """The RNGs used by each group of batches, except those fetched before training begins."""
         patches.set(loader, name, self)
 
     def __getattr__(self, name: str) -> Any:
@@ -36,7 +36,10 @@ class SkippingSampler:
         return indices if self._skips is None else self._skipping(indices)
 
     def skip(self, skips: dict[int, int] | None) -> None:
-        """After each number of batches, leave out so many. Persistent workers need the `None`."""
+        """Set how many batches to skip after each batch count.
+
+        Reset it to `None` afterwards, because persistent workers keep using this sampler.
+        """
         self._skips = skips
 
     def _skipping(self, indices: Iterator[Any]) -> Iterator[Any]:
@@ -59,7 +62,7 @@ class SkippingSampler:
 
 
 def plan_skips(needed: Iterable[int], workers: int) -> dict[int, int]:
-    """Skips that leave the batches with the `needed` numbers, each with the worker that it had."""
+    """Return skips that keep the `needed` batch numbers, each on its original worker."""
     skips, workers = {}, max(workers, 1)
     for earlier, later in itertools.pairwise(sorted({0, *needed})):
         if count := (later - earlier - 1) // workers * workers:

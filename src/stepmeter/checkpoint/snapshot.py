@@ -56,7 +56,7 @@ class Snapshot:
         return not self._is_preparing and not all(task.done() for task in self._tasks)
 
     def prepare(self, expected: Iterable[Tensor]) -> None:
-        """Begin to touch and pin the memory for about these tensors, unless there is some."""
+        """Start to allocate and pin host memory for about these tensors, unless already done."""
         distinct = {(t.device, t.data_ptr(), t.nbytes): t for t in expected}.values()
         if self._block is None and not self._tasks and distinct:
             size_bytes = sum(map(_slot_bytes, distinct)) + _SLACK_BYTES
@@ -94,12 +94,12 @@ class Snapshot:
             wait([self._live_task])
 
     def wait_for_device(self) -> None:
-        """Until the copy reads nothing on a device, and has given back the memory it borrowed."""
+        """Wait until the copy has finished with the device and freed the memory it borrowed."""
         if not self._is_preparing:
             wait(self._tasks)
 
     def release(self) -> None:
-        """It can be used again."""
+        """Free the host memory. The snapshot can still be used afterwards."""
         self._end_tasks()
         self._thread.shutdown()
         self._thread = ThreadPoolExecutor(1, "stepmeter-snapshot")
@@ -122,7 +122,7 @@ class Snapshot:
             self._tasks.append(self._thread.submit(_copy_spare, copies))
 
     def _end_tasks(self) -> None:
-        """What a preparation has left undone, or has failed at, `take` does itself."""
+        """Interrupt a preparation and wait for all tasks. `take` does whatever is left undone."""
         if self._tasks:
             self._interrupted.set()
             wait(self._tasks)
@@ -219,7 +219,7 @@ def _copy_live(copies: list[DeviceCopy]) -> None:
         for each in copies:
             each.copy_live()
     except RuntimeError as error:
-        # Such as a tensor whose storage was freed. A fault of the device shows at the next save.
+        # For example, a tensor's storage was freed. A device error shows at the next save.
         raise StateChangedError from error
 
 
@@ -242,7 +242,7 @@ def _load(unpacker: "_Unpacker", tasks: list[Future[None]], copies: list[DeviceC
 
 
 def _buffer(index: int) -> None:
-    """Stands for a tensor in the skeleton."""
+    """A placeholder for a tensor in the pickled state."""
 
 
 class _Packer(pickle.Pickler):

@@ -72,14 +72,17 @@ class Storage:
         return self.folder, record
 
     def commit(self, record: Saved, write: Callable[[Path], None], can_repeat: bool) -> int:
-        """Returns the size in bytes. `can_repeat` allows for a directory that moves meanwhile."""
+        """Write a checkpoint atomically, and return its size in bytes.
+
+        With `can_repeat`, the write is retried if the run directory moved meanwhile.
+        """
         moves = self._check_folder()
         try:
             with commit.staging(target := self.path(record)) as staged:
                 write(staged)
                 size_bytes = commit.seal(staged)
                 if self._directory is not None:
-                    # The checkpoint vouches for the logs up to its step.
+                    # The checkpoint refers to the logs up to its step, so sync them first.
                     self._directory.sync()
                 if self._check_folder() != moves:
                     raise CheckpointError("the run directory was renamed or removed meanwhile")
@@ -111,7 +114,7 @@ class Storage:
         return folder
 
     def adopt_changes(self, record: Saved) -> None:
-        """What the trainer's callbacks did to a checkpoint on hearing of it is part of it."""
+        """Record the changes that the trainer's callbacks made to a checkpoint after its save."""
         with contextlib.suppress(OSError):
             index, path = Index.read(self.folder), self.path(record)
             if record.elsewhere is None and path.exists():
@@ -142,6 +145,6 @@ class Storage:
         return self._directory.moves
 
     def _with_owner(self, record: Saved, index: Index) -> Saved:
-        """Without an index it cannot be told whether the Trainer asked for a folder."""
+        """Assume that the Trainer asked for a checkpoint folder that the index does not list."""
         is_unknown = not self._suffix and self.path(record).name not in index.made
         return record._replace(for_trainer=True) if is_unknown and not record.elsewhere else record

@@ -7,7 +7,7 @@ from typing import Any
 
 from stepmeter.engine.run import Run
 
-# Format version 1 can give this as a reason to stay stopped, which it is not.
+# Format version 1 may store this reason, but it must not keep a run stopped.
 _TRAINERS_STOP = "a callback of the trainer asked to stop"
 
 
@@ -17,7 +17,8 @@ class StoredStop:
     def __init__(self, run: Run, trainer_callbacks: Sequence[object]) -> None:
         self._run = run
         ours = [_described(each) for each in run.callbacks if not each.keeps_stop]
-        # A number of a trainer's callback, such as a deadline, may be new at each launch.
+        # Use only the names of the trainer's callbacks, since a setting such as a deadline may
+        # change at each launch.
         self._digest = _digest(run, [*ours, *map(_name, trainer_callbacks)])
         self._version_1_digest = _digest(run, [*ours, *map(_described, trainer_callbacks)])
 
@@ -52,7 +53,7 @@ def _name(callback: object) -> str:
 
 
 def _described(callback: object) -> str:
-    """Its name, and the numbers that it was given."""
+    """Return the callback's class name and its numeric constructor arguments."""
     names = inspect.signature(type(callback).__init__).parameters
     values = (getattr(callback, name, None) for name in names)
     return f"{_name(callback)}{[value for value in values if isinstance(value, int | float)]}"

@@ -64,7 +64,7 @@ class TimeLimit(Callback):
                 "TimeLimit pauses a run by saving it, so it needs a Checkpoint: "
                 "Monitor(sm.Checkpoint(), sm.TimeLimit(...))"
             )
-        # One clock decides, and the request takes the other ranks along.
+        # Only rank 0's clock decides. Its pause request reaches the other ranks.
         run.ranks.on_first(self._start)
 
     def _start(self) -> None:
@@ -79,7 +79,7 @@ class TimeLimit(Callback):
         _refuse_starting_over(run, earlier)
         left = max(deadline - time.time(), 0)
         run.message(f"will pause before the time limit, which is in {duration(left)}")
-        # In a fresh start, they are another run's.
+        # In a fresh start, the earlier events belong to another run.
         measured = earlier if run.step else []
         run.add_callback(_Countdown(run, deadline, self.margin_seconds, measured))
 
@@ -94,7 +94,7 @@ class _Countdown(Callback):
         self._deadline = deadline
         self._margin_seconds = margin_seconds
         self._halfway = (time.time() + deadline - margin_seconds) / 2
-        # A vote between ranks is late, and a GPU has steps in its queue.
+        # A request takes `LAG` steps to reach all ranks, and a GPU has steps queued.
         self._late_steps = LAG * (plan.world_size > 1) + LAG * (plan.device.type != "cpu")
         self._steps = 0
         self._total_seconds = 0.0
@@ -106,7 +106,7 @@ class _Countdown(Callback):
         self._save_seconds = self._upload_seconds = 0.0
         self._step_ended: float | None = None
         self._hung: set[str] = set()
-        """The work that is hanging, whose time is not to be expected again."""
+        """The kinds of work that are hanging now. Their times are left out of the estimates."""
         for event in earlier:
             if event["kind"] == "validation" and "source" in event:
                 self._add_validation(event["step"], event["seconds"])
@@ -148,7 +148,7 @@ class _Countdown(Callback):
             self._validation_seconds = max(self._validation_seconds, seconds)
 
     def _has_hung(self, work: str) -> bool:
-        """Call it once, as the work ends."""
+        """Return whether `work` hung, and clear the flag. Call it once, when the work ends."""
         has_hung = work in self._hung
         self._hung.discard(work)
         return has_hung
@@ -169,13 +169,13 @@ class _Countdown(Callback):
                 )
             run.request_pause(f"the time limit is in {left}")
         elif now >= self._halfway and not self._saves:
-            # Or the last save would be the first, with nothing known of how long it takes.
+            # Save once halfway, so that the duration of a save is known before the final one.
             self._halfway = math.inf
             run.request_save()
 
 
 def default_time_limit(callbacks: Sequence[Callback]) -> list[Callback]:
-    """The one to add to a `Monitor`'s callbacks, if any."""
+    """Return the `TimeLimit` to add to a `Monitor`'s callbacks, or an empty list."""
     is_given = any(isinstance(callback, TimeLimit) for callback in callbacks)
     is_wanted = bool(os.environ.get(END_TIME)) and has_checkpoint(callbacks)
     return [TimeLimit()] if is_wanted and not is_given else []

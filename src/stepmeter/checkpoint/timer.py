@@ -1,4 +1,4 @@
-"""Saves by time. Rank 0's clock makes a request, and the ranks take it only if none is writing."""
+"""Saves at time intervals. Rank 0 requests a save, which happens only if no rank is writing."""
 
 import contextlib
 import time
@@ -18,7 +18,7 @@ from stepmeter.records.totals import SaveInterval
 from stepmeter.records.types import Boundary, Step
 from stepmeter.text import duration
 
-# They hold compilation and the optimizer's first allocations.
+# The first steps include compilation and the optimizer's first allocations.
 _WARM_UP_STEPS = 2
 _NOTABLE_FACTOR = 2
 
@@ -26,11 +26,11 @@ _NOTABLE_FACTOR = 2
 @dataclass(frozen=True)
 class _TimedSave:
     restarts: int
-    """The timer's, when it was requested. If there are more on arrival, a save has overtaken it."""
+    """The timer's restart count at the request. If it has grown since, another save came first."""
 
 
 class SaveTimer(Callback):
-    """Make it on all ranks."""
+    """Decides when a save by time is due. Create it on all ranks."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class SaveTimer(Callback):
         return [] if self._meter is None else [list(each) for each in self._meter.interval.costs]
 
     def poll(self) -> bool:
-        """Whether a save by time is due, alike on all ranks. It runs no collective."""
+        """Whether a save by time is due. All ranks get the same answer, without a collective."""
         is_waiting = self._is_due or self._has_requested or self._manager.is_writing
         if not is_waiting and self._has_expired():
             if self.run.plan.world_size == 1:
@@ -83,7 +83,7 @@ class SaveTimer(Callback):
     def take(self) -> bool:
         """Whether to save by time now. Call it on all ranks, after `manager.collect`."""
         is_due, self._is_due = self._is_due, False
-        # The scored weights may have been given a file of their own since.
+        # A separate save of the scored weights may have started in the meantime.
         return is_due and not self._manager.is_unreported
 
     @contextlib.contextmanager
@@ -103,9 +103,9 @@ class SaveTimer(Callback):
 
 
 class _CostMeter(Callback):
-    """Gives the rule what rank 0 measures, and tells the user the result.
+    """Passes rank 0's measurements to `AutoInterval`, and reports the interval to the user.
 
-    Ranks wait for each other in every step, so that includes what a save costs the others.
+    Ranks wait for each other in every step, so rank 0's times include a save's cost on the others.
     """
 
     passive = True
@@ -121,7 +121,10 @@ class _CostMeter(Callback):
         self._update()
 
     def is_over(self, elapsed: float) -> bool:
-        """The last save's cost is judged only now, with all the steps since to compare it to."""
+        """Whether the interval has passed.
+
+        The last save's cost is evaluated only at that point, when all the steps since can be used.
+        """
         if elapsed < self._seconds:
             return False
         if elapsed < self.interval.seconds:

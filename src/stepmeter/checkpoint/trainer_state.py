@@ -43,7 +43,7 @@ class Loaded(NamedTuple):
     totals: dict[str, Any]
     """The state of the run's `Totals` in the checkpoint."""
     differing: str | None
-    """Something that is not as the checkpoint has it, even after the load."""
+    """The name of something that still differs from the checkpoint after the load."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,9 +74,9 @@ class SaveSettings:
     limit: int | None = None
     """How many the trainer would keep of the checkpoints that it asks for. `None` is all."""
     folder: Path | None = None
-    """Where the trainer would put those."""
+    """Where the trainer would put its own checkpoints."""
     every_steps: int | None = None
-    """How often the trainer's own settings ask for one, if they go by steps."""
+    """The trainer's own save interval, if it is set in steps."""
     saves_frozen: bool = True
     """Whether a checkpoint holds the weights that are not trained."""
     saves_optimizer: bool = True
@@ -99,9 +99,9 @@ class TrainerState(ABC):
 
     @abstractmethod
     def restore(self, run: Run) -> None:
-        """Take back what the trainer's own loading leaves out, such as the place in the data.
+        """Restore what the trainer's own loading leaves out, such as the position in the data.
 
-        It is called as a launch's first epoch begins, also in a fresh run.
+        It is called when a launch's first epoch begins, also in a fresh run.
         """
 
     @abstractmethod
@@ -134,11 +134,14 @@ class TrainerState(ABC):
         return not run.step_open
 
     def has_run_out(self) -> bool:
-        """After an error: whether that batch was its epoch's last."""
+        """After an error: whether the last batch was the last of its epoch."""
         return self.order.has_run_out
 
     def point_to(self, run: Run, kept: Kept) -> None:  # noqa: B027
-        """Called before a save, as if it will succeed, and again when that is known."""
+        """Point the trainer's last and best checkpoint paths at `kept`.
+
+        It is called before a save, assuming success, and again once the result is known.
+        """
 
     def announce(self, path: Path) -> None:  # noqa: B027
-        """A checkpoint is in place."""
+        """Tell the trainer that the checkpoint at `path` is on disk."""

@@ -1,4 +1,4 @@
-"""Lets a thread hear of signals while the main thread is where Python runs no handler."""
+"""Lets another thread see signals while the main thread is in code that runs no handler."""
 
 import contextlib
 import os
@@ -25,7 +25,7 @@ class Wakeup:
         self._previous = signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
 
     def listen(self, seconds: float) -> bytes:
-        """Wait so long at most, and give the numbers of the signals that arrived."""
+        """Wait up to `seconds`, and return the numbers of the signals that arrived."""
         self._reader.settimeout(seconds)
         try:
             numbers = self._reader.recv(4096).replace(b"\0", b"")
@@ -56,13 +56,13 @@ class Wakeup:
 
 @cache
 def _keep_from_children() -> None:
-    """A signal to a forked child, as from a pool that ends it, must not seem to be ours."""
+    """Keep a signal to a forked child, such as a pool's SIGTERM, from looking like ours."""
     if hasattr(os, "register_at_fork") and hasattr(signal, "pthread_sigmask"):
         os.register_at_fork(before=_block, after_in_parent=_unblock, after_in_child=_leave)
 
 
 def _block() -> None:
-    """The child could be signalled before it has let go of the fd."""
+    """Block the signals during a fork, until the child has dropped the wakeup fd."""
     _forking.blocked = numbers = {number for wakeup in _open for number in wakeup.numbers}
     if numbers:
         numbers -= signal.pthread_sigmask(signal.SIG_BLOCK, numbers)

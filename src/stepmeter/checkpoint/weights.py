@@ -15,7 +15,7 @@ Digest = dict[str, int]
 
 
 def live_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """What the model's state holds, without the collectives that asking for it can run."""
+    """Yield the parameters and persistent buffers. Unlike `state_dict`, it runs no collective."""
     yield from model.named_parameters(remove_duplicate=False)
     for prefix, module in model.named_modules(remove_duplicate=False):
         for name, buffer in module.named_buffers(prefix, recurse=False):
@@ -24,7 +24,7 @@ def live_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def local_share(tensor: Any) -> Tensor | None:
-    """The same memory as an ordinary tensor outside autograd, if it can be had as one."""
+    """Return this rank's shard as a plain detached tensor on the same memory, or `None`."""
     tensor = getattr(tensor, "ds_tensor", tensor)
     tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
@@ -43,7 +43,7 @@ def local_weights(plan: Plan) -> dict[str, Tensor]:
 
 
 def trained_names(plan: Plan) -> list[str]:
-    """Of the `local_weights` that training can change, which leaves out a frozen base."""
+    """Return the names of the `local_weights` that training can change, so not a frozen base."""
     if plan.sharded:
         return list(local_weights(plan))
     optimized = set(map(id, parameters_of(plan.optimizers)))
@@ -74,7 +74,7 @@ def first_difference(saved: Mapping[str, Any], loaded: Mapping[str, Any]) -> str
 
 
 def _checksum(tensor: Tensor) -> int:
-    """Only the sums of whole rows, and the bytes after those, go to the host."""
+    """Checksum a tensor on its device. Only the sums and the leftover bytes go to the host."""
     content = tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
     end = len(content) - len(content) % WIDEST_ROW_BYTES
     if end and content.storage_offset() % WORD_BYTES:
@@ -84,5 +84,5 @@ def _checksum(tensor: Tensor) -> int:
 
 
 def _is_statistic(tensor: Tensor) -> bool:
-    """Buffers of integers can be a whole quantized model."""
+    """Whether it is a float or scalar buffer. Integer buffers can hold a whole quantized model."""
     return not isinstance(tensor, nn.Parameter) and (tensor.is_floating_point() or not tensor.ndim)

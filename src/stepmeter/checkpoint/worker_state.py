@@ -1,7 +1,7 @@
-"""Finds out whether what a loader's workers give depends on the batches that they gave before.
+"""Finds out whether a worker's batches depend on the batches that it loaded before.
 
-If it does not, a resume can leave those batches out. The workers check this themselves after each
-batch, so the training process pays nothing.
+If they do not, a resume can skip the earlier batches. The workers check this themselves after each
+batch, so it costs the training process nothing.
 """
 
 from collections.abc import Callable
@@ -28,7 +28,10 @@ class WorkerState:
         patches.set(loader, "worker_init_fn", self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Shared memory can go only to a worker that is starting. Other copies get the user's."""
+        """Pickle as the user's `worker_init_fn`, except for a worker that is starting.
+
+        Only a starting worker can receive the shared memory.
+        """
         if get_spawning_popen() is None:
             return getitem, ([self._users_init], 0)
         return super().__reduce_ex__(protocol)
@@ -39,7 +42,7 @@ class WorkerState:
         return self._watched.value and not self._changed.value
 
     def __call__(self, worker_id: int) -> None:
-        """It is the loader's `worker_init_fn`."""
+        """Run in each worker as the loader's `worker_init_fn`."""
         if self._users_init is not None:
             self._users_init(worker_id)
         self._generators: Any = None
@@ -56,7 +59,7 @@ class WorkerState:
         parts = Loaders([fetcher], [])
         counters = parts.counters()
         if self._counters is None:
-            # Only now, because many datasets open their files at the first sample.
+            # Start from after the first batch, since many datasets open files at the first sample.
             self._counters = counters
         if self._generators != _generator_states(parts) or self._counters != counters:
             self._changed.value = True

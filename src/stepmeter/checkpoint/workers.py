@@ -39,21 +39,25 @@ class Workers:
             patches.set(DataLoader, "multiprocessing_context", stock.getter(getter))
 
     def shield(self, shielded: bool) -> None:
-        """Without the shield SIGTERM ends a worker, which Python relies on when it exits."""
+        """Set whether workers ignore SIGTERM. Python needs SIGTERM to end them when it exits."""
         self._shielded.value = shielded
 
     def _context_of(self, original: Callable[[Any], Any], loader: Any) -> Any:
-        """Only an iterator gets ours. A trainer that rebuilds a loader would keep it for good."""
+        """Return our multiprocessing context to a loader's iterator, and the original to others.
+
+        A trainer that rebuilds a loader would otherwise keep ours permanently.
+        """
         context, caller = original(loader), sys._getframe(1)
         is_iterator = caller.f_code.co_name == "__init__" and isinstance(
             caller.f_locals.get("self"), _BaseDataLoaderIter
         )
-        # A process that the script forked inherits the patch, and must be able to end its own.
+        # A process that the script forked inherits the patch, but must be able to end its workers.
         if not is_iterator or os.getpid() != self._trainer_id:
             return context
         context = context or torch.multiprocessing
         if context.get_start_method() != "fork":
-            # The queues would start it, and its death would fill the output with errors.
+            # Start the resource tracker with the signals blocked. The queues would start it
+            # unprotected, and its death would fill the output with errors.
             with self._blocked():
                 resource_tracker.ensure_running()
         return _Context(context, partial(self._make_process, context))
@@ -67,7 +71,10 @@ class Workers:
         return process
 
     def _launch(self, launch: Callable[[Any], Any], process: Any) -> Any:
-        """A worker that is not forked takes seconds to import torch, and has no handler so far."""
+        """Start a worker with the signals blocked.
+
+        A worker that is not forked takes seconds to import torch, and has no handler until then.
+        """
         del process._Popen
         with self._blocked():
             return launch(process)
@@ -96,13 +103,14 @@ class Workers:
         for number in self._numbers:
             signal.signal(number, self._handle)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, self._numbers)
-        # Python runs no handler in a worker that is stuck in a library, but a thread still hears.
+        # Python runs no handler while a worker is stuck in a library, so a thread listens too.
         threading.Thread(target=self._listen, args=(heard, parent.sentinel), daemon=True).start()
 
     def _listen(self, heard: int, parents_end: int) -> None:
         while parents_end not in connection.wait([heard, parents_end]):
             self._handle(os.read(heard, 1)[0], None)
-        # Nobody is left to lift the shield, and torch sees only a later change of its parent's id.
+        # The training process has died, so exit. Nothing else would end this worker, since torch
+        # notices only a later change of its parent's id.
         os._exit(0)
 
     def _handle(self, number: int, frame: object) -> None:
@@ -123,15 +131,16 @@ class _Context:
 
 @cache
 def _flag_of(process_id: int) -> Any:
-    """One for each training process, because persistent workers outlast a run."""
+    """Return the shared shield flag. It is per process, since persistent workers outlast a run."""
     return RawValue(c_bool)
 
 
 @cache
 def _own_fork_server(process_id: int) -> Callable[[Any], Any]:
-    """Workers end with their fork server, so they get their own, in which the signals stay blocked.
+    """Return a `Popen` that uses a separate fork server, in which the signals stay blocked.
 
-    In Python's, the script's other processes would inherit that block.
+    Workers die with their fork server, so it must survive the signal. Blocking the signals in
+    Python's own fork server would pass the block on to the script's other processes.
     """
     # Windows cannot import these.
     from multiprocessing import forkserver, popen_forkserver

@@ -33,16 +33,16 @@ class Outcome:
     write_seconds: float = 0.0
     asynchronous: bool = False
     non_finite: str | None = None
-    """The name of a weight for which nothing was written."""
+    """The name of a non-finite weight, if one prevented the write."""
     failure: str | None = None
     rescued_to: str | None = None
-    """The folder that took a last checkpoint after the failure."""
+    """The temporary folder that the final checkpoint went to after the failure."""
     changed: bool = False
     """Nothing was written, because the state changed before all of it was copied."""
 
 
 class Writer:
-    """The thread touches only the snapshot and the storage, never a live object."""
+    """Writes checkpoints. Its thread touches only the snapshot and storage, no live object."""
 
     def __init__(self, run: Run, state: TrainerState, storage: Storage, snapshot: Overlap) -> None:
         self._run = run
@@ -64,7 +64,7 @@ class Writer:
     ) -> Future[Outcome]:
         """Commit `record`, and then delete the `released` checkpoints. Call it on all ranks."""
         run, settings = self._run, self._state.settings
-        # Their files do not hold the weights by name.
+        # These formats do not hold the weights by name, so check the live weights instead.
         is_opaque = settings.own_writer_reason or run.plan.deepspeed is not None
         if is_opaque and (name := self._live_non_finite()):
             return _done(Outcome(non_finite=name))
@@ -120,7 +120,7 @@ class Writer:
     def _write_shards(
         self, record: Saved, released: Sequence[Saved], get_shards: Callable[[], Shards]
     ) -> Outcome:
-        """Rank 0's outcome tells of all ranks."""
+        """Write this rank's shards. Rank 0's outcome covers all ranks."""
         assert self._shard_writer is not None
         if self._run.rank:
             self._shard_writer.follow(get_shards)

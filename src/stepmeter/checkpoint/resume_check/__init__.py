@@ -1,1 +1,1 @@
-"""Checks that a resumed run is the run that was never stopped, and says what it finds."""
+"""Checks that a resumed run matches an uninterrupted one, and reports what it finds."""

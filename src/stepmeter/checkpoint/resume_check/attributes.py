@@ -1,8 +1,8 @@
 """Finds state that the model and its optimizers keep in attributes, outside any `state_dict`.
 
-An attribute is lost if it changed during training, and the resumed launch goes on from the value
-that it began with. One that only counts for a log is no fault, so a module's number must also
-reach the loss.
+An attribute is lost if it changed during training and the resumed launch starts again from its
+initial value. A counter that is only logged does no harm, so a module's attribute is reported only
+if it can also affect the loss.
 """
 
 import random
@@ -26,26 +26,26 @@ _MOST_ATTRIBUTES = 64
 _NUMBERS = (int, float, bool, np.float64)
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _STATE_TYPES = frozenset({*_NUMBERS, *_GENERATORS, Tensor, list, deque})
-# A module's dict is mostly a cache, and an optimizer's flag says that it has set itself up.
+# A module's dict is usually a cache, and an optimizer's bool usually marks it as initialized.
 _OPTIMIZER_TYPES = _STATE_TYPES - {bool} | {dict}
 _MODULE_OWN = frozenset(vars(nn.Module()))
 _OPTIMIZER_OWN = ("defaults", "state", "param_groups", "_optimizer_", "_step_count")
-# Wrappers keep their own books, and metrics decide no update.
+# Wrappers manage their own state, and metrics do not affect the updates.
 _PASSED_OVER = ("torch.nn.parallel", "torch.distributed", "torch._", "deepspeed", "torchmetrics")
 
 _Attribute = tuple[Any, str, Any]
-"""Its owner, name and value."""
+"""An attribute's owner, name and value."""
 
 
 class Attributes:
-    """Make it as a launch begins."""
+    """Tracks which attributes change during training. Create it when a launch begins."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._first = {path: _size(value) for path, (_, _, value) in self._find().items()}
 
     def sample(self) -> dict[str, float]:
-        """The numbers that have changed, and a checksum of each tensor and generator."""
+        """Return the numbers that have changed, and a checksum of each tensor and RNG."""
         sampled: dict[str, float] = {}
         kinds = set()
         for path, (owner, name, value) in self._find().items():
@@ -60,10 +60,13 @@ class Attributes:
         return sampled
 
     def differing(self, saved: Mapping[str, float]) -> dict[str, float]:
-        """The present values that are not the saved ones. Call it before the first step."""
+        """Return the current values that differ from the saved ones.
+
+        Call it before the first step.
+        """
         found, differing = self._find(), {}
         for path, before in saved.items():
-            # One that is made in the first step counts from nothing.
+            # An attribute that does not exist until the first step counts as 0.
             now = _number(found[path][2]) if path in found else 0
             if now is not None and not agree(now, before):
                 differing[path] = now
@@ -76,7 +79,10 @@ class Attributes:
         at_update: Mapping[str, float],
         begins_epoch: bool,
     ) -> Iterator[str]:
-        """Call it after the first step, by which a value that is computed anew has caught up."""
+        """Yield a message for each attribute that the resume has lost.
+
+        Call it after the first step, when values that are recomputed in each step have caught up.
+        """
         found = self._find() if at_start else {}
         for path in filter(found.__contains__, at_start):
             (owner, name, value), before = found[path], saved[path]
@@ -85,12 +91,12 @@ class Attributes:
             if _size(value) is None:
                 is_lost, what = path in self._first, "had another value"
             else:
-                # One that a hook sets as a step ends catches up too late for the first loss.
+                # A value that a hook sets at the end of a step is too late for the first loss.
                 is_late = isinstance(owner, nn.Module) and at_update.get(path) == at_start[path]
                 is_lost = is_late or _starts_over(at_start[path], before, now)
                 what = f"was {before}" if type(value) in _NUMBERS else f"had {before} items"
             if isinstance(owner, nn.Module):
-                # Such as a running mean that begins as `None`, and so is like no earlier value.
+                # This catches a running mean that starts as `None` and so has no initial value.
                 is_lost = is_lost or is_carried(type(owner), name)
             if is_lost and self._matters(path, found[path], begins_epoch):
                 yield f"{path} {what}, but is in no state_dict and starts over"
@@ -99,7 +105,7 @@ class Attributes:
         owner, name, value = attribute
         if not isinstance(owner, nn.Module) or isinstance(value, _GENERATORS):
             return True
-        # A buffer is let off only if its own class adds it up, as it would a statistic.
+        # A buffer is ignored only if its own class accumulates it, like a statistic.
         is_buffer = name not in vars(owner)
         if is_buffer and (not is_carried(type(owner), name) or reaches_loss(owner, name)):
             return True
@@ -115,7 +121,7 @@ class Attributes:
 
     def _of_modules(self) -> Iterator[tuple[str, Any, dict[str, Any]]]:
         modules = list(self._plan.model.named_modules(prefix="model"))
-        # A model that is in evaluation mode as a whole is only between two steps.
+        # If the whole model is in eval mode, it is just between steps, so ignore `training`.
         trains = any(each.training and [*each.parameters(recurse=False)] for _, each in modules)
         ignored = _MODULE_OWN - {"training"} if trains else _MODULE_OWN
         for prefix, module in modules:
@@ -148,12 +154,15 @@ def _state_types(kind: type) -> frozenset[type]:
 
 
 def _starts_over(first: float, saved: float, now: float) -> bool:
-    """A value that follows the step goes on from near the saved one, and mostly beyond it."""
+    """Whether the value restarted from `first` instead of continuing from `saved`.
+
+    A value that is computed from the step continues near the saved one, and usually beyond it.
+    """
     return (now - saved) * (saved - first) < 0 and abs(now - first) <= 2 * abs(now - saved)
 
 
 def _size(value: Any) -> float | None:
-    """A number, or a container's length."""
+    """Return a number's value or a container's length, and otherwise `None`."""
     if type(value) in _NUMBERS:
         return (value if isinstance(value, int) else float(value)) if abs(value) < 1e30 else None
     return len(value) if type(value) in (list, deque, dict) else None

@@ -1,4 +1,4 @@
-"""Follows a resumed launch's first steps, and says once what it has found."""
+"""Checks a resumed launch's first steps, and reports the result once."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -28,7 +28,7 @@ _MOST_REASONS = 5
 
 
 class Doubts(Callback):
-    """Takes each warning that the run may differ into the summary, whoever gives it."""
+    """Collects every warning that the resumed run may differ, from any source, for the summary."""
 
     def __init__(self) -> None:
         self.texts: list[str] = []
@@ -53,7 +53,7 @@ class StateCheck(Callback):
         doubts: Doubts,
         on_overrides: Callable[[Iterable[Override]], None],
     ) -> None:
-        """`on_overrides` is told which of the given values the checkpoint's have replaced."""
+        """`on_overrides` receives the script's settings that the checkpoint's values replaced."""
         self._record = record
         self._saved = saved
         self._doubts = doubts
@@ -73,7 +73,10 @@ class StateCheck(Callback):
         self.is_done = False
 
     def begin(self, has_schedule: bool, may_change_lr: bool) -> None:
-        """Call it once the callbacks have begun. `has_schedule` says that one sets the rate."""
+        """Compare the settings and the learning rate. Call it after every `on_train_begin`.
+
+        `has_schedule` says whether a stepmeter schedule sets the learning rate.
+        """
         run, saved = self.run, self._saved
         self._begins_epoch = not run.epoch_open
         if has_schedule:
@@ -93,7 +96,7 @@ class StateCheck(Callback):
             run.remove_callback(self)
             return
         self._say(reasons)
-        # There, other callbacks' hooks for the new epoch may come before ours.
+        # With Hugging Face, other callbacks' hooks for the new epoch may run before ours.
         if run.plan.trainer == "transformers" and not run.epoch_open:
             self._look_at_start()
 
@@ -114,7 +117,7 @@ class StateCheck(Callback):
         run.remove_callback(self)
         saved, attributes, reasons = self._saved, self._record.attributes, self._given_changes()
         flags = trained_flags(run.plan.model.parameters())
-        # Code that switches parameters on and off within a step, as for a GAN, needs no memory.
+        # Code that toggles `requires_grad` within a step, as for a GAN, needs no saved flags.
         if "trained" in saved and self._trained_at_batch in (None, flags):
             self.checked.append("trained parameters")
             at_start = self._trained_at_start or flags
@@ -145,7 +148,7 @@ class StateCheck(Callback):
         longer = ""
         if length is not None and self.run.total_steps not in (None, length):
             longer = f"the run's length was {length} steps and is now {self.run.total_steps}, and "
-        # A checkpoint that has no record shows the end of its schedule by a rate of 0.
+        # Without a launch record, a learning rate of 0 shows that the schedule had ended.
         rates = record.given.read(current_lr=True)
         has_run_out = not self._saved and not any(rates[key] for key in filter(is_lr, rates))
         before = now = None
@@ -164,7 +167,10 @@ class StateCheck(Callback):
             )
 
     def _given_changes(self) -> list[str]:
-        """A hook or the loop may have set the given value again since it was replaced."""
+        """Describe the optimizer and scheduler settings that differ from the checkpoint's.
+
+        An override no longer counts if a hook or the loop has set the script's value again.
+        """
         given = self._record.given
         now, rates = given.read(), self._rates
         self._set_overrides(

@@ -24,7 +24,7 @@ _FRAMEWORK_CLASSES = (
 
 
 def reaches_loss(model: nn.Module, path: str, begins_epoch: bool = False) -> bool:
-    """Whether what the attribute at this dotted path held before a step can."""
+    """Whether the value that the attribute at `path` has before a step can affect the loss."""
     *children, attribute = path.split(".")
     earlier = _BEFORE_STEP_METHODS + ("on_train_epoch_start",) * begins_epoch
     # A method's name stands for what it returns, as does a property's.
@@ -51,7 +51,7 @@ def is_carried(kind: type, attribute: str) -> bool:
     """Whether a method gives the attribute a new value after it has used the earlier one."""
     for method in _all_methods(kind):
         nodes = list(ast.walk(method))
-        # A table that is made on demand is tested and returned, but not computed with.
+        # A lazily built table is tested and returned, so those two uses do not count as reads.
         heads = [n if isinstance(n, ast.Return) else getattr(n, "test", None) for n in nodes]
         skipped = {id(node) for head in heads if head for node in ast.walk(head)}
         uses = [n for n in nodes if isinstance(n, ast.Attribute) and n.attr == attribute]
@@ -83,7 +83,7 @@ def _methods(kind: type) -> list[ast.FunctionDef]:
 
 
 def _sets_first(method: ast.FunctionDef, attribute: str) -> bool:
-    """Whether the first statement that names the attribute gives it a value of its own."""
+    """Whether the first statement that names the attribute overwrites it without reading it."""
     for statement in method.body:
         uses = [n for n in ast.walk(statement) if getattr(n, "attr", None) == attribute]
         if uses:
@@ -96,7 +96,7 @@ def _sets_first(method: ast.FunctionDef, attribute: str) -> bool:
 def _dependents(
     statements: list[ast.stmt], method: str, known: set[str], is_conditional: bool = False
 ) -> Iterator[str]:
-    """The names that these statements compute from the `known` ones, or under their condition."""
+    """Yield the names that depend on the `known` ones, through a value or a condition."""
     for statement in statements:
         heads = [getattr(statement, field, None) for field in ("value", "test", "iter")]
         depends = is_conditional or any(known & _names(head, method) for head in heads if head)
@@ -124,7 +124,7 @@ def _changed(statement: ast.stmt, method: str) -> Iterator[str]:
 
 
 def _names(node: ast.AST, method: str) -> set[str]:
-    """An attribute is `.name`, and a local variable is `method:name`."""
+    """Return the names in `node`: `.name` for an attribute, and `method:name` for a local."""
     return {
         f".{each.attr}" if isinstance(each, ast.Attribute) else f"{method}:{each.id}"
         for each in ast.walk(node)

@@ -1,4 +1,4 @@
-"""The optimizers' and schedulers' settings as the script gave them, which loading replaces."""
+"""The optimizer and scheduler settings that the script gave, before a checkpoint replaces them."""
 
 import contextlib
 import math
@@ -31,7 +31,7 @@ _MOST_GROUPS = 64
 
 
 class GivenSettings:
-    """Make it before a checkpoint is loaded. A value's key is its name, a slash and its place."""
+    """Create it before a checkpoint is loaded. Keys are `name/index`, such as `lr/0`."""
 
     def __init__(self, optimizers: Sequence[Any], schedulers: Sequence[Any]) -> None:
         self._optimizers = list(optimizers)
@@ -39,14 +39,14 @@ class GivenSettings:
         self.values = self.read()
 
     def read(self, current_lr: bool = False) -> dict[str, float]:
-        """As they are now. The learning rate is the one that a schedule starts from."""
+        """Return the current settings. `lr` is the initial learning rate, unless `current_lr`."""
         # An optimizer that cannot be read is not checked, and trains all the same.
         with contextlib.suppress(Exception):
             return self._read(current_lr)
         return {}
 
     def overrides(self, saved: Mapping[str, float]) -> dict[str, Override]:
-        """The values that are new in this launch, but which loading has replaced."""
+        """Return the settings that the script has changed, but that loading has overwritten."""
         loaded = self.read()
         return {
             key: Override(_name(key), given, saved[key])
@@ -55,13 +55,19 @@ class GivenSettings:
         }
 
     def loaded_base_lr(self) -> dict[str, float]:
-        """For a checkpoint without a record: a `LambdaLR` has loaded the rates first given."""
+        """Return the base learning rates that a `LambdaLR` loaded from the checkpoint.
+
+        They stand in for the original settings when the checkpoint has no launch record.
+        """
         rates = (s.base_lrs for s in self._schedulers if isinstance(s, LambdaLR))
         first = next(rates, ())
         return {f"{LR}/{place}": float(rate) for place, rate in enumerate(first)}
 
     def stale_lr(self, refresh: bool) -> tuple[float, float] | None:
-        """The first loaded learning rate that its schedule no longer gives, and the one it does."""
+        """Return `(loaded, scheduled)` for the first learning rate that is off its schedule.
+
+        With `refresh`, each such learning rate is set to the scheduled value.
+        """
         stale = None
         for scheduler in self._schedulers:
             if not isinstance(scheduler, LambdaLR):
@@ -71,7 +77,7 @@ class GivenSettings:
                 zip(groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=False)
             ):
                 due = base * curve(scheduler.last_epoch)
-                # A rate other than the scheduler's last was set by hand.
+                # A learning rate other than the scheduler's last one was set by hand.
                 if type(due) is float and due != group[LR] == last[place]:
                     stale = stale or (float(group[LR]), due)
                     if refresh:
@@ -102,7 +108,7 @@ def is_lr(key: str) -> bool:
 def given_changes(
     saved: Mapping[str, float], given: Mapping[str, float], overrides: Mapping[str, Override]
 ) -> Iterator[str]:
-    """One for each name, however many groups have it."""
+    """Yield one message for each changed setting, however many parameter groups have it."""
     changed = {
         _name(key): key for key in reversed([*given]) if saved.get(key, given[key]) != given[key]
     }

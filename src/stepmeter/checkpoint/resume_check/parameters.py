@@ -15,11 +15,11 @@ _SAMPLED_PARAMETERS = 6
 _WRAPPERS = re.compile(r"\b(module|_orig_mod|_forward_module|_checkpoint_wrapped_module)\.")
 
 Named = Sequence[tuple[str, Tensor]]
-"""The model's `named_parameters()`, which take long to find."""
+"""The model's `named_parameters()`, passed around because they are slow to collect."""
 
 
 def inner_optimizers(optimizers: Sequence[Any]) -> Iterator[Any]:
-    """Those that do the work behind a wrapper, or behind a layer-wise optimizer's stand-in."""
+    """Yield the real optimizers inside wrappers and inside a layer-wise optimizer's placeholder."""
     for optimizer in optimizers:
         inner = getattr(optimizer, "optimizer", None) or getattr(optimizer, "optim", None)
         if hasattr(inner, "param_groups"):
@@ -31,12 +31,16 @@ def inner_optimizers(optimizers: Sequence[Any]) -> Iterator[Any]:
 
 
 def trained_flags(parameters: Iterable[Tensor]) -> str:
-    """A 1 or a 0 for each of the model's parameters."""
+    """Return a string with a 1 or a 0 for each parameter's `requires_grad`."""
     return "".join("01"[parameter.requires_grad] for parameter in parameters)
 
 
 def trained_changes(plan: Plan, saved: str, at_start: str, after_step: str) -> Iterator[str]:
-    """A hook may set a flag again before the first step, or be due to change it there."""
+    """Yield messages about parameters that were frozen or unfrozen since the save.
+
+    A flag must differ both before and after the first step, since a hook may restore it or be due
+    to change it there.
+    """
     if len(saved) != len(after_step):
         if len(saved) != len(at_start):
             yield f"the model had {len(saved)} parameters and now has {len(after_step)}"
@@ -51,7 +55,10 @@ def trained_changes(plan: Plan, saved: str, at_start: str, after_step: str) -> I
 
 
 def sample_state(plan: Plan, named: Named, with_names: bool = False) -> dict[str, Any]:
-    """By the parameters' names, so that state which is loaded onto another parameter shows."""
+    """Return checksums of a few parameters and of their optimizer state.
+
+    They are keyed by name, which reveals state that was loaded onto the wrong parameter.
+    """
     optimizers = list(inner_optimizers(plan.optimizers))
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     states = {id(p): state for each in optimizers for p, state in each.state.items() if state}
@@ -63,7 +70,7 @@ def sample_state(plan: Plan, named: Named, with_names: bool = False) -> dict[str
     names |= {key: f"parameter {n} outside the model" for n, key in enumerate(outside, 1)}
     keys = [*keys, *spread(outside, _SAMPLED_PARAMETERS)]
     names = {key: _WRAPPERS.sub("", names[key]) for key in (names if with_names else keys)}
-    # A schedule-free optimizer moves the weights between two points, also around a save.
+    # A schedule-free optimizer swaps between train and eval weights, including around a save.
     moves_weights = any("train_mode" in group for group in groups)
     weights = {} if moves_weights else {names[key]: optimized[key] for key in keys}
     state = {
@@ -96,7 +103,10 @@ def state_changes(plan: Plan, saved: dict[str, Any]) -> Iterator[str]:
 
 
 def _first_changed(saved: dict[str, Any], now: dict[str, Any], sampled: dict[str, Any]) -> str:
-    """A name that is missing now has changed only if its parameter was `sampled`."""
+    """Return the first name whose checksum changed, or an empty string.
+
+    A name that is missing from `now` counts only if its parameter is in `sampled`.
+    """
     for name, value in saved.items():
         is_seen = name in now or name.partition(" of ")[2] in sampled
         if is_seen and value is not None and not agree(value, now.get(name)):

@@ -14,13 +14,13 @@ from stepmeter.schedules import Schedule
 
 
 class LaunchRecord:
-    """A part that cannot be read of some model or optimizer is left out, and so not checked."""
+    """Collects the record. Any part that cannot be read is left out, and so is not checked."""
 
     def __init__(self, run: Run, given: GivenSettings) -> None:
         self._run = run
         self.given = given
         self.holding = dict(given.values)
-        """The given values, except where an earlier launch's hold."""
+        """The settings in effect: the script's, except where a checkpoint's value overrides one."""
         self.schedule: Schedule | None = None
         """The stepmeter schedule that sets the learning rate."""
         self.unfinished: dict[str, Any] | None = None
@@ -28,13 +28,13 @@ class LaunchRecord:
         self.settings: Settings | None = None
         self.attributes: Attributes | None = None
         with contextlib.suppress(Exception):
-            # With a Checkpoint, the place in the data tells of the ranks.
+            # With a Checkpoint, `DataOrder` already reports a change in the number of ranks.
             self.settings = Settings(run.plan, run.trainer.describe(), run.trainer.state is None)
         with contextlib.suppress(Exception):
             self.attributes = None if run.plan.sharded else Attributes(run.plan)
 
     def state_dict(self, between_steps: bool) -> dict[str, Any]:
-        """Inside a step or after an error, neither the model nor its device is to be read."""
+        """Return the record. Inside a step or after an error, it reads neither model nor device."""
         plan = self._run.plan
         state = {
             "kernels": kernels(plan),

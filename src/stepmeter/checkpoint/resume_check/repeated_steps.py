@@ -1,4 +1,4 @@
-"""Compares the steps that a resume takes again with the rows that they gave before."""
+"""Compares the steps that a resume repeats with the rows logged for them the first time."""
 
 import math
 from collections import deque
@@ -9,7 +9,7 @@ from stepmeter.records.types import Step
 from stepmeter.store import layout
 
 MOST_STEPS = 10_000
-"""Their rows are read before the first step, since training must not wait for a disk."""
+"""The most steps to compare. Their rows are read up front, so training never waits for the disk."""
 
 # The Step's field for each column.
 _COUNTS = {"batch_size": "samples", "units": "units", "padded_units": "padded_units"}
@@ -30,7 +30,10 @@ class Difference(NamedTuple):
 
 
 class RepeatedSteps:
-    """Takes each new step until `is_done`. A cell that is blank on either side is passed over."""
+    """Call `compare` with each new step until `is_done`.
+
+    Values missing on either side are skipped.
+    """
 
     def __init__(
         self, rows: Iterable[bytes], same_kernels: bool, is_half: bool, same_counting: bool
@@ -43,7 +46,7 @@ class RepeatedSteps:
         self._rounded_steps = 0
         self._changes: list[tuple[int, float]] = []
         self.matched = 0
-        """The steps whose loss was compared, and which agree."""
+        """The number of steps whose loss was compared and matched."""
         self.difference: Difference | None = None
 
     @property
@@ -52,7 +55,7 @@ class RepeatedSteps:
 
     @property
     def tolerance(self) -> float:
-        """The relative one that the loss has needed."""
+        """The relative tolerance that the loss needed, or 0 if it matched exactly."""
         return self._tolerance if self._rounded_steps else 0.0
 
     def note_change(self, step: int, time: float) -> None:
@@ -90,7 +93,7 @@ class RepeatedSteps:
 
 
 def _parse(row: bytes) -> dict[str, float]:
-    """The cells that are not blank. It is empty for a damaged row."""
+    """Return the row's non-blank cells by column, or an empty dict for a damaged row."""
     cells, columns = row.split(b","), layout.STEP_COLUMNS
     # A unit's name may hold a comma, so the columns after the names count from the end.
     named = dict(zip(columns[::-1], cells[::-1], strict=False))

@@ -1,4 +1,4 @@
-"""Stands for a tensor by one number, at a cost that does not grow with the tensor."""
+"""Reduces a tensor to one number, at a cost that does not grow with the tensor."""
 
 import math
 import operator
@@ -24,9 +24,9 @@ def checksum(tensor: object) -> float | None:
 
 
 def checksums(tensors: Sequence[object]) -> list[float | None]:
-    """Of evenly spread elements, and `None` for all but a plain tensor.
+    """Return a checksum of evenly spaced elements of each plain tensor, and `None` for the rest.
 
-    It waits for a GPU once for each dtype, and not for each tensor.
+    It syncs with a GPU once per dtype, not once per tensor.
     """
     groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
     for place, tensor in enumerate(tensors):
@@ -52,7 +52,7 @@ def agree(first: float | None, second: float | None) -> bool:
 
 
 def spread(items: Sequence[T], most: int) -> Sequence[T]:
-    """At most so many, from the first to the last."""
+    """Return at most `most` items, evenly spaced from the first to the last."""
     if len(items) <= most:
         return items
     return [items[place * (len(items) - 1) // (most - 1)] for place in range(most)]
@@ -72,7 +72,7 @@ def _picks(shape: torch.Size) -> tuple[list[int], list[int]]:
 
 
 def _weighted_sums(values: Any, counts: Sequence[int]) -> Iterator[float]:
-    """The weights make a sum depend on the order, and no two terms can cancel."""
+    """Yield one sum per tensor, weighted so that order matters and no two terms can cancel."""
     is_usable, weights = np.abs(values) < 1e30, np.arange(1.0, max(counts) + 1)
     with np.errstate(all="ignore"):
         terms = 2 * np.abs(values) + values

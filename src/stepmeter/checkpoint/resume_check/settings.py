@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from stepmeter.engine.counting import length_of
 from stepmeter.engine.plan import Plan
 
-# Of each trainer's options. The optimizer's and the scheduler's own are in `given.py`.
+# The names of the trainers' options. Optimizer and scheduler settings are in `given.py`.
 _DATA_OPTIONS = (
     "accumulate",
     "accumulate_grad_batches",
@@ -52,12 +52,12 @@ class Settings:
         if checks_ranks:
             self._data["the number of ranks"] = plan.world_size
         if plan.trainer == "lightning" and plan.world_size > 1:
-            # It decides the order of the sampler that Lightning adds.
+            # This seed decides the order of the distributed sampler that Lightning adds.
             self._data["the seed"] = os.environ.get("PL_GLOBAL_SEED", "0")
         if "precision" not in options:
             self._update["the autocast dtype"] = _plain(plan.autocast_dtype)
         self._update["the weights' dtype"] = " and ".join(sorted(map(_plain, _dtypes(plan))))
-        # A loader that is made anew for an epoch is meant to be another.
+        # Loaders that are reloaded between epochs are expected to change.
         reloads = options.get("reload_dataloaders_every_n_epochs")
         self._loaders = None if reloads else described["loaders"]["train"]
 
@@ -66,7 +66,7 @@ class Settings:
 
 
 def setting_changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
-    """Only a setting that both launches know can have changed."""
+    """Yield messages about changed settings. Only those that both launches have are compared."""
     consequences = {
         "data": ", so samples may be repeated or skipped",
         "update": ", which is used from here on",
@@ -89,7 +89,10 @@ def setting_changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> Iterato
 
 
 def kernels(plan: Plan) -> int | None:
-    """Equal in two launches whose arithmetic repeats to the last bit. `None` if it need not."""
+    """Return a hash that is equal for two launches whose arithmetic is bitwise identical.
+
+    Returns `None` if this launch's arithmetic may not be reproducible.
+    """
     # With more than two ranks the order of summing depends on DDP's buckets, which it rebuilds.
     if plan.device.type != "cpu" or plan.world_size > 2:
         return None
@@ -116,7 +119,7 @@ def _of_loaders(loader: Any, place: str = "") -> Iterator[tuple[str, Any]]:
         if (length := length_of(loader.dataset)) is not None:
             yield f"the dataset's length{place}", length
         if isinstance(loader.dataset, torch.utils.data.IterableDataset):
-            # Each worker batches its own share of a stream. No worker gives what one does.
+            # Each worker batches its own share of a stream. 0 workers give the same batches as 1.
             yield f"the number of workers{place}", loader.num_workers or 1
     elif type(loader) in (dict, list, tuple) and not place:
         nested = loader.items() if isinstance(loader, dict) else enumerate(loader)

@@ -22,7 +22,7 @@ _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.0005, 0.05
 
 
 class Channel:
-    """Make it on all ranks. Messages from one rank to another arrive in order."""
+    """Create it on all ranks. Messages from one rank to another arrive in order."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.rank, self.world_size = ranks.rank, ranks.world_size
@@ -32,13 +32,13 @@ class Channel:
         self._save = 0
 
     def begin(self) -> None:
-        """Call it on all ranks for each save. What an earlier one left unread stays unread."""
+        """Start a save's messages, on all ranks. Unread messages of earlier saves are ignored."""
         self._save += 1
         self._began = time.monotonic()
         self._counts: dict[tuple[int, int], int] = {}
 
     def close(self) -> None:
-        """Training has ended, perhaps because a rank has died, so a wait is cut short."""
+        """Shorten the timeout, because training has ended and a rank may have died."""
         self._closed.set()
 
     def send(self, to: int, message: object) -> None:
@@ -62,7 +62,7 @@ class Channel:
         return f"stepmeter/save/{self._launch}/{self._save}/{sender}/{to}/{count}"
 
     def _take(self, key: str, sender: int) -> bytes:
-        """It polls, since a blocking read could not be cut short and may hold a shared client."""
+        """Poll for `key`. A blocking read could not be interrupted and may hold a shared client."""
         assert self._store is not None
         since = time.monotonic()
         while not self._store.check([key]):

@@ -68,7 +68,7 @@ class FolderWriter(DefaultSavePlanner):
         return self.state_dict[index.fqn]
 
     def _unwrapped(self, value: Any) -> Any:
-        """torch finds the tensors of a nested state by their type."""
+        """Replace each `Shard` with its local tensor, since torch finds tensors by their type."""
         if isinstance(value, Shard):
             self._shards[id(local := value.local.view_as(value.local))] = value
             return local
@@ -99,10 +99,10 @@ class FolderReader(DefaultLoadPlanner):
     def read(
         self, place: tuple[Any, ...], layout_of: Callable[[tuple[Any, ...], torch.Size], Any]
     ) -> dict[str, Any]:
-        """The state under the keys in `place`.
+        """Return the state that is nested under the keys in `place`.
 
-        Where `layout_of` gives a DTensor for a tensor's further keys and shape, only the `Shard`
-        that this rank has of such a tensor is read.
+        `layout_of` is called with each tensor's remaining keys and its shape. If it returns a
+        DTensor, only this rank's `Shard` of that tensor is read.
         """
         keys = {
             name: path[len(place) :]
@@ -149,7 +149,7 @@ def load_into(state: dict[str, Any], folder: Path) -> None:
         try:
             load(state, storage_reader=FileSystemReader(folder))
         except CheckpointException as error:
-            # That is no `Exception`, and its text is every rank's traceback.
+            # `CheckpointException` is not an `Exception`, and its text is every rank's traceback.
             cause = next(iter(error.failures.values()))[0]
             raise ValueError(f"Could not load {folder}: {cause}") from None
 

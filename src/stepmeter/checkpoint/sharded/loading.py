@@ -15,7 +15,7 @@ from stepmeter.checkpoint.sharded.shards import Shard, local_part, model_state, 
 from stepmeter.engine.plan import Plan
 
 Keys = tuple[str | int, ...]
-"""The way to a value in a folder's nested state."""
+"""The path of keys to a value in a folder's nested state."""
 
 
 def has_shards(checkpoint: Path) -> bool:
@@ -29,7 +29,7 @@ def load_model(
     model: nn.Module,
     get_state: Callable[[nn.Module], Mapping[str, Any]] = model_state,
 ) -> str | None:
-    """Returns the name of a tensor of this rank's that then differs from the folder's."""
+    """Load this rank's shards. Returns the name of a tensor that still differs, or `None`."""
     live = get_state(model)
     saved = _read(folder, (key,), lambda keys, shape: live.get(str(keys[0])))
     extra = {}
@@ -42,7 +42,7 @@ def load_model(
         name = saved_name(model, f"{prefix}._extra_state".lstrip("."))
         if name in extra and type(module).set_extra_state is not nn.Module.set_extra_state:
             module.set_extra_state(extra[name])
-    # What a hook has derived for the state need not be the model's own tensor.
+    # Read the state again, since a state dict hook may have returned copies of the tensors.
     live = get_state(model)
     for name, value in saved.items():
         is_compared = name not in extra and isinstance(value, Tensor | Shard)

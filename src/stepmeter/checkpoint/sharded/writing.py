@@ -23,7 +23,7 @@ _READ_BYTES = 4 * PIECE_BYTES
 
 
 class ShardWriter:
-    """Make it on all ranks. Its methods may run in another thread, and touch no live object."""
+    """Create it on all ranks. Its methods may run in another thread, and touch no live object."""
 
     def __init__(self, run: Run, finite: FiniteCheck) -> None:
         self._channel = Channel(run.ranks)
@@ -35,7 +35,7 @@ class ShardWriter:
 
     @contextlib.contextmanager
     def leading(self, get_shards: Callable[[], Shards]) -> Iterator["Coordinator"]:
-        """On rank 0, while the others are in `follow`. They return when the block ends."""
+        """Enter it on rank 0 while the other ranks are in `follow`. They return when it exits."""
         channel = self._channel
         channel.begin()
         try:
@@ -56,7 +56,7 @@ class ShardWriter:
             except Exception as error:
                 answer = OSError(f"on rank {channel.rank}, {type(error).__name__}: {error}")
             channel.send(0, answer)
-        # Any sooner, rank 0 could commit a folder that this rank has emptied.
+        # Clean up only now, or rank 0 could commit a folder that this rank has emptied.
         part.clear()
 
 
@@ -109,7 +109,7 @@ class Part:
     def clear(self) -> None:
         if self._staged is not None:
             hidden = self._staged.parent
-            # No launch looks for what a kill has left on another node's disk.
+            # Also remove what a killed run left on this node's disk, which no launch cleans up.
             for each in hidden.parent.glob(".checkpoint-*.tmp") if self._is_apart else [hidden]:
                 shutil.rmtree(each, ignore_errors=True)
 
