@@ -1,5 +1,7 @@
-"""`abandoned/`: what a fresh start or a resume took out of a run, and how to put a log together
-again from there."""
+"""Manages `abandoned/`, which holds what a fresh start or a resume moved out of a run.
+
+It also reassembles a log from the pieces there.
+"""
 
 import contextlib
 import itertools
@@ -19,7 +21,7 @@ _MOST_ROW_BYTES = 16_384
 
 
 def new_folder(run_dir: Path, label: str = "") -> Path:
-    """In `abandoned/`. The names sort by time."""
+    """Create a new folder in `abandoned/`. The names sort by time."""
     stamp = "-".join(filter(None, (time.strftime("%Y%m%d-%H%M%S"), label)))
     names = itertools.chain([stamp], (f"{stamp}-{count}" for count in itertools.count(2)))
     folders = (run_dir / layout.ABANDONED / name for name in names)
@@ -71,9 +73,9 @@ def find_log(name: str, mark: Mark, folders: Sequence[Path]) -> list[Piece] | No
 
 
 def rows_after(mark: Mark, saved_at: float, folders: Sequence[Path]) -> Iterator[bytes]:
-    """The rows that followed `mark` in `steps.csv`, of the launch that was running at `saved_at`.
+    """Return the `steps.csv` rows after `mark` from the launch that was running at `saved_at`.
 
-    A later launch's rows would show only that a resume repeats, and not that it is exact.
+    A later launch's rows would show only that two resumes agree, and not that a resume is exact.
     """
     header = len(layout.header(layout.STEPS))
     for path in _files(layout.STEPS, folders):
@@ -106,7 +108,7 @@ def _files(name: str, folders: Sequence[Path]) -> Iterator[Path]:
 
 
 def _cuts_in(folder: Path) -> dict[str, Mark]:
-    """For each log whose end is in `folder`, what came before that end."""
+    """For each log whose end was moved to `folder`, return the mark at which it was cut."""
     with contextlib.suppress(OSError, ValueError):
         cuts = json.loads((folder / layout.CUTS).read_bytes())
         return {name: Mark(*mark) for name, mark in cuts.items()}

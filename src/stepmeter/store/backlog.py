@@ -1,4 +1,4 @@
-"""The bytes that wait for a log's disk: in memory, or in a file on another disk."""
+"""Holds a log's bytes that are not written yet, in memory or in a temporary file."""
 
 import tempfile
 import threading
@@ -36,7 +36,7 @@ class Backlog:
                 return file.read(min(_CHUNK_BYTES, self._end - self._start))
 
     def drop(self, count: int) -> None:
-        """What `first` gave has been written."""
+        """Remove the `count` bytes that `first` returned, once they have been written."""
         with self._lock:
             if self.path is None:
                 del self.chunks[:1]

@@ -1,7 +1,7 @@
-"""Puts a checkpoint in place, and takes one away, so that a kill never shows half of it.
+"""Adds and removes checkpoints atomically, so that a kill never leaves half of one visible.
 
 The order is: write in a hidden folder, fsync, rename, fsync the directory. Only then may an older
-checkpoint go.
+checkpoint be deleted.
 """
 
 import contextlib
@@ -78,7 +78,8 @@ def publish(staged: Path, target: Path) -> None:
     replaced = target.with_name(f".{target.name}.old")
     try:
         if target.is_dir():
-            # No rename replaces a folder. After a kill between the two, `recover` puts it back.
+            # A rename cannot replace a folder. After a kill between the two renames, `recover` puts
+            # the old one back.
             target.rename(replaced)
         staged.replace(target)
         sync(target.parent)

@@ -39,7 +39,7 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
     """What a command asks for."""
 
     launch: str
-    """That of the heartbeat, so that no later launch acts on it."""
+    """The launch id from the heartbeat, so that no later launch acts on the request."""
     command: Literal["save", "pause", "stop", "validate", "stacks", "profile", "scale-lr"]
     factor: Annotated[float, Meta(ge=LR_FACTORS[0], le=LR_FACTORS[1])] | None = None
     steps: Annotated[int, Meta(ge=1, le=MOST_PROFILE_STEPS)] | None = None
@@ -64,13 +64,13 @@ class Heartbeat(Struct, frozen=True):
     host: str
     pid: Annotated[int, Meta(ge=1, lt=2**31)]
     inode: int
-    """Of the folder. A copy has another."""
+    """The control folder's inode, which tells the folder from a copy of it."""
     world_size: Annotated[int, Meta(ge=1, le=1_000_000)]
     time: float
     step: int
     part: str
     hang: str | None = None
-    """The watchdog's sentence, until the run recovers."""
+    """The watchdog's description of a hang, until the run recovers."""
 
 
 class ControlFolder:
@@ -105,13 +105,13 @@ class ControlFolder:
         shutil.rmtree(self.path, ignore_errors=True)
 
     def create(self) -> os.stat_result:
-        """Raises `FileExistsError` if something has the name, since it may be another user's."""
+        """Create the folder. Raises `FileExistsError` if it exists, as it may be another user's."""
         self.path.mkdir(0o700)
         self.share()
         return self.path.lstat()
 
     def share(self) -> None:
-        """Let those write here who may replace the files of the run directory."""
+        """Give write access to the users who may replace files in the run directory."""
         if sys.platform == "win32":
             return
         outer = self.path.parent.stat()
@@ -126,13 +126,13 @@ class ControlFolder:
             except OSError:
                 mode &= ~stat.S_IWGRP
             if mode & stat.S_IWGRP and sys.platform == "linux":
-                # Under an access list that bit is only a mask, and says nothing of the group.
+                # With an ACL, the group write bit is only a mask, so copy the ACL too.
                 with contextlib.suppress(OSError):
                     os.setxattr(folder, _ACCESS_LIST, os.getxattr(self.path.parent, _ACCESS_LIST))
             os.fchmod(folder, mode | stat.S_IRWXU)
 
     def remove_if_empty(self) -> None:
-        """The last one to leave does this: the run, or a command that awaited its end."""
+        """Called by whichever exits last: the run, or a command that waited for it to end."""
         with contextlib.suppress(OSError):
             self.path.rmdir()
 
@@ -145,7 +145,10 @@ class ControlFolder:
 
 
 def other_ranks_poll_seconds(world_size: int) -> float:
-    """They look only for `stacks`, and together at most a hundred times a second."""
+    """Return the poll interval of ranks other than 0, which look only for `stacks` requests.
+
+    Together they poll at most a hundred times a second.
+    """
     return max(1.0, world_size / 100)
 
 
@@ -159,7 +162,7 @@ def write(path: Path, record: Struct) -> None:
 
 
 def read(path: Path, kind: type[_Record]) -> _Record | None:
-    """`None` for anything but a small regular file that holds a whole, valid record."""
+    """Return the record, or `None` unless `path` is a small regular file with a valid one."""
     most_bytes = MOST_REQUEST_BYTES if kind is Request else MOST_ANSWER_BYTES
     try:
         with open(path, "rb", buffering=0, opener=_open_plainly) as file:
@@ -174,11 +177,11 @@ def read(path: Path, kind: type[_Record]) -> _Record | None:
 
 
 def count_up(path: Path, request: Request) -> None:
-    """Rewrite a request in place, since to replace one that was just taken would repeat it."""
+    """Rewrite a request in place. Replacing one that was just taken would submit it again."""
     with open(path, "r+b", buffering=0, opener=_open_plainly) as file:
         file.write(msgspec.json.encode(request))
 
 
 def _open_plainly(path: str, flags: int) -> int:
-    """Through no link, and without waiting for a pipe."""
+    """Open without following a symlink, and without blocking on a pipe."""
     return os.open(path, flags | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0))

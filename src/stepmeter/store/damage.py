@@ -22,12 +22,15 @@ _READ_BY_A_RESUME = re.compile(
 
 
 def is_checkpoint(path: Path) -> bool:
-    """A script may make a folder of that name for its own files, before the save or without one."""
+    """Whether `path` is a checkpoint, and not a script's own folder with a checkpoint's name."""
     return not path.is_dir() or (path / commit.MANIFEST).exists() or bool(_parts(path))
 
 
 def find_damage(checkpoint: Path) -> str | None:
-    """What is wrong with a checkpoint, if anything. A file that may not be read is an error."""
+    """Return what is wrong with a checkpoint, or `None`.
+
+    An `OSError` other than a missing file, such as a permission error, is raised.
+    """
     part = checkpoint
     try:
         parts = _checked_listing(checkpoint) if checkpoint.is_dir() else [checkpoint]

@@ -32,14 +32,17 @@ def local_path(run_dir: str | os.PathLike[str]) -> Path:
 
 
 class RunDirectory:
-    """What is written to it waits in memory until `take_over`, unless it displaces nothing."""
+    """A locked run directory.
+
+    If an earlier run's files have to be moved first, writes wait in memory until `take_over`.
+    """
 
     def __init__(self, path: Path, origin: Origin, warn: Callable[[str], None]) -> None:
         """Lock the directory, and plan to leave in it just the history that leads to `origin`."""
         self.path = path
         """Changes if the directory is renamed or removed."""
         self.moves = 0
-        """How often that has happened."""
+        """How many times `path` was found renamed or removed."""
         self._names: dict[str, str | None] = {}
         self._checking = threading.RLock()
         lock = None
@@ -83,7 +86,7 @@ class RunDirectory:
         return log
 
     def marks(self, on_disk: bool = False) -> dict[str, list[int]]:
-        """The logs as they are with all that was written to them, or with what the disk has."""
+        """Return each log's `Mark`, including buffered data unless `on_disk` is set."""
         marks = self.history.marks | {
             name: log.file.written if on_disk else log.mark()
             for name, log in list(self._writer.logs.items())
@@ -119,7 +122,10 @@ class RunDirectory:
         return None if (own := self._names[name]) is None else folder / own
 
     def _relocate(self) -> None:
-        """The old path may be another run's by now, so it is not written to."""
+        """Continue in the renamed directory, or lock a new one.
+
+        The old path may be another run's.
+        """
         old = self.path
         if (found := self._lock.find_folder()) is not None:
             self.path, what = found, "was renamed"

@@ -24,7 +24,7 @@ _OPENINGS = ("start", "resume")
 
 
 class EventReader:
-    """Each `read` gives the whole records that the last one did not."""
+    """Each `read` returns the complete records added since the previous `read`."""
 
     def __init__(self, path: Path) -> None:
         self.tail = Tail(path)
@@ -45,7 +45,10 @@ class EventReader:
 
 
 def is_whole_record(line: bytes) -> bool:
-    """Of a last line without a line end, which a kill may have cut short or an editor saved so."""
+    """Whether a last line without a newline is a complete record.
+
+    A kill may have cut the line short, or an editor may just have dropped the newline.
+    """
     if line.rstrip().endswith(b"}") and not is_too_deep(line):
         with contextlib.suppress(msgspec.DecodeError, UnicodeError):
             return bool(_decode(line.removeprefix(codecs.BOM_UTF8)))
@@ -61,7 +64,7 @@ def check_format(path: Path) -> None:
 
 
 def launches(run_dir: Path) -> list[Event]:
-    """The `attempts` of a log that may be long, cut short by a kill, or another program's."""
+    """Return the `start` and `resume` records. The log may be long, truncated or not ours."""
     return events_of_kinds(run_dir, _OPENINGS)
 
 
@@ -75,7 +78,7 @@ def events_of_kinds(run_dir: Path, kinds: Iterable[str]) -> list[Event]:
 def stream_events(
     path: Path, kinds: Iterable[str], most_lines: int | None = None
 ) -> Iterator[Event]:
-    """It parses only the lines of these kinds. A missing file has none."""
+    """Yield the events of these kinds, without parsing other lines. A missing file has none."""
     starts = _starts(tuple(kinds))
     with contextlib.suppress(FileNotFoundError), open_regular(path) as file:
         if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
@@ -90,7 +93,7 @@ def stream_events(
 
 @functools.cache
 def _starts(kinds: tuple[str, ...]) -> tuple[bytes, ...]:
-    """Python's `json` writes a space after the colon."""
+    """Return the line prefixes of these kinds, with and without the space that `json` adds."""
     return tuple(f'{{"kind":{gap}"{kind}",'.encode() for gap in ("", " ") for kind in kinds)
 
 
@@ -115,7 +118,7 @@ def by_attempt(events: Iterable[Event]) -> list[list[Event]]:
 
 
 def of_kept_steps(events: Iterable[Event]) -> list[Event]:
-    """Without the records of steps that a resume threw away."""
+    """Return the events without those of steps that a resume discarded."""
     kept: list[Event] = []
     for opening, *others in by_attempt(events):
         kept = [*(event for event in kept if event["step"] <= opening["step"]), opening, *others]

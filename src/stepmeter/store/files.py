@@ -25,14 +25,14 @@ def replace_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def open_output(path: Path) -> contextlib.AbstractContextManager[BinaryIO]:
-    """For a path that the user typed, which may be a stream such as `/dev/stdout` or a pipe."""
+    """Open an output path from the user, which may be a pipe or a stream such as `/dev/stdout`."""
     is_descriptor = path.absolute().parent in map(Path, ("/dev", "/dev/fd", "/proc/self/fd"))
     is_special = not path.is_symlink() and path.exists() and not path.is_file()
     return path.open("wb") if is_descriptor or is_special else replace_file(path)
 
 
 def own_folder(path: Path) -> Path:
-    """Make a folder whose name stepmeter chose, in place of a link of that name."""
+    """Create a folder whose name stepmeter chose, replacing a symlink of that name."""
     if path.is_symlink():
         path.unlink()
     path.mkdir(exist_ok=True)

@@ -54,7 +54,7 @@ def all_runs(*folders: str | os.PathLike[str]) -> list[Path]:
             raise FileNotFoundError(f"{path} holds no run, down to {_MOST_DEPTH} folders deep")
         for run in runs:
             status = run.stat()
-            # Some mounts of buckets number no files.
+            # Some bucket mounts have no inode numbers.
             found.setdefault((status.st_dev, status.st_ino) if status.st_ino else run, run)
     return list(found.values())
 

@@ -23,7 +23,7 @@ def claim_fit(home: Path, origin: Origin) -> Path:
 
 
 def newest_fit(home: Path) -> Path:
-    """The one that was launched last, of those that have taken a step."""
+    """Return the most recently launched fit directory, preferring those that have taken a step."""
     if len(fits := _fits(home)) == 1:
         return home
     return max(fits, key=_recency)
@@ -41,7 +41,7 @@ def _fits(home: Path) -> list[Path]:
 
 
 def _claim(folder: Path) -> bool:
-    """Two processes may try at once, and only one of them makes the file."""
+    """Claim `folder` if it is unused. Of two processes that try at once, only one succeeds."""
     logs = (layout.locate(folder, name) for name in (layout.EVENTS, layout.STEPS))
     if any(log.exists() and not layout.is_foreign(log) for log in logs):
         return False

@@ -51,7 +51,7 @@ def write_ongoing(run_dir: Path, ongoing: Ongoing) -> None:
 
 
 def read_ongoing(run_dir: Path, since: float) -> Ongoing | None:
-    """`None` unless it was reported after the Unix time `since`."""
+    """Return the ongoing hang if it was reported after the Unix time `since`, or else `None`."""
     with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
         record = read_json(run_dir / layout.ONGOING_HANG, Ongoing)
         if record.reported_at > since:

@@ -32,7 +32,7 @@ class Origin:
     marks: dict[str, Mark] = field(default_factory=dict)
     """The logs as they were when the checkpoint was made."""
     run_dir: Path | None = None
-    """Where they were."""
+    """The directory that held the logs at that time."""
     marks_are_early: bool = False
     """Whether rows up to `step` may have been written after the marks."""
 
@@ -64,7 +64,7 @@ class History:
         self.marks: dict[str, Mark] = {}
         """What each log holds once the plan has been applied."""
         self.notices: list[str] = []
-        """The messages to show the user then."""
+        """The messages to show the user once the plan has been applied."""
         self.keeps_events = False
         """Whether the existing event log is continued."""
         self._copies: dict[str, list[Piece]] = {}
@@ -93,22 +93,29 @@ class History:
         return not self.continued or later or layout.STEPS in files
 
     def name_for(self, name: str, folder: Path | None = None) -> str | None:
-        """The name of our file, which is another or none where someone else's has the usual one."""
+        """Return the file name to use for `name`.
+
+        If someone else's file has the usual name, this is the hidden name, or `None` for
+        `metrics.csv`.
+        """
         if not layout.is_foreign((folder or self._path) / name):
             return layout.hidden(name) if self._stays_hidden(name) else name
-        # Its hidden copy is written in any case.
+        # The hidden copy of metrics.csv is always written anyway.
         return None if name == layout.METRICS else layout.hidden(name)
 
     def rows_after(self, mark: Mark, saved_at: float) -> Iterator[bytes]:
-        """What the launch that made a checkpoint logged after it. Read them before `apply`."""
+        """Return the rows that the checkpoint's launch logged after it.
+
+        Read them before `apply`.
+        """
         return aside.rows_after(mark, saved_at, self._folders())
 
     def leave(self, name: str) -> None:
-        """Another rank handles this file."""
+        """Do not set this file aside, because another rank handles it."""
         self._strays = [each for each in self._strays if each != name]
 
     def take_checkpoints(self) -> None:
-        """Set aside the checkpoints that stepmeter alone asked for, where they are outdated."""
+        """Plan to set aside the outdated checkpoints that only stepmeter asked for."""
         index, logged = Index.read(self._path), None
         for name in filter(self._is_outdated, self._checkpoints):
             path = self._path / name
@@ -123,13 +130,14 @@ class History:
                 self._strays.append(name)
 
     def apply(self, path: Path) -> None:
-        """After an error it can be called again, and continues where it failed."""
+        """Carry out the plan. If called again after an error, it continues where it failed."""
         self._path = path
         if self._actions is None:
             self._actions = deque(
                 [
                     *(partial(self._copy, name) for name in self._copies),
-                    # First the index, or a kill part-way would leave an older one as the latest.
+                    # Write the index first, or a kill part-way could make the wrong checkpoint the
+                    # latest.
                     self._write_index,
                     *(partial(self._set_aside, name) for name in self._strays),
                     *(partial(self._cut, name) for name in self._cuts),
@@ -143,14 +151,14 @@ class History:
 
     def _plan_logs(self) -> None:
         marks = {layout.usual(name): mark for name, mark in self._origin.marks.items()}
-        # A checkpoint cannot name a file that is no log.
+        # Ignore any name in the checkpoint that is not a log's.
         wanted = {name: mark for name, mark in marks.items() if _is_log(name) and mark.length}
         if layout.METRICS in wanted:
             wanted[layout.hidden(layout.METRICS)] = wanted[layout.METRICS]
         kept = {self.name_for(layout.SUMMARY)} if self.continued else set()
         events = self._path / (self.name_for(layout.EVENTS) or "")
         if self.continued and events.exists():
-            # It is never rewound, so that it records every attempt.
+            # The event log is never rewound, so that it records every attempt.
             wanted.pop(layout.EVENTS, None)
             self.marks[layout.EVENTS] = _without_torn_line(events)
             self.keeps_events = True
@@ -204,7 +212,7 @@ class History:
         return [*homes, *set_aside]
 
     def _extended(self, name: str, piece: Piece, mark: Mark) -> tuple[Piece, Mark]:
-        """With the rows up to the origin's step that follow."""
+        """Extend `piece` and `mark` by the rows that follow, up to the origin's step."""
         column, last_step = (1 if name == layout.STEPS else 0), 0
         with piece.path.open("rb") as file, contextlib.suppress(ValueError, IndexError):
             file.seek(piece.start + piece.length)
@@ -253,7 +261,7 @@ class History:
             index.write(self._path)
 
     def _copy(self, name: str) -> None:
-        # Under another name for now, since a piece may be in the file that it replaces.
+        # Use a temporary name, since a piece may come from the file that the copy replaces.
         aside.write_pieces(self._copies[name], self._path / f".{name}.tmp")
 
     def _place_copy(self, name: str) -> None:
@@ -293,7 +301,10 @@ def _is_log(name: str) -> bool:
 
 
 def _without_torn_line(path: Path) -> Mark:
-    """A kill can leave half a record, and an editor a whole one without its line end."""
+    """Repair the event log's last line, and return the log's mark.
+
+    Half a record from a kill is removed. A complete record that lacks its newline gets one.
+    """
     length = path.stat().st_size
     tail = b"".join(Piece(path, max(length - _TAIL_BYTES, 0), _TAIL_BYTES).chunks())
     if is_whole_record(last := tail.rpartition(b"\n")[2]):

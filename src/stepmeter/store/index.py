@@ -21,11 +21,11 @@ class Made(Struct):
     """A checkpoint that stepmeter wrote."""
 
     signatures: list[int]
-    """The newest last. A kill can fall between the index and the rename of a replacement."""
+    """The newest is last. The one before stays, in case a kill interrupts a replacement."""
     for_trainer: bool
     """Whether the trainer's own settings asked for it, so that it would be there without us."""
     files: list[str] = []
-    """Of a folder."""
+    """The files in the checkpoint, if it is a folder."""
 
 
 class Index(Struct):
@@ -42,7 +42,7 @@ class Index(Struct):
 
     @classmethod
     def read(cls, run_dir: Path) -> "Index":
-        """An index that is missing or damaged knows of nothing."""
+        """Read the index. A missing or damaged one counts as empty."""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
             return msgspec.json.decode((run_dir / layout.INDEX).read_bytes(), type=cls)
         return cls()
@@ -57,9 +57,10 @@ class Index(Struct):
         return made if made is not None and signature(path) in made.signatures else None
 
     def began_after(self, path: Path) -> bool:
-        """Whether `path` can be ours without an entry, as in a run of a release without an index.
+        """Whether the index began after `path`'s step, so `path` may be ours without an entry.
 
-        At a later step, a name without an entry is one that we have deleted, and others may use.
+        That happens in a run from a release without an index. At a later step, a name without an
+        entry is one that stepmeter has deleted, and that others may use.
         """
         return self.first_step is None or step_of(path) < self.first_step
 
@@ -76,7 +77,7 @@ class Index(Struct):
 
 
 def signature(checkpoint: Path) -> int:
-    """Of a file's end, where torch keeps the checksums of all its parts."""
+    """Return a checksum of the file's end, where torch keeps the checksums of all its parts."""
     parts = (checkpoint, checkpoint / "trainer_state.json", checkpoint / layout.UNSHARDED_STATE)
     for path in filter(Path.is_file, parts):
         with path.open("rb") as file:

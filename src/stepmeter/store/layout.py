@@ -28,7 +28,7 @@ HANG_FILES = re.compile(r"hang-rank-\d+\.txt|\.stepmeter\.hang\.json")
 
 CHECKPOINT = re.compile(r"checkpoint-(\d+)(-stepmeter)?(\.ckpt)?")
 ANY_CHECKPOINT = re.compile(r"checkpoint-(\d+)(-best)?(-stepmeter)?(\.ckpt)?")
-"""Also those that hold only scored weights, which no resume starts from."""
+"""Also matches checkpoints with only the scored weights, which no resume starts from."""
 UNSHARDED_STATE = "meta.pt"
 """Beside the shards in a checkpoint of Lightning or `Loop`: all but the model and optimizers."""
 STEP_LOG = re.compile(r"steps\.csv|(\.stepmeter\.)?metrics\.csv|tensors(-rank\d+)?\.log")

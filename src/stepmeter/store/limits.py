@@ -7,7 +7,7 @@ from typing import Any, BinaryIO, TypeVar
 import msgspec
 
 MOST_LINE_BYTES = 16_000_000
-"""Of a line in any log, and of `summary.json`."""
+"""The largest size of a line in any log, and of `summary.json`."""
 MOST_HEADER_BYTES = 64_000
 MOST_DEPTH = 100
 MOST_CONFIG_BYTES = 1_000_000
@@ -32,14 +32,17 @@ class LimitError(ValueError):
 
 
 def open_regular(path: Path) -> BinaryIO:
-    """Reading a pipe or a device might never end."""
+    """Open a regular file. A pipe or a device is refused, since reading it might never end."""
     if not path.is_file() and path.exists():
         raise ValueError(f"{path} is not a regular file. Put the run's own file there.")
     return path.open("rb")
 
 
 def check_lines(content: bytes, path: Path, offset: int) -> None:
-    """`content` starts a line at byte `offset`. This looks at little more than a line per limit."""
+    """Raise `LimitError` if a line is too long. `content` starts a line at byte `offset`.
+
+    It scans only about one line per `MOST_LINE_BYTES` of content.
+    """
     start = 0
     while len(content) - start > MOST_LINE_BYTES:
         reach = start, start + MOST_LINE_BYTES + 1
@@ -53,7 +56,7 @@ def check_lines(content: bytes, path: Path, offset: int) -> None:
 
 
 def is_too_deep(json: bytes) -> bool:
-    """For one value, or many lines of them at once. It builds no object, and does not recurse."""
+    """Whether JSON, as one value or many lines, nests too deeply. It does not parse or recurse."""
     if b"\\" in json:
         json = json.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = json.translate(_ONE_KIND_OF_BRACKET, _NO_STRUCTURE).replace(b'""', b"")
@@ -81,7 +84,7 @@ def read_json(path: Path, kind: type[_Value]) -> _Value:
 
 
 def json_line(record: dict[str, Any]) -> bytes:
-    """A JSON-safe record, whose long texts, lists and mappings are cut if it would not fit."""
+    """Encode a JSON-safe record as a line, truncating strings, lists and mappings if too long."""
     line, most_items = msgspec.json.encode(record), 4096
     while len(line) >= MOST_LINE_BYTES:
         line = msgspec.json.encode(_cut(record, most_items) | {"cut": True})

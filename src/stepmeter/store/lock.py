@@ -17,9 +17,10 @@ LEASE_SECONDS = 15.0
 
 
 def is_locked(run_dir: Path) -> bool | None:
-    """`None` if that cannot be told. It needs no right to write, and creates nothing.
+    """Whether a live run holds the lock, or `None` if that is unknown.
 
-    It holds a shared lock for a moment, which a run that is starting waits out.
+    It needs no write permission and creates nothing. It holds a shared lock for a moment, which a
+    starting run waits out.
     """
     if sys.platform == "win32":
         return None
@@ -47,7 +48,7 @@ def has_fresh_lease(run_dir: Path) -> bool:
 
 
 class DirectoryLock:
-    """Held from its making until `release`. Raises `Timeout` if a live run holds it."""
+    """Held from creation until `release`. Raises `Timeout` if a live run holds it."""
 
     def __init__(self, run_dir: Path, warn: Callable[[str], None] = lambda text: None) -> None:
         self.name = layout.LOCK
@@ -76,7 +77,7 @@ class DirectoryLock:
         self._lock.release()
 
     def _take_lease(self, run_dir: Path, warn: Callable[[str], None]) -> None:
-        """Some cluster file systems have no `flock`. A lease ends when its holder is silent."""
+        """Use a lease on a file system without `flock`. It expires unless its holder renews it."""
         self.name = layout.LEASE
         self._lock = SoftFileLease(
             run_dir / self.name, lease_duration=LEASE_SECONDS, thread_local=False

@@ -59,7 +59,7 @@ class AppendLog:
             self._wake()
 
     def mark(self) -> Mark:
-        """Of all that was written to it, whether or not the disk has that yet."""
+        """Return the mark of everything written to this log, including what is not on disk yet."""
         with self._lock:
             return self._handed_over.after(self._buffer)
 
@@ -78,10 +78,10 @@ class LogWriter:
     def __init__(
         self, place: Place, warn: Callable[[str], None], release: Callable[[], None] = lambda: None
     ) -> None:
-        """`warn` is called in the caller's thread. `release` is the writer thread's last act."""
+        """`warn` is called in the caller's thread, and `release` as the writer thread ends."""
         self.logs: dict[str, AppendLog] = {}
         self.notices: deque[str] = deque()
-        """Warnings from any thread, which the next flush gives."""
+        """Warnings from any thread, which the next flush reports."""
         self._place = place
         self._warn = warn
         self._release = release
@@ -122,7 +122,7 @@ class LogWriter:
             self.flush(wait)
 
     def wait(self, seconds: float | None = None) -> None:
-        """Until the thread has caught up, or has been held up by the disk for `seconds`."""
+        """Wait until the thread has caught up, or has been blocked on the disk for `seconds`."""
         seconds = FLUSH_WAIT_SECONDS if seconds is None else seconds
         done = threading.Lock()
         done.acquire()
@@ -237,7 +237,7 @@ class LogWriter:
 
     def _note_failure(self, name: str, error: OSError) -> None:
         is_first, self._failures[name] = name not in self._failures, error
-        # Its hidden copy has the same rows.
+        # Do not warn about metrics.csv, since its hidden copy has the same rows.
         if name == layout.METRICS:
             return
         text = f"cannot write {self._paths.get(name) or name} ({error})"

@@ -14,7 +14,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 class LogFile:
-    """It never writes to a file that someone else has changed."""
+    """Appends to a log's file, but never to one that someone else has changed."""
 
     def __init__(self, mark: Mark, warn: Callable[[str], None]) -> None:
         self.written = mark
@@ -25,11 +25,11 @@ class LogFile:
 
     @property
     def is_to_be_opened(self) -> bool:
-        """Whether it has an earlier launch's rows, which survive a removal only once it is open."""
+        """Whether the file has earlier rows but is not open yet, so deleting it would lose them."""
         return self._file is None and bool(self.written.length)
 
     def append(self, path: Path, data: bytes | bytearray) -> None:
-        """All of `data` or none. `path` may be in another folder than at the last call."""
+        """Append all of `data` or none of it. `path` may be in another folder than last time."""
         was_removed = self.is_to_be_opened and not os.path.lexists(path)
         if self._file is None:
             self._name = path.name
@@ -77,7 +77,10 @@ class LogFile:
         self._warn(f"{cause}. The log continues in {target}, {rows}.")
 
     def _copy_rows(self, file: io.FileIO, target: Path) -> bool:
-        """An open file keeps its content when it is removed or replaced."""
+        """Copy the rows to `target` and continue there. Returns whether they were intact.
+
+        They are read from the open file, which keeps its content when it is removed or replaced.
+        """
         found = Mark()
         for chunk in self._rows(file):
             found = found.after(chunk)

@@ -9,14 +9,14 @@ _CHUNK_BYTES = 1 << 20
 
 
 class Piece(NamedTuple):
-    """A stretch of a file."""
+    """A byte range of a file."""
 
     path: Path
     start: int
     length: int
 
     def chunks(self) -> Iterator[bytes]:
-        """As much of it as the file has."""
+        """Yield the range's bytes, as far as the file has them."""
         if self.path.is_file():
             with self.path.open("rb") as file:
                 file.seek(self.start)

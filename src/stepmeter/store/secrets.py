@@ -25,7 +25,7 @@ _MOST_OPTIONS = 500
 _DEEPEST = 6
 # A shorter value would also be found inside innocent text.
 _SHORTEST_REMEMBERED = 8
-# Every text is searched for each of them.
+# This is limited because every text is searched for each remembered secret.
 _MOST_REMEMBERED = 500
 _LONGEST_NAME = 1000
 _VALUE_PREFIX_LENGTH = 64
@@ -66,7 +66,7 @@ _TAKES_A_VALUE = re.compile(
 # Every pattern below takes linear time: one that can scan far and then fail either stops where
 # its next try would start, or has a last alternative that consumes what it scanned.
 _NO_CUTOFF = r"(?!(?:\d++(?:\.\d++)?|[kK]|top\w{0,4})(?![\w.-]))"
-"""What follows `@` is not as in `ndcg@10`."""
+"""Matches unless `@` is followed by a metric's cutoff, as in `ndcg@10`."""
 _HOST = r"(?=[\w-]++(?:\.[A-Za-z]|(?:\.\d++){3}|:\d{2})|localhost)"
 _LOGIN = r"""(?:[^\s'"]*(@){}|[^\s'"]*+)"""
 _URL_LOGIN = re.compile(r"(?<=://)[^\s/:]*+:" + _LOGIN.format(_NO_CUTOFF))
@@ -104,7 +104,7 @@ _declared: set[str] = set()
 
 
 def declare_secret(value: str) -> None:
-    """For a secret that neither its name nor its shape gives away. Later redactors hide it."""
+    """Register a secret that neither its name nor its shape reveals. Later redactors hide it."""
     _declared.add(value)
 
 
@@ -117,7 +117,7 @@ def hide_secrets(text: str) -> str:
 
 @functools.lru_cache(maxsize=2**16)
 def safe_name(name: str) -> str:
-    """A metric's, key's or unit's name for a file. Names that differ still do afterwards."""
+    """Return a metric, key or unit name with its secrets hidden. Distinct names stay distinct."""
     if prefix := _VALIDATION_PREFIX.match(name):
         # `val_x` and `eval_x` must remain two spellings of one metric.
         return prefix[0] + _safe_stem(name[prefix.end() :])
@@ -147,7 +147,10 @@ def is_secret_name(name: str) -> bool:
 
 
 def describe_error(error: BaseException) -> str:
-    """For a file. A foreign error's message may quote a sample, so its place is given."""
+    """Describe an error for a log file.
+
+    Another library's message may quote a training sample, so the error's location is given instead.
+    """
     kind = type(error)
     if kind.__module__.startswith("stepmeter."):
         return quote_error(error)
@@ -169,7 +172,7 @@ def _is_users(frame: FrameType) -> bool:
 
 
 def quote_error(error: BaseException) -> str:
-    """For the console."""
+    """Describe an error for the console, with the first line of its message."""
     first_line = str(error).partition("\n")[0][:300]
     # Our own exits are no errors, and say why they came.
     if isinstance(error, SystemExit) and type(error).__module__.startswith("stepmeter."):
@@ -185,7 +188,7 @@ class Redactor:
 
     def __init__(self) -> None:
         self._known: dict[str, bool] = {}
-        """Longest first, each with whether it is beyond doubt a secret."""
+        """The known secrets, longest first, each with whether it is certainly a secret."""
         for value in tuple(_declared):
             self._hide("secret", value)
         for name, value in os.environ.items():
@@ -198,7 +201,10 @@ class Redactor:
         _run_redactors.add(self)
 
     def text(self, text: str, is_name: bool = False) -> str:
-        """In a name, such as `acc:test@best` or `loss/key=noun`, only sure secrets are hidden."""
+        """Hide the secrets in `text`.
+
+        In a name, such as `acc:test@best` or `loss/key=noun`, only definite secrets are hidden.
+        """
         for known, is_sure in self._known.items():
             if is_sure or not is_name:
                 text = text.replace(known, HIDDEN)
@@ -245,7 +251,10 @@ class Redactor:
         return safe
 
     def options(self, value: Any, name: str = "", depth: int = 0) -> Any:
-        """Settings as JSON values. Anything else becomes short text, whatever it does."""
+        """Return settings as JSON values.
+
+        Any other object becomes short text, even if it raises.
+        """
         try:
             return self._options(value, name, depth)
         except Exception:
@@ -306,7 +315,10 @@ def _is_secret(name: str, value: object) -> bool:
 
 
 def _is_sure(name: str, value: str) -> bool:
-    """False for `score_key="val_loss"`, whose value must stay in the names of metrics."""
+    """Whether `value` is certainly a secret.
+
+    It is false for `score_key="val_loss"`, whose value must stay in the names of metrics.
+    """
     words = _words(name)
     is_token = words.endswith("token") and len(value) >= _SHORTEST_REMEMBERED
     return bool(is_token or _ALWAYS_SECRET.search(words) or _RANDOM.search(value))
@@ -331,7 +343,10 @@ def _is_value(option: str, dashed: str) -> bool:
 
 
 def _assigns_secret(assignment: re.Match[str], is_name: bool) -> bool:
-    """It looks only at the start of the value, which may run on through many more assignments."""
+    """Whether an assignment's value is a secret.
+
+    Only the start of the value is checked, since it may run on through many more assignments.
+    """
     text, (start, end) = assignment.string, assignment.span()
     name = assignment[1] or assignment[2]
     if not is_secret_name(name) or _MEASUREMENT.match(text, start):
@@ -347,7 +362,10 @@ def _assigns_secret(assignment: re.Match[str], is_name: bool) -> bool:
 
 
 def _as_text(value: Any) -> str | None:
-    """Only for what cannot hold samples: most objects' `repr` shows their content."""
+    """Return `value` as text if it cannot hold samples.
+
+    Most objects' `repr` shows their content.
+    """
     if isinstance(value, str | os.PathLike):
         return str(os.fspath(value))
     kind = type(value)
@@ -357,7 +375,7 @@ def _as_text(value: Any) -> str | None:
 
 
 def _lists_settings(value: Any) -> bool:
-    """A long list, or one with prose or records in it, is likelier to be data."""
+    """Whether `value` is a list of settings. A long one, or one with prose, is probably data."""
     is_list = isinstance(value, list | tuple | set | frozenset)
     if not (is_list or type(value).__name__ == "ListConfig") or len(value) > _MOST_ITEMS:
         return False

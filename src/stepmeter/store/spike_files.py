@@ -15,13 +15,13 @@ _NAME = re.compile(r"step-(0|[1-9][0-9]*)-rank-(0|[1-9][0-9]*)\.(pt|json)")
 
 
 class Sample(Struct):
-    """One row of a micro-batch. Both count from 0."""
+    """One row of a micro-batch. `micro_batch` and `row` count from 0."""
 
     micro_batch: int
     row: int
     loss: float | None = None
     fields: dict[str, int | float | str] = {}
-    """What the batch has one value of for each row, such as an id, a label or a file name."""
+    """The batch's fields that have one value per row, such as an id, a label or a file name."""
     text: str | None = None
     label_text: str | None = None
     """The decoded labels, unless they repeat the input."""
@@ -42,7 +42,7 @@ class SpikeRecord(Struct, kw_only=True):
     step: int
     rank: int
     burst: int
-    """The first of the spikes in a row that this one belongs to."""
+    """The first step in the run of consecutive spikes that this one belongs to."""
     ratio: float
     """The loss or the gradient norm over its limit, whichever is larger."""
     loss: float | None
@@ -56,7 +56,7 @@ class SpikeRecord(Struct, kw_only=True):
 
 
 def paths(run_dir: Path, step: int, rank: int) -> tuple[Path, Path]:
-    """Of the batches, and of their description."""
+    """Return the paths of the batches and of their JSON description."""
     stem = run_dir / layout.SPIKES / f"step-{step}-rank-{rank}"
     return stem.with_suffix(".pt"), stem.with_suffix(".json")
 

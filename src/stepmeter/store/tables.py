@@ -20,7 +20,7 @@ from stepmeter.store.tail import Tail
 
 _TEXT = ("sequence_unit", "source_unit", "name")
 _EXACT = ("loss", "lr", "grad_norm", "value")
-"""These read back to the last bit, and a measured NaN in them is not a blank."""
+"""These columns read back to the last bit, and keep a measured NaN distinct from a blank."""
 _COUNTS = ("epoch", "step", "batch_size", "units", "padded_units")
 _NEVER_BLANK = ("epoch", "step", "step_ms", "time")
 _PARSING: dict[str, Any] = {"index_col": False, "keep_default_na": False}
@@ -36,14 +36,14 @@ _SAVE_AS = "Save it as comma-separated UTF-8, with the header first and plain nu
 
 
 class StepReader:
-    """Each `read` gives the whole rows that the last one did not, in the order of their steps."""
+    """Each `read` returns the complete rows added since the previous `read`, in step order."""
 
     def __init__(self, run_dir: Path, columns: Sequence[str] = layout.STEP_COLUMNS) -> None:
         self.tail = Tail(layout.locate(run_dir, layout.STEPS))
         self._columns = list(dict.fromkeys([*columns, "step", "time"]))
 
     def read(self, ended: bool = False) -> pd.DataFrame:
-        """With `ended`, no read follows, so a last row with all its cells needs no line end."""
+        """Return the new rows. With `ended`, a complete last row counts even without a newline."""
         path = self.tail.path
         rows = _read(self.tail, self._columns, ended)
         if self.tail.torn and len(rows) > 1 and rows.time.iat[-1] < rows.time.iat[-2]:
@@ -104,7 +104,7 @@ def _cells(line: str) -> list[str]:
 
 
 def _first_line(path: Path) -> bytes:
-    """It is empty while not even the header is whole."""
+    """Return the header line, or nothing if it is not complete yet."""
     lines = Tail(path).read(1)
     line = b"".join(lines[: MOST_HEADER_BYTES + 1].splitlines(keepends=True)[:1])
     if len(line) > MOST_HEADER_BYTES:
@@ -126,7 +126,7 @@ def _header(first_line: bytes, columns: Sequence[str], path: Path) -> list[str]:
 
 
 def _blocks(tail: Tail, header: list[str], is_closed: bool) -> Iterator[tuple[int, bytes]]:
-    """Runs of whole rows, each after its offset. There is at least one, which may be empty."""
+    """Yield `(offset, block)` pairs of complete rows. There is at least one, which may be empty."""
     share = (tail.path.stat().st_size - tail.offset) // _THREADS
     block_bytes = min(max(share, _LEAST_BLOCK_BYTES), _BLOCK_BYTES)
     while True:
@@ -147,7 +147,7 @@ def _blocks(tail: Tail, header: list[str], is_closed: bool) -> Iterator[tuple[in
 def _parse_blocks(
     blocks: Iterator[tuple[int, bytes]], header: list[str], columns: Sequence[str], path: Path
 ) -> pd.DataFrame:
-    """pandas lets go of the GIL, so blocks parse side by side."""
+    """Parse the blocks in parallel threads, which works because pandas releases the GIL."""
 
     def parse(offset: int, block: bytes) -> pd.DataFrame:
         try:
@@ -170,7 +170,7 @@ def _parse_blocks(
 
 
 class _Joined(io.RawIOBase):
-    """One part after another, without the copy that joining them takes."""
+    """Reads several byte strings as one stream, without copying them to join them."""
 
     def __init__(self, parts: Sequence[bytes]) -> None:
         self._parts = [io.BytesIO(part) for part in parts]
@@ -198,7 +198,7 @@ def _parse(block: bytes, header: list[str], columns: Sequence[str]) -> pd.DataFr
     blanks = {name: rows[name].isna().to_numpy() for name in columns}
     unsure = [name for name in columns if name in _EXACT and blanks[name].any()]
     if unsure and b"nan" in block:
-        # pandas has one NaN for both. A cell's first byte tells a measured one from a blank.
+        # pandas reads both a blank and "nan" as NaN. The cell's first byte tells them apart.
         starts = pd.read_csv(_Joined(content), usecols=unsure, dtype="S1", **options)
         blanks |= {name: starts[name].to_numpy() == b"" for name in unsure}
     if blanks["step"].any():
@@ -238,7 +238,7 @@ def _are_valid(name: str, values: Any, blank: Any) -> Any:
 def _first_fault(
     block: bytes, lines_before: int, header: list[str], columns: Sequence[str]
 ) -> str | None:
-    """pandas does not say where it failed."""
+    """Describe the first invalid cell, since pandas does not say where it failed."""
     numeric = [(header.index(name), name) for name in columns if name not in _TEXT]
     reader = csv.reader(io.StringIO(block.decode(), ""), skipinitialspace=True)
     for cells in filter(any, reader):

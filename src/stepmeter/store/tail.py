@@ -45,7 +45,7 @@ class Tail:
         return self._from(self.offset - length, length) != self._last_bytes
 
     def _from(self, offset: int, count: int, to_end_line: int = 0) -> bytes:
-        """`count` bytes, and up to `to_end_line` more."""
+        """Read `count` bytes at `offset`, and up to `to_end_line` more to finish the line."""
         try:
             with open_regular(self.path) as file:
                 file.seek(offset + count)
