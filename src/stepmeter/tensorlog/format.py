@@ -13,7 +13,7 @@ import numpy as np
 OBSERVATION_LINE = b'{"observation":%d}\n'
 OUTCOME_LINE = b'{"outcome":%d}\n'
 MOST_LINE_BYTES = 16_000_000
-"""Of the header, and of a context's name."""
+"""The largest size of the header line, and of a line with a context's name."""
 
 _MOST_DIMENSIONS = 64
 _DTYPES: dict[str, np.dtype[Any]] = {

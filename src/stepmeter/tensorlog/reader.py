@@ -248,7 +248,7 @@ class Reader(Iterator[Observation]):
         self._offset = end
 
     def _release_pages(self) -> None:
-        """Keeps resident memory flat. An array that is still in use faults its pages back in."""
+        """Release pages already read, to keep memory flat. An array still in use faults them in."""
         behind_bytes = self._offset - self._released_bytes
         if behind_bytes >= _RELEASE_EVERY_BYTES and hasattr(self._data, "madvise"):
             behind_bytes -= behind_bytes % _RELEASE_EVERY_BYTES
