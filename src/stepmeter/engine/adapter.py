@@ -20,4 +20,4 @@ class Adapter(TrainerView, Protocol):
         """Make the trainer end before another step."""
 
     def hand_over_rates(self, replace_scheduler: bool) -> None:
-        """The engine sets the learning rates, and the trainer's own logs must show them."""
+        """Tell the trainer that the engine sets the learning rates, so its logs show them."""

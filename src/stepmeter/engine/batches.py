@@ -11,7 +11,7 @@ _IMAGES = ("image", "img", "pixel_values")
 _TARGET_KEYS = ("boxes", "bboxes", "bbox", "class_labels")
 _PER_OBJECT = (*_TARGET_KEYS, "batch_idx")
 PER_NODE = ("batch", "batch_idx", "batch_index")
-# A batch seldom has more parts of one kind than this, so a longer list may be of samples.
+# A batch seldom has more fields of one kind than this, so a longer list may be a list of samples.
 MOST_FIELDS = 4
 _MOST_BOX_COLUMNS = 8
 _MOST_ASPECT_RATIO = 3
@@ -22,7 +22,7 @@ Leaves = list[tuple[str | None, Any]]
 
 @dataclasses.dataclass(frozen=True)
 class Readings:
-    """A part of a batch that is no plain table, with the numbers of samples that it could hold."""
+    """An ambiguous part of a batch, with each number of samples that it could hold."""
 
     counts: frozenset[int]
 
@@ -33,7 +33,7 @@ def agreed_samples(leaves: Leaves) -> int | None:
     is_graph = getattr(named.get("edge_index"), "ndim", 0) == 2
     is_graph |= any(name in named and named[name].ndim == 1 for name in PER_NODE)
     if is_graph and "ptr" in named and rows_of(named["ptr"]):
-        # It holds where each graph's nodes begin, and where the last graph's end.
+        # `ptr` holds the index of each graph's first node, and then the end of the last graph.
         return rows_of(named["ptr"]) - 1
     tables = [leaf for _, leaf in leaves if not isinstance(leaf, Readings)]
     images = {rows_of(leaf) for leaf in tables if _holds_images(leaf)}
@@ -52,13 +52,13 @@ def agreed_samples(leaves: Leaves) -> int | None:
 
 
 def _is_shared(leaf: Any, tables: list[Any]) -> bool:
-    """Whether it is one mask or adjacency matrix for all samples, or their joined transcripts."""
+    """Whether `leaf` is one mask or adjacency matrix for all samples, or joined transcripts."""
     first, *others = tables
     if leaf is first or not (isinstance(leaf, Tensor) and isinstance(first, Tensor)):
         return False
     tensors = [each for each in tables if isinstance(each, Tensor) and each is not leaf]
     if leaf.ndim == 2 and len(leaf) == leaf.shape[1] > _MOST_CHANNELS:
-        # A table could also be time by samples, and the matrix be about pairs of samples.
+        # The tensor could also have the shape (time, samples), and the matrix (samples, samples).
         fits = [each for each in tensors if len(leaf) in each.shape[1:]]
         return bool(fits) and (first.ndim > 2 or len(leaf) != first.shape[-1])
     has_lengths = any(_is_integers(each) and len(each) == len(first) for each in others)
@@ -70,7 +70,7 @@ def _is_integers(leaf: Any) -> bool:
 
 
 def _without_annotations(tables: list[Any], named: dict[Any, Any], images: int) -> list[Any]:
-    """Beside images, the boxes or transcripts of all of them may be joined into one table."""
+    """Drop the tensors that concatenate the boxes or transcripts of all images in the batch."""
     objects = {rows_of(named[key]) for key in _PER_OBJECT if key in named and named[key].ndim < 3}
     first = next(place for place, leaf in enumerate(tables) if _holds_images(leaf))
 
@@ -99,7 +99,7 @@ def rows_of(leaf: Any) -> int:
 
 
 def leaves_of(value: Any, name: str | None) -> Iterator[tuple[str | None, Any]]:
-    """Everything in a batch that tells of its samples, with its innermost name."""
+    """Yield each part of a batch that can show its number of samples, with its innermost name."""
     if isinstance(value, Tensor | np.ndarray):
         if value.ndim:
             yield name, value
@@ -127,7 +127,10 @@ def leaves_of(value: Any, name: str | None) -> Iterator[tuple[str | None, Any]]:
 
 
 def _graphs_in(graph: Any) -> int | None:
-    """Of a PyTorch Geometric `Batch`. One graph's samples may be any of its nodes or edges."""
+    """The number of graphs in a PyTorch Geometric `Batch`, or `None` if it is unknown.
+
+    It is unknown for a single graph, whose samples may be any of its nodes or edges.
+    """
     if not hasattr(type(graph), "num_graphs"):
         return None
     # Without one of these, `num_graphs` would read from the device.
@@ -161,7 +164,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _readings_of(items: Any) -> Readings:
-    """One sample for each item, or the rows that all the items have."""
+    """The possible sample counts: the number of items, or the row count that all items share."""
     inner = (leaf for item in items for _, leaf in leaves_of(item, ""))
     rows = {rows_of(leaf) for leaf in inner if not isinstance(leaf, Readings)}
     return Readings(frozenset({len(items), *(rows if len(rows) == 1 else ())}))
@@ -187,14 +190,14 @@ def lists_images(items: list[Any] | tuple[Any, ...]) -> bool:
 
 
 def _may_list_samples(items: Any) -> bool:
-    """These could be samples or parts of a batch, so the rest of the batch must tell."""
+    """Whether the items could be samples or fields, so that the rest of the batch must decide."""
     if not isinstance(items[0], Tensor):
         return _is_text_table(items)
     return _same_kind(items) and (items[0].ndim == 1 or items[0].is_floating_point())
 
 
 def _is_text_table(items: Any) -> bool:
-    """Texts by field look the same as texts by sample."""
+    """Whether this is a long list of lists of strings, which could be fields or samples."""
     return len(items) > MOST_FIELDS and all(
         isinstance(row, list | tuple) and all(isinstance(text, str) for text in row)
         for row in items
@@ -224,7 +227,7 @@ def values_of(item: Any) -> Any:
 
 
 def _is_sample(item: Any) -> bool:
-    """Collating would have given its ids, its image or its label one more dimension."""
+    """Whether `item` is one sample. Collating would add a dimension to its ids, image or label."""
     if isinstance(item, Mapping):
         if _has_ids(item, 1) or any(_is_image(item.get(name)) for name in _IMAGES):
             return True
@@ -245,7 +248,7 @@ def _holds_images(leaf: Any) -> bool:
 
 
 def _is_target(item: object) -> bool:
-    """One image's annotations. Collating would have given its boxes a third dimension."""
+    """Whether `item` is one image's annotations. Collated boxes would have a third dimension."""
     return isinstance(item, Mapping) and any(
         key in item and getattr(item[key], "ndim", 0) < 3 for key in _TARGET_KEYS
     )

@@ -16,7 +16,7 @@ _WAIT_AFTER_ERROR_SECONDS = 10.0
 
 
 class Closing:
-    """Takes every action even if one before it has failed, and reports the failures last."""
+    """Runs every shutdown action even if an earlier one failed, and reports failures last."""
 
     def __init__(self, parts: RunParts, recorder: Recorder, learning_rates: LearningRates) -> None:
         self._parts = parts
@@ -26,7 +26,7 @@ class Closing:
 
     @property
     def failure(self) -> BaseException | None:
-        """The first one so far."""
+        """The first failure so far."""
         return next(iter(self._failures), None)
 
     def attempt(self, action: Callable[..., object], *args: Any) -> None:
@@ -38,7 +38,8 @@ class Closing:
     def deliver_after_error(self) -> None:
         """Deliver every completed step that can still be had, without hanging on a lost rank."""
         recorder, read_back = self._recorder, self._recorder.read_back
-        # Every rank that applied the last update sends it too, here or in the usual way.
+        # Every rank that applied the last update also sends that step's metrics, here or in the
+        # usual way.
         self.attempt(recorder.end_step)
 
         def receive() -> None:
@@ -58,7 +59,7 @@ class Closing:
         self._learning_rates.restore()
         self._recorder.charge_pause()
         status.totals.wall_seconds = status.wall_seconds
-        # So that its warnings reach the event log.
+        # Flush first, so that any warnings from flushing reach the event log.
         self.attempt(self._recorder.flush, True)
         for hook in parts.hooks.train_end:
             self.attempt(hook, ending)
@@ -67,7 +68,7 @@ class Closing:
             ending = ending_by(self.failure)
         end = {"kind": "end", "time": time.time(), "step": status.step, "cause": ending.cause}
         end |= {"detail": ending.detail, "wall_seconds": status.wall_seconds}
-        # Callbacks release what they hold on this event, so each hears it, even after a Ctrl-C.
+        # Callbacks release their resources on this event, so each must get it, even after Ctrl-C.
         for hook in parts.hooks.event:
             self.attempt(hook, end)
         if status.directory is not None:
@@ -76,7 +77,8 @@ class Closing:
             self.attempt(status.directory.close)
         parts.helper_thread.stop()
         if ending.cause == "paused":
-            # A launcher ends all ranks when the first exits, and rank 0 has the logs to finish.
+            # Wait for all ranks: a launcher kills them when the first exits, and rank 0 has to
+            # finish the logs.
             self.attempt(parts.ranks.sum, [0.0])
 
     def report_failures(self, raise_first: bool) -> None:

@@ -1,4 +1,4 @@
-"""Everything that a run prints. A terminal's faults never reach the training loop."""
+"""Everything that a run prints. Errors in writing to the terminal never reach the training loop."""
 
 import contextlib
 import os
@@ -33,7 +33,7 @@ class Console:
 
 
 def warn_unbuffered(text: str) -> None:
-    """For a signal handler or another thread: it takes no lock that training may be holding."""
+    """Warn from a signal handler or another thread, taking no lock that training may hold."""
     with contextlib.suppress(OSError):
         # A progress bar may have left the cursor in the middle of a line.
         os.write(2, f"\nstepmeter: {text}\n".encode())
@@ -58,7 +58,7 @@ def _write(text: str, stream: TextIO) -> None:
 
 
 def _discard(stream: TextIO) -> None:
-    """The text is still in the stream's buffer, where it would fail the interpreter's exit."""
+    """Redirect a broken pipe to the null device, or its buffered text would fail at exit."""
     with contextlib.suppress(OSError, ValueError):
         sink = os.open(os.devnull, os.O_WRONLY)
         os.dup2(sink, stream.fileno())

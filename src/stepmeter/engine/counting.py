@@ -81,7 +81,7 @@ class Counting:
 
 
 def length_of(data: Any) -> int | None:
-    """A loader over a stream has `__len__` too, but it raises."""
+    """`len(data)`, or `None`. A loader of an `IterableDataset` has a `__len__` that may raise."""
     try:
         return len(data)
     except (TypeError, NotImplementedError):
@@ -107,7 +107,7 @@ def count_batch(
 ) -> Counts:
     if type(batch) is dict or isinstance(batch, Mapping):
         mask = batch.get("attention_mask")
-        # The usual batch, with as few calls into torch as can be.
+        # A fast path for the usual batch, with as few calls into torch as possible.
         if (
             type(mask) is Tensor
             and (_is_plain_text(batch) or _is_speech(batch))
@@ -193,8 +193,11 @@ def _count_leaves(
 
 
 def _count_several(batch: Any, pad_id: int | None) -> Counts | None:
-    """Batches side by side. They may come from several loaders or be the sides of pairs, so their
-    units add up but their samples cannot be told."""
+    """Count a batch that is made of several batches, or return `None` if it is not one.
+
+    The parts may come from several loaders or be the two sides of pairs, so their units add up but
+    the number of samples is unknown.
+    """
     parts = list(batch.values()) if isinstance(batch, Mapping) else batch
     if (
         not isinstance(parts, list | tuple)
@@ -218,7 +221,7 @@ def _count_several(batch: Any, pad_id: int | None) -> Counts | None:
 def _count_multimodal(
     batch: Mapping[str, Any], main: Tensor, count_mask: Callable[[Tensor], Count]
 ) -> Counts:
-    """Text that may have images or audio beside it."""
+    """Count a text batch that may also have images or audio."""
     counts = _count_text(batch, main, count_mask)
     if _text_has_the_samples(batch, counts[3]):
         return counts
@@ -226,7 +229,11 @@ def _count_multimodal(
 
 
 def _text_has_the_samples(batch: Mapping[str, Any], rows: int) -> bool:
-    """Other numbers of texts and images may be images in a prompt, or captions of an image."""
+    """Whether each row of text is one sample.
+
+    If the numbers of texts and images differ, a prompt may have several images, or an image several
+    captions.
+    """
     labels = batch.get("labels", batch.get("completion_mask"))
     if isinstance(labels, Tensor) and labels.shape[:1] == (rows,):
         return True
@@ -243,7 +250,7 @@ def _text_has_the_samples(batch: Mapping[str, Any], rows: int) -> bool:
 def _count_text(
     batch: Mapping[str, Any], main: Tensor, count_mask: Callable[[Tensor], Count]
 ) -> Counts:
-    """A batch with the names that tokenizers and their collators use."""
+    """Count a batch that has the keys that tokenizers and their collators use."""
     mask = batch.get("attention_mask")
     places = batch.get("position_ids")
     rows = main.shape[0] if main.ndim > 1 else 1
@@ -262,14 +269,19 @@ def _count_text(
     if isinstance(places, Tensor) and places.shape == main.shape and positions > rows:
         return *_count_packed(places.reshape(rows, -1)), positions, rows
     if has_axes if mask is None else getattr(mask, "ndim", 0) == 1 < main.ndim:
-        # Packed rows, with bounds in place of a mask or with positions in images.
+        # The rows are packed, and have sequence boundaries in place of a mask, or multimodal
+        # position ids.
         return UNKNOWN, UNKNOWN, positions, 0
-    # A mask of any other shape hides padding that cannot be told cheaply.
+    # With a mask of any other shape, the padding cannot be counted cheaply.
     return rows, positions if mask is None else UNKNOWN, positions, rows
 
 
 def _count_bounded(bounds: Tensor, ids: Tensor, labels: object) -> tuple[Tensor, Tensor]:
-    """Collators round the bounds up with empty sequences, and list a row's padding as one."""
+    """Count the sequences and tokens of a packed batch from its `cu_seqlens`.
+
+    Neither the empty sequences with which collators pad `cu_seqlens` nor a row's padding, which
+    they list as a sequence, are counted.
+    """
     lengths = bounds.diff()
     if isinstance(labels, Tensor) and labels.shape == ids.shape and ids.device == bounds.device:
         # Padding repeats one id up to the row's end, and nothing is learnt from it.
@@ -281,7 +293,10 @@ def _count_bounded(bounds: Tensor, ids: Tensor, labels: object) -> tuple[Tensor,
 
 
 def _count_packed(places: Tensor) -> tuple[Tensor, Tensor]:
-    """Each sample's positions start again from 0. A row's trailing zeros are padding."""
+    """Count the samples and tokens of packed rows from their position ids.
+
+    Each sample's positions start again from 0. A row's trailing zeros are padding.
+    """
     continued = places != 0
     reach = torch.arange(1, places.shape[1] + 1, device=places.device)
     units = (continued * reach).amax(1).sum()

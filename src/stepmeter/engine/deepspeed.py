@@ -1,4 +1,4 @@
-"""Follows the updates of a DeepSpeed engine, which makes them out of the trainer's sight.
+"""Tracks a DeepSpeed engine's weight updates, which the trainer's hooks do not see.
 
 DeepSpeed decides by itself when to update, and clips, skips and clears the gradients in that one
 call. Every name of DeepSpeed's that stepmeter relies on is in this file.
@@ -34,7 +34,7 @@ class DeepSpeed:
         self.holds_gradients: bool = engine.optimizer is not engine.basic_optimizer
         """Whether its optimizer updates copies of the weights, from gradients of its own."""
         self.loss_scale = 1.0
-        """By which it divides the gradients of the latest update."""
+        """The loss scale by which DeepSpeed divides the gradients of the latest update."""
         self.may_not_scale_loss = type(engine.optimizer).__name__.startswith("FP16_")
         """Without ZeRO, some releases divide the gradients by a scale that they never applied."""
         self.why_no_norm = _why_no_norm(engine)
@@ -130,7 +130,7 @@ class DeepSpeedUpdates:
             self._is_reporting = False
 
     def _whole_norm(self) -> Value | None:
-        """Without ZeRO's partitions each rank has all the gradients."""
+        """The norm of all gradients. Without ZeRO's partitions, each rank has all of them."""
         if hasattr(self._optimizer, "fp32_groups_gradients_flat"):
             return norm_of(self._optimizer.fp32_groups_gradients_flat)
         weights = self._deepspeed.engine.module.parameters()

@@ -1,4 +1,4 @@
-"""The one place that talks to CUDA's queue. Tests pass a simulated `Queue` instead."""
+"""The engine's only use of CUDA streams and events. Tests pass a simulated `Queue` instead."""
 
 from collections.abc import Iterable
 from typing import Any, Protocol
@@ -14,7 +14,7 @@ class Event(Protocol):
 
 
 class Queue(Protocol):
-    """A device that runs behind the host. No method here waits for it."""
+    """A device that runs asynchronously to the host. No method here waits for the device."""
 
     def new_event(self) -> Event: ...
     def record(self, event: Any) -> None: ...
@@ -60,7 +60,10 @@ class CudaQueue:
 
 
 class _MultiGpuQueue(CudaQueue):
-    """An event is passed when all the GPUs have got there. Only a stream of its own waits."""
+    """A queue whose events complete once all the GPUs have reached them.
+
+    Only a separate timing stream waits for the GPUs, so their work is not held up.
+    """
 
     def __init__(self, device: torch.device, others: list[torch.device]) -> None:
         super().__init__(device)
@@ -76,5 +79,5 @@ class _MultiGpuQueue(CudaQueue):
 
 
 def queue_of(device: torch.device) -> Queue | None:
-    """`None` means the host's clock. MPS events block and have hung, so they are not used."""
+    """The device's queue, or `None` to time on the host. MPS events block and have hung."""
     return CudaQueue(device) if device.type == "cuda" else None

@@ -19,13 +19,14 @@ def current_frames() -> dict[int, FrameType]:
         _, frames, _ = map(operator.call, calls)
     else:
         frames = sys._current_frames()
-    # Its own frame would make a cycle that keeps training's frames, and their tensors, alive.
+    # The calling thread's frame would form a reference cycle that keeps training's frames, and
+    # their tensors, alive.
     del frames[threading.get_ident()]
     return frames
 
 
 def frames_of(thread: int) -> Iterator[FrameType]:
-    """The innermost first."""
+    """Yield the stack frames of a thread, the innermost first."""
     frame = sys._getframe(1) if thread == threading.get_ident() else current_frames().get(thread)
     while frame is not None:
         yield frame

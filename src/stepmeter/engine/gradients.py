@@ -1,4 +1,4 @@
-"""The global gradient norm, for trainers that do not hand theirs over."""
+"""Computes the global gradient norm, for trainers that do not report it."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -13,9 +13,10 @@ from torch.optim import Optimizer
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 # Below this many tensors on a CPU, reading each norm beats two more torch calls.
 _FEW_TENSORS = 16
-# Elements. Above it, the copy takes longer than the call that it saves.
+# Only gradients with up to this many elements are concatenated. For a larger one, the copy takes
+# longer than the norm call that it saves.
 _LARGEST_JOINED = 1024
-# A longer sum in float32 would lose digits.
+# The most gradients to concatenate into one. A longer sum in float32 would lose precision.
 _MOST_JOINED = 256
 
 
@@ -60,7 +61,7 @@ def parameters_of(optimizers: Iterable[Optimizer]) -> Iterator[Tensor]:
 
 
 def whole(value: Any) -> Any:
-    """A norm or loss over sharded tensors is a DTensor, which may hold only this rank's share."""
+    """Gather a DTensor's full value. A sharded norm or loss may hold only this rank's share."""
     return value.full_tensor() if hasattr(value, "full_tensor") else value
 
 
@@ -77,7 +78,7 @@ def _norm(grads: list[Tensor]) -> Tensor | float:
 
 
 def _with_small_ones_joined(grads: list[Tensor]) -> list[Tensor]:
-    """Fewer tensors with the same values. Joining one takes a quarter of the time of its norm."""
+    """Concatenate the small gradients. That takes a quarter of the time of their separate norms."""
     small: list[Tensor] = []
     others: list[Tensor] = []
     for grad in grads:
@@ -89,6 +90,6 @@ def _with_small_ones_joined(grads: list[Tensor]) -> list[Tensor]:
 
 
 def _joined(grads: list[Tensor]) -> Tensor:
-    """Most are biases and norms' weights, which need no flat view of their own."""
+    """Flatten and concatenate. Most are biases and normalization weights, which are already 1-D."""
     are_flat = set(map(Tensor.dim, grads)) == {1}
     return torch.cat(grads) if are_flat else flatten_dense_tensors(grads)

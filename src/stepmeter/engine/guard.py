@@ -1,4 +1,4 @@
-"""Lets a callback lose one of its features, and not the run."""
+"""Turns an error in one of a callback's features into a warning, so that training goes on."""
 
 from stepmeter.engine.run import Run
 

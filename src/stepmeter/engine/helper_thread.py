@@ -24,12 +24,12 @@ class HelperThread:
         self._on_error = on_error
         self._due: dict[Task, float] = {}
         self._changes: SimpleQueue[None] = SimpleQueue()
-        """An `Event` would wait in Python code, and hold the GIL for longer at each wake-up."""
+        """Wakes the thread. An `Event` would wait in Python code, and hold the GIL for longer."""
         self._is_stopped = False
         self._thread = threading.Thread(target=self._serve, name=f"stepmeter-{name}", daemon=True)
 
     def add(self, task: Task) -> None:
-        """Call `task` at once. A task that is already there is only brought forward."""
+        """Have the thread call `task` now. A task that was already added is not added twice."""
         self._due[task] = 0.0
         self._changes.put(None)
         if self._thread.ident is None and not self._is_stopped:
@@ -60,12 +60,15 @@ class HelperThread:
             self._on_error(error)
             return
         if seconds is not None:
-            # An `add` during the call comes first.
+            # If the task was added again during the call, that earlier due time wins.
             self._due.setdefault(task, time.monotonic() + seconds)
 
 
 def call_within(seconds: float, action: Callable[[], T]) -> T | None:
-    """For what a frozen disk or a full pipe can block. Gives `None` if it is late or fails."""
+    """Run `action` in a thread, and return its result, or `None` if it times out or fails.
+
+    Use it for calls that a frozen disk or a full pipe can block.
+    """
     results: list[T] = []
 
     def call() -> None:

@@ -43,7 +43,7 @@ class Hooks:
     trainer_return: list[Hook]
 
     def __init__(self, callbacks: Sequence[Any], base: type, warn: Callable[[str], None]) -> None:
-        """`base` is `Callback`, which needs `Run` as `Run` needs this class."""
+        """`base` is the `Callback` class, which is passed in to avoid an import cycle."""
         self._callbacks = callbacks
         self._base = base
         self._warn = warn
@@ -56,7 +56,7 @@ class Hooks:
         self.train_end = []
 
     def begin(self, run: object) -> None:
-        """If one refuses to begin, only the callbacks before it are told of the end."""
+        """Call `on_train_begin`. If a callback raises, only those before it get `on_train_end`."""
         for callback in self._callbacks:
             self._method(callback, "on_train_begin")(run)
             ending = (hook for name, hook in self._added[id(callback)] if name == "train_end")
@@ -85,7 +85,7 @@ class Hooks:
         return copy.deepcopy({key: state for key, state in states.items() if state})
 
     def load_state_dict(self, states: dict[str, dict[str, Any]]) -> None:
-        """Callbacks without a saved state go back to their first one, so they can be reused."""
+        """Load the saved states. A callback without one is reset, so that it can be reused."""
         for key, callback in self._by_key().items():
             first = vars(callback).setdefault("_first_state", copy.deepcopy(callback.state_dict()))
             if state := states.get(key, first):

@@ -1,7 +1,7 @@
-"""Forward hooks for the length of one sample, which `torch.compile` never gets to see.
+"""Temporary forward hooks that sample the layers' outputs, hidden from `torch.compile`.
 
 Compiled code does not check whether a module has gained its first hook, so it runs on without
-it. The hooks step aside whenever the compiler works, so they are never traced either.
+calling the hook. The hooks are removed during compilation, so they are never traced either.
 """
 
 import contextlib
@@ -23,7 +23,10 @@ _WRAPPER_PARTS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wr
 
 
 class LayerHooks:
-    """A listener's error must not break the forward pass, so `check` raises it afterwards."""
+    """Passes the modules' outputs to a listener.
+
+    A listener's error must not break the forward pass, so `check` raises it afterwards.
+    """
 
     def __init__(self, modules: Mapping[str, nn.Module], listener: Listener) -> None:
         self._modules = modules
@@ -64,7 +67,7 @@ class LayerHooks:
             self._error = self._error or error
 
     def _hook(self, *_: object) -> None:
-        # First in line, ahead of the hook through which an adapter reports the batch's end.
+        # These hooks go first, ahead of the one through which an adapter reports the batch's end.
         for name, module in self._modules.items():
             if _can_take_hook(module):
                 self._handles.append(HiddenHook(module, partial(_hear, self, name), first=True))
@@ -76,7 +79,7 @@ class LayerHooks:
 
 
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """By the names that they had before any wrapping. A wrapper stands for what it wraps."""
+    """The modules by the names that they had before wrapping. A wrapper takes its module's name."""
     if isinstance(model, nn.parallel.DistributedDataParallel):
         model = model.module
     modules: dict[str, nn.Module] = {}
@@ -110,7 +113,7 @@ def float_tensors(value: Any) -> list[Tensor]:
 
 
 def main_output(output: Any) -> Tensor | None:
-    """The first of them, passing over a loss that is returned beside it."""
+    """The first float tensor in `output` that is not a scalar such as a loss, or else the first."""
     return min(float_tensors(output), key=lambda tensor: tensor.ndim == 0, default=None)
 
 
@@ -124,7 +127,7 @@ def _hear(
 
 
 def _can_take_hook(module: nn.Module) -> bool:
-    """Compiled code does check hooks that a module already had, and would compile again."""
+    """Whether a hook can be added. Compiled code recompiles if a module's existing hooks change."""
     if isinstance(module, torch.jit.ScriptModule):
         return False
     if not torch._dynamo.utils.counters["stats"]["unique_graphs"]:

@@ -62,7 +62,11 @@ class LearningRates:
         self._set_scheduled(self._plan.optimizers, completed_steps)
 
     def prepare_hidden(self, optimizer: Optimizer, completed_steps: int, is_second: bool) -> None:
-        """For one that the trainer may not know of. `is_second` if the trainer's comes first."""
+        """Set the learning rate of an optimizer that steps in the backward pass.
+
+        The trainer may not know of it. `is_second` says that the trainer's own optimizer has the
+        first parameter group, which the schedule applies to.
+        """
         if self.request.owner is None:
             self.scale(optimizer)
         elif optimizer not in self._plan.optimizers:
@@ -80,7 +84,7 @@ class LearningRates:
                 if (initial := group.get("initial_lr")) is None:
                     initial = float(group["lr"])
                     if under_way and first and rate:
-                        # A group that joins later starts at the rate that it was given.
+                        # A group that is added later starts at the learning rate that it was given.
                         initial *= float(first) / rate
                     group["initial_lr"] = initial
                 elif first is None:
@@ -96,7 +100,7 @@ class LearningRates:
                 _set_rate(group, rate if initial == first else rate * float(initial / first))
 
     def scale(self, optimizer: Optimizer) -> None:
-        """Apply the factor to another scheduler's rates, until `restore`."""
+        """Apply the factor to the learning rates that another scheduler set, until `restore`."""
         request = self.request
         if request.factor == request.scale == 1.0 or request.owner or not optimizer.param_groups:
             return
@@ -111,11 +115,11 @@ class LearningRates:
             scaled.append(_Scaled(base, group["lr"], _version(group["lr"])))
 
     def restore(self, optimizer: Optimizer | None = None) -> None:
-        """A scheduler that builds on the last rate would compound the factor if it saw it."""
+        """Undo `scale`, or a scheduler that reads the last learning rate compounds the factor."""
         for each in list(self._scaled):
             if optimizer is None or optimizer.param_groups is each.param_groups:
                 for group, scaled in zip(each.param_groups, self._scaled.pop(each), strict=False):
-                    # Any rate but the very one that we left there is the user's new base.
+                    # If the user has changed the learning rate since `scale`, that is the new base.
                     if group["lr"] is scaled.rate and _version(scaled.rate) == scaled.version:
                         _set_rate(group, scaled.base)
 
@@ -133,12 +137,12 @@ class LearningRates:
 
 
 def _version(rate: Any) -> int | None:
-    """Tells of a write to a tensor without reading the device."""
+    """A tensor's version counter, which shows an in-place write without a GPU sync."""
     return rate._version if isinstance(rate, Tensor) else None
 
 
 def _set_rate(group: dict[str, Any], rate: Any) -> None:
-    # A compiled or captured optimizer reads its rate from one fixed tensor.
+    # A compiled or CUDA-graph optimizer reads its learning rate from one fixed tensor.
     if type(group["lr"]) is not float and isinstance(group["lr"], Tensor):
         group["lr"].fill_(rate)
     else:

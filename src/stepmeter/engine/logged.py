@@ -6,7 +6,7 @@ from stepmeter.records.types import Boundary, Logged
 
 
 class LoggedMetrics:
-    """A value must be known before the next step changes the weights, so this waits for it."""
+    """Waits for the monitored metrics, which are needed before the next weight update."""
 
     def __init__(self, recorder: Recorder, ranks: Ranks) -> None:
         self._recorder = recorder
@@ -14,7 +14,10 @@ class LoggedMetrics:
         self._names: frozenset[str] = frozenset()
 
     def take(self, wanted: list[str], boundary: Boundary | None) -> Logged:
-        """A collective, because a rank cannot know whether another has logged a value."""
+        """Average the newly logged values of `wanted` over the ranks.
+
+        Every rank must call it, because a rank cannot know whether another has logged a value.
+        """
         recorder, status, wanted = self._recorder, self._recorder.status, sorted(set(wanted))
         if self._ranks.world_size > 1 or not recorder.read_back.on_device or self._awaits(wanted):
             recorder.deliver_all()
@@ -38,7 +41,7 @@ class LoggedMetrics:
         )
 
     def _awaits(self, wanted: list[str]) -> bool:
-        """Whether one of them has been recorded, and is not delivered yet."""
+        """Whether one of the `wanted` metrics has been recorded but not yet delivered."""
         recorder = self._recorder
         steps = [*recorder.delivery.arrived, *(each.step for each in recorder.read_back.in_flight)]
         by_steps = [recorder.scalars.by_step, *(step.scalars or {} for step in steps)]

@@ -10,7 +10,7 @@ from torch.nn import functional
 from stepmeter.engine.counting import IGNORED_LABEL
 
 LARGEST = 4
-"""A vector of sums holds loss, targets, log-sum-exp and tokens, and at this place a maximum."""
+"""The index of the largest log-sum-exp in the result of `logit_sums`. All before it are sums."""
 
 # A CPU wants a chunk that stays in its cache, a GPU few kernels.
 _CPU_CHUNK_ELEMENTS = 2**18
@@ -20,7 +20,10 @@ _GPU_CHUNK_ELEMENTS = 2**24
 def logit_sums(
     logits: Tensor, targets: Tensor | None, real: Tensor | None, places: Tensor | None, first: int
 ) -> Tensor:
-    """`real` marks what is not padding. The loss covers the positions before `first`."""
+    """Stack the loss sum, target count, log-sum-exp sum, token count and largest log-sum-exp.
+
+    `real` marks the tokens that are not padding. The loss covers the positions before `first`.
+    """
     normalizers = log_normalizers(logits)
     real = torch.ones_like(normalizers, dtype=torch.bool) if real is None else real != 0
     loss = count = normalizers.new_zeros((), dtype=torch.float64)
@@ -42,7 +45,7 @@ def log_normalizers(logits: Tensor) -> Tensor:
 
 
 def merged(sums: Tensor) -> Tensor:
-    """One vector of sums from a stack of them."""
+    """Reduce a stack of `logit_sums` results to one."""
     return torch.cat([sums[:, :LARGEST].sum(0), sums[:, LARGEST:].amax(0)])
 
 

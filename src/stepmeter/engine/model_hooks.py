@@ -1,4 +1,4 @@
-"""Forward hooks that no copy or save of the model ever holds."""
+"""Forward hooks that are left out of every copy or pickle of the model."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -38,7 +38,7 @@ class HiddenHook:
         for table, entry, reducer in self._entries:
             table[key] = entry
             table.move_to_end(key, not self._first)
-            # Both `deepcopy` and `pickle` ask the table itself how it is to be rebuilt.
+            # `deepcopy` and `pickle` both look up `__reduce_ex__` on the hook dict itself.
             table.__reduce_ex__ = reducer
 
     def remove(self) -> None:

@@ -18,7 +18,7 @@ class UnsupportedTrainerError(RuntimeError):
 
 
 def require(owner: object, name: str) -> Any:
-    """An attribute that the trainer does not promise to keep."""
+    """Get an attribute that is not in the trainer's public API, or raise a clear error."""
     try:
         return getattr(owner, name)
     except AttributeError:
@@ -32,7 +32,7 @@ def require(owner: object, name: str) -> Any:
 
 
 class Patches:
-    """A copy or pickle of a patched object is that of the object as it was before."""
+    """Patches that can be undone together. Copies and pickles of a patched object omit them."""
 
     def __init__(self) -> None:
         self._replaced: list[tuple[object, _Change]] = []
@@ -41,12 +41,14 @@ class Patches:
         """Calls of `owner.name(...)` become `wrapper(original, ...)`."""
         original = require(owner, name)
         wrapped: Any = partial(wrapper, original)
-        # For when someone else wraps it in turn. A subclass of `partial` is slower to call.
+        # If other code wraps this wrapper, it must still pickle as the original. A subclass of
+        # `partial` would be slower to call.
         wrapped.__reduce_ex__ = lambda protocol: (getitem, ([original], 0))
         self.set(owner, name, wrapped)
 
     def set(self, owner: object, name: str, value: object) -> None:
-        # Not through `vars(owner)`, after which Python looks up all its attributes more slowly.
+        # Avoid `vars(owner)`, after which Python looks up all of the owner's attributes more
+        # slowly.
         change = _Change(name, getattr(owner, name, _ABSENT), value)
         self._replaced.append((owner, change))
         _base_of(owner).__setattr__(owner, name, value)
@@ -104,7 +106,7 @@ def names_in(group: type) -> list[Private[Any]]:
 
 
 def require_all(group: type, root: object) -> None:
-    """Fail before the first step, and not at the first use, if a trainer lacks one of them."""
+    """Look up every name in `group`, so that a missing one fails before the first step."""
     for name in names_in(group):
         name.get(root)
 
@@ -138,12 +140,12 @@ class _Reducer:
         return (*reduced[:2], state, *reduced[3:])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For code that copies an object's `vars` itself."""
+        """Pickle as the original method, for code that copies an object's `vars` itself."""
         return getitem, ([self.original], 0)
 
 
 def _base_of(owner: object) -> Any:
-    """Its `__setattr__` goes round the owner's own, which may refuse or register the value."""
+    """The class whose `__setattr__` bypasses the owner's, which may refuse or register a value."""
     return type if isinstance(owner, type) else object
 
 

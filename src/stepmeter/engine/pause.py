@@ -1,4 +1,4 @@
-"""How a run that has been saved leaves its script."""
+"""The exceptions and exit statuses with which a run ends its script after a checkpoint."""
 
 import signal
 
@@ -35,6 +35,6 @@ def let_ranks_exit(trainer: object) -> None:
 
 
 def exit_if_ranks_paused(error: BaseException) -> None:
-    """For the process that has spawned the ranks, and would report their status as a crash."""
+    """In the process that spawned the ranks, exit as paused instead of reporting a crash."""
     if isinstance(error, ProcessExitedException) and error.exit_code == PAUSED_STATUS:
         raise SystemExit(PAUSED_STATUS) from None

@@ -5,7 +5,7 @@ from torch import nn
 
 
 def devices_used(model: nn.Module, main: torch.device) -> tuple[torch.device, ...]:
-    """The accelerators that hold its weights or run its `nn.DataParallel` replicas, else `main`."""
+    """The accelerators with the model's weights or `nn.DataParallel` replicas, or else `main`."""
     devices = {parameter.device for parameter in model.parameters()}
     for module in model.modules():
         if isinstance(module, nn.DataParallel):

@@ -19,7 +19,7 @@ AUTOCAST_DTYPES = {
     "bf16": torch.bfloat16,
     "bf16-mixed": torch.bfloat16,
 }
-"""By the names that trainers give to mixed precision."""
+"""The autocast dtype for each of the trainers' names for mixed precision."""
 
 
 class Override(NamedTuple):
@@ -47,7 +47,7 @@ class Plan:
     ranks_per_batch: int = 1
     """More than one where ranks share a batch, as in tensor parallelism."""
     ranks_per_sequence: int = 1
-    """Of those, how many get one piece each of every sequence, as in Ulysses."""
+    """How many of those ranks each get one piece of every sequence, as in Ulysses."""
     sharded: bool = False
     deepspeed: DeepSpeed | None = None
     scaler: Any = None
@@ -59,7 +59,7 @@ class Plan:
     total_is_estimate: bool = False
     """The trainer stops by epochs, so it may take fewer or more steps than `total_steps`."""
     assumed_micro_batches: int | None = None
-    """Of a step, where `total_steps` rests on that and the user's code could take more."""
+    """The micro-batches per step that `total_steps` assumes, if the user's code could take more."""
     total_epochs: int | None = None
     steps_per_epoch: int | None = None
     min_steps: int = 0
@@ -69,12 +69,12 @@ class Plan:
     state: Mapping[str, Any] | None = None
     """What `Run.state_dict` gave, if that belongs to the step that the trainer is at."""
     step: int = 0
-    """The steps already done, by the trainer's count; `state` knows better."""
+    """The steps already done, by the trainer's count. The step in `state` takes precedence."""
     overrides: Sequence[Override] = ()
 
     validates: bool = False
     previewed_metrics: Sequence[str] | None = None
-    """The names that a trial validation before training produced."""
+    """The metric names from a validation before training, such as Lightning's sanity check."""
     preview_seconds: float = 0.0
     wants_bar: bool = True
     """False if the user switched the trainer's bar off or chose another."""
@@ -83,7 +83,7 @@ class Plan:
 
     @cached_property
     def devices(self) -> tuple[torch.device, ...]:
-        """All on which this process runs the model, as with `device_map="auto"`."""
+        """All devices on which this process runs the model, as with `device_map="auto"`."""
         wrapped = self.wrapped_model
         return devices_used(self.model if wrapped is None else wrapped, self.device)
 

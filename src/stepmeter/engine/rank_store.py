@@ -1,7 +1,7 @@
-"""The store that torch.distributed already has, which answers while the collectives are stuck.
+"""Connects to torch.distributed's key-value store, which works while collectives are stuck.
 
-It does not while its host is stopped, and then blocks beyond its own timeout. So each call to it
-needs a thread that can be left behind, such as that of `call_within`.
+If the process that hosts the store is stopped, a call blocks beyond the store's own timeout. So
+each call needs a thread that can be abandoned, such as that of `call_within`.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 
 def connect_to_store() -> Any:
-    """A connection of the caller's own, since training may be stuck on the shared one."""
+    """Open a separate connection to the store, since training may be stuck on the shared one."""
     shared: Any = dist.distributed_c10d._get_default_store()
-    # Older releases have no other.
+    # Older releases of torch cannot clone a store.
     return shared.clone() if hasattr(shared, "clone") else shared

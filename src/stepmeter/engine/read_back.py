@@ -44,7 +44,10 @@ class _PinnedRing:
         self.used = 0
 
     def fetch(self, value: Tensor) -> Tensor:
-        """The cell holds `value` from when the device gets there until the slot comes round."""
+        """Start copying `value` to a pinned cell, and return the cell.
+
+        The cell is valid from when the device has made the copy until its slot is reused.
+        """
         cells, place = self._cells, self.used
         self.used += 1
         cell = cells[place] if place < len(cells) else None
@@ -92,7 +95,7 @@ class ReadBack:
             step.held.append((place, self._ring.fetch(remote)))
 
     def send(self, step: StepSums) -> None:
-        """End the step on the clock, and start its numbers on their way."""
+        """End the step's timing, and start reducing its metrics and copying them to the host."""
         if self.queue is None:
             step.marks = self.clock.cut()
             vector = self._ranks.tensor(step.sums)
@@ -121,14 +124,17 @@ class ReadBack:
         return step
 
     def wait_for_device(self) -> None:
-        """Make what was kept since the last step readable."""
+        """Wait until the values passed to `keep` since the last step have reached the host."""
         if self.queue is not None and self._ring.used:
             event = self.queue.new_event()
             self.queue.record(event)
             event.synchronize()
 
     def next_arrives_within(self, seconds: float) -> bool:
-        """After an error another rank may be gone, and an open-ended wait would never return."""
+        """Wait up to `seconds` for the oldest step in flight, and return whether it is ready.
+
+        After an error another rank may be gone, and a wait without a timeout would never return.
+        """
         deadline = time.monotonic() + seconds
         while not self.in_flight[0].is_ready():
             if time.monotonic() > deadline:

@@ -1,4 +1,4 @@
-"""Tells whether a signal handler or a hook has cut into stepmeter's own work."""
+"""Tells whether a signal handler or a hook has interrupted stepmeter's own code."""
 
 from types import FrameType
 
@@ -7,7 +7,7 @@ _PACKAGES = tuple(
     f"stepmeter.{name}."
     for name in ("engine", "records", "callbacks", "checkpoint", "store", "tensors", "mfu")
 )
-# Less than that: a run is often stuck in a loader or a collective that the engine called.
+# Narrower than `_PACKAGES`: a run is often stuck in a loader or collective that the engine called.
 _WRITERS_OF_ROWS = tuple(
     f"stepmeter.{name}" for name in ("engine.delivery", "callbacks.", "tensors.", "store.")
 )
@@ -23,12 +23,12 @@ def is_inside_engine(frame: FrameType | None) -> bool:
 
 
 def is_writing_rows(frame: FrameType | None) -> bool:
-    """Whether it is halfway through delivering a step or writing a log."""
+    """Whether `frame` or a caller of it is halfway through delivering a step or writing a log."""
     return _is_called_from(frame, _WRITERS_OF_ROWS)
 
 
 def is_inside_step(frame: FrameType | None) -> bool:
-    """Whether it is in a forward pass, a backward pass or an update."""
+    """Whether `frame` is inside a forward pass, a backward pass or an update."""
     return _is_called_from(frame, _STEP_WRAPPERS)
 
 

@@ -1,4 +1,4 @@
-"""Every global random generator of a process, in a form that `weights_only` loading accepts."""
+"""A process's global RNG state, in a form that `weights_only` loading accepts."""
 
 import contextlib
 import random
@@ -28,7 +28,7 @@ def rng_state(device: torch.device) -> dict[str, Any]:
 
 
 def other_gpus_state(main: torch.device, devices: Iterable[torch.device]) -> dict[str, Any]:
-    """To add to `rng_state(main)` for a model that is split or replicated in one process."""
+    """The other GPUs' RNG state, to add to `rng_state(main)` if one process uses several."""
     others = (each for each in devices if each.type == "cuda" and each != main)
     return {"other_gpus": {each.index: torch.cuda.get_rng_state(each) for each in others}}
 

@@ -31,7 +31,7 @@ from stepmeter.store.directory import RunDirectory
 from stepmeter.store.secrets import hide_secrets
 
 Replay = Callable[[], Tensor | None]
-"""Returns the loss."""
+"""Runs a micro-batch's forward pass again, and returns the loss."""
 Evaluate = Callable[[], Mapping[str, Any]]
 """Returns a validation's metrics."""
 TakeMetrics = Callable[[], dict[str, float]]
@@ -58,10 +58,10 @@ class TrainerView(Protocol):
         """A function that runs the micro-batch now beginning forward again, updating nothing."""
 
     def tokenizer(self) -> Any:
-        """The one that the trainer or its data was given, or `None`."""
+        """The tokenizer that the trainer or its data was given, or `None`."""
 
     def validator(self) -> Evaluate | None:
-        """For `Run.validate`: the trainer's own validation, if it has one, but deciding nothing."""
+        """For `Run.validate`: the trainer's own validation without side effects, if it has one."""
 
     def connect_loggers(self, take_metrics: TakeMetrics) -> bool:
         """Log these metrics whenever the trainer logs. False if this rank never will.

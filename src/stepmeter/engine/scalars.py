@@ -30,7 +30,7 @@ class Scalars:
         means = self.validation or self.by_step.get(self.step)
         if means is None:
             means = self.by_step[self.step] = Means()
-        # A validation's names are made safe at its end, once the ranks have matched them up.
+        # A validation's names are sanitized at its end, once the ranks have matched them up.
         means.add(name if means is self.validation else safe_name(name), value)
 
     def record_outputs(self, outputs: Mapping[str, Any]) -> None:

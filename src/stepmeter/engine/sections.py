@@ -54,7 +54,7 @@ class SectionTimer:
             section.seconds += calls.seconds
 
     def enter(self, name: str, run: Run | None) -> tuple[list[str], Activity | None, float]:
-        """Returns the arguments of `exit`."""
+        """Begin a section, and return the first three arguments of `exit`."""
         names = _open.names
         names.append(name)
         # Another thread's time overlaps with training, so it explains no part of a step.
@@ -88,6 +88,6 @@ class SectionTimer:
 
 @functools.lru_cache(maxsize=256)
 def _stored_name(path: str) -> str:
-    """A long one keeps its end, which is the innermost section."""
+    """The section's path without secrets. A long path keeps its end, the innermost section."""
     name = hide_secrets(path)
     return name if len(name) <= _LONGEST_NAME else f"...{name[3 - _LONGEST_NAME :]}"

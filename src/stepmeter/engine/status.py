@@ -34,15 +34,15 @@ class Status:
         self.followed_metrics = set(REWARD_NAMES)
         """The scalars of which more than the latest value is needed."""
         self.unchecked_metrics: dict[str, float] = {}
-        """Those that have arrived since the ranks last agreed on them."""
+        """The followed metrics that have arrived since the ranks last averaged them."""
         self.trainer_has_logged: bool | None = None
         self.bar_metrics: dict[str, None] = {}
         self.spike_rule = SpikeRule()
         self.launch_record: Callable[[bool], dict[str, Any]] = lambda between_steps: {}
-        """Gives what a resume is checked against."""
+        """Returns the record of this launch that a resume is checked against."""
 
         self.pauses: list[str] = []
-        """The ledger's accounts of the pauses that are under way, the innermost last."""
+        """The part of the time breakdown for each pause that is under way, the innermost last."""
         self.excluded_steps: list[range] = []
         self.is_idle = False
         """Whether a script has left a `Loop`'s batches, and not yet its `with`."""
@@ -63,7 +63,7 @@ class Status:
         return self.earlier_seconds + time.perf_counter() - self.plan.began
 
     def state_dict(self, early_step: int | None = None) -> dict[str, Any]:
-        """With `early_step` it is of that step, although the logs and totals may be behind it."""
+        """The state to save. `early_step` is saved as the step, though logs and totals may lag."""
         directory, is_early = self.directory, early_step is not None
         if not self.has_ended:
             self.totals.wall_seconds = self.wall_seconds

@@ -1,4 +1,4 @@
-"""Follows one value through a run, for early stopping, the plateau schedule and checkpoints."""
+"""Tracks one metric through a run, for early stopping, the plateau schedule and checkpoints."""
 
 import difflib
 import functools
@@ -22,7 +22,7 @@ from stepmeter.records.types import Boundary, Epoch, Evaluation, Logged
 from stepmeter.store.secrets import safe_name
 
 EPOCH_LOSS = "loss"
-# Above the likeness of val_acc and val_auc, and below that of val_loss and val_lsos.
+# Above the similarity of val_acc and val_auc, and below that of val_loss and val_lsos.
 _MISSPELLING_LIKENESS = 0.87
 _VALIDATION_NAME = re.compile(r"e?val(id|idation)?[_/]")
 _STEPS_BEFORE_WARNING = 100
@@ -53,7 +53,7 @@ class MetricTracker:
         """Whether the name has turned out to be that of a training metric."""
 
     def begin(self, run: Run) -> None:
-        """Refuse a name as early as it can be known to be wrong."""
+        """Prepare for a run, and raise if the metric's name is already known to be wrong."""
         self._validators = set(run.unheard_validators)
         self._names: set[str] = set()
         self._may_be_logged = self._has_requested = self._has_warned = False
@@ -65,7 +65,7 @@ class MetricTracker:
                 f"{self.monitor!r} is monitored, but this run has no validation. Turn on the "
                 f'trainer\'s, add sm.Validation, or monitor "{EPOCH_LOSS}" or a training metric.'
             )
-        # A module may leave a metric out of a trial, so its absence alone proves nothing.
+        # A module may leave a metric out of the sanity check, so its absence alone proves nothing.
         names = [safe_name(name) for name in run.plan.previewed_metrics or ()]
         misspells = _misspells if is_validations else _misspells_a_word
         is_near = any(misspells(self.monitor, name) for name in names)
@@ -73,8 +73,8 @@ class MetricTracker:
             self._require(self.monitor, names)
         was_validated = bool(self._validators) and (self.spelling or self.monitor in names)
         self._may_be_logged = self.is_logged or not (is_validations or was_validated)
-        # Only Lightning lets a validation metric have the very name of a training one, and then
-        # it is the validation's that is meant.
+        # Only in Lightning can a validation metric have the same name as a training metric. The
+        # validation metric is then the one that is monitored.
         may_be_both = run.plan.trainer == "lightning" and TRAINER in self._validators and not names
         if self.is_logged or _is_trainings(self.monitor) or not may_be_both:
             self._request(run)
@@ -130,7 +130,7 @@ class MetricTracker:
         return {name: getattr(self, name) for name in (*names, "spelling", "due_step", "is_logged")}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        # Another metric's best would be a meaningless bar to clear.
+        # The best value of another metric would be meaningless for this one.
         if find_metric(self.name, [safe_name(state["name"])]):
             vars(self).update({"is_logged": False} | state, name=self.name)
             self.spelling = self.spelling and safe_name(self.spelling)
@@ -141,7 +141,7 @@ class MetricTracker:
             run.request_metric(self.name)
 
     def _doubt(self, run: Run, logged: Logged, boundary: Boundary) -> None:
-        """The name has not been logged. Refuse it once it has had its chance, and warn before."""
+        """Handle a metric that has not been logged: raise once it is overdue, and warn before."""
         name = self.name
         is_near = any(_misspells_a_word(name, other) for other in logged.names)
         is_overdue = logged.trainer_has_logged

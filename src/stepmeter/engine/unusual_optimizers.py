@@ -1,4 +1,4 @@
-"""Keeps rows and schedules true for optimizers that warm up by themselves or step in backward.
+"""Keeps logged metrics and schedules correct for optimizers that warm up or step in backward.
 
 Each helper is added only to a run that needs it, so that other runs pay nothing.
 """
@@ -27,7 +27,7 @@ _GRADIENT_HOOKS = ("_post_accumulate_grad_hooks", "_in_backward_optimizers", "_b
 
 
 class UnusualOptimizers(Callback):
-    """Looks at the first step, because a script may hook its parameters as training starts."""
+    """Adds the helpers at the first step, since a script may add hooks as training starts."""
 
     def __init__(self, recorder: Recorder, rates: LearningRates) -> None:
         self._recorder = recorder
@@ -38,13 +38,13 @@ class UnusualOptimizers(Callback):
         groups = [group for optimizer in run.plan.optimizers for group in optimizer.param_groups]
         if groups and "scheduled_lr" in groups[0]:
             run.add_callback(_OwnWarmup(self._recorder))
-        # A sharding strategy hooks the parameters to reduce their gradients, and hides those.
+        # A sharding strategy has its own hooks, which reduce the gradients and then hide them.
         if not run.plan.sharded and any(map(_is_hooked, run.model.parameters())):
             run.add_callback(_UpdatesInBackward(self._recorder, self._rates))
 
 
 class _OwnWarmup(Callback):
-    """A schedule-free optimizer warms up by itself, and notes the rate that it used."""
+    """Logs the learning rate that a schedule-free optimizer used, after its own warmup."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -79,7 +79,7 @@ class _UpdatesInBackward(Callback):
             return
         # No `step` was called: the hooks have moved the weights, and dropped the gradients.
         self._has_updated = self._recorder.status.updates_in_backward = True
-        # LOMO's hooks are handed the trainer's rate. What any others use cannot be seen.
+        # LOMO's hooks get the trainer's learning rate. That of any other hooks is unknown.
         if not hasattr(getattr(update.optimizer, "optimizer", update.optimizer), "fused_backward"):
             self._recorder.current.lr = None
             self._recorder.status.hides_lr = not self._has_stepped

@@ -1,1 +1,1 @@
-"""Leaves an update out, for `NanGuard` and `SpikeGuard` alike."""
+"""Skips a weight update, for both `NanGuard` and `SpikeGuard`."""

@@ -1,4 +1,4 @@
-"""What is known of a step's row at each of its updates, where it has several."""
+"""Tracks how much of a step's loss and gradient norm is known at each of its several updates."""
 
 from collections.abc import Sequence
 
@@ -12,10 +12,11 @@ _UNKNOWN = object()
 
 
 class Foresight:
-    """A row's norm covers all optimizers, and its loss may be complete only after an update.
+    """A step's norm covers all optimizers, and its loss may be complete only after an update.
 
-    Optimizers that share one backward pass are judged together, ahead of the first. Once a step has
-    shown that its numbers change between the updates, only those that are sure are used.
+    Optimizers that share one backward pass are judged together, before the first one steps. Once a
+    step has shown that the loss or the norms change between its updates, only the values that are
+    already final are used.
     """
 
     def __init__(self) -> None:
@@ -30,7 +31,7 @@ class Foresight:
         self._losses: Sequence[Tensor] = ()
 
     def add(self, update: Update) -> bool:
-        """Returns whether the update brings numbers that have not been judged."""
+        """Record an update, and return whether it has a loss or norm that is not yet judged."""
         counts, self._losses = self._loss_counts, update.losses
         counts.append(len(update.losses))
         self._norms.append(update.grad_norm)

@@ -1,4 +1,4 @@
-"""Hands a flag on the device to torch's fused optimizers, whose kernels then change nothing."""
+"""Skips a fused optimizer's update through its `found_inf` flag, which stays on the device."""
 
 import contextlib
 from collections.abc import Sequence
@@ -12,7 +12,10 @@ _TRAINER_WRAPPERS = {"AcceleratedOptimizer", "LightningOptimizer", "_FabricOptim
 
 
 def unwrapped(optimizer: Any) -> Any:
-    """Any other wrapper may move the weights by itself, so it is left on."""
+    """Remove the trainers' wrappers.
+
+    Any other wrapper may update the weights itself, so it stays.
+    """
     while any(kind.__name__ in _TRAINER_WRAPPERS for kind in type(optimizer).__mro__):
         optimizer = optimizer.optimizer
     return optimizer
@@ -29,12 +32,15 @@ class FusedOptimizers:
             type(each) in (Adam, AdamW, SGD) and all(g.get("fused") for g in each.param_groups)
             for each in self._all
         )
-        """If one optimizer needs the wait, the others gain nothing without it."""
+        """Whether all optimizers accept the flag.
+
+        If one needs a GPU sync, the rest gain nothing.
+        """
         self._flag: Tensor | None = None
         self._flagged: Any = None
         self._hooks = contextlib.ExitStack()
         for each in self._all if has_scaler and self.take_flags else ():
-            # The scaler replaces the flag on its way to the optimizer.
+            # The scaler overwrites `found_inf` before the optimizer steps, so add our flag again.
             self._hooks.enter_context(each.register_step_pre_hook(self._add_flag))
 
     def can_skip(self, optimizer: Optimizer) -> bool:
@@ -42,7 +48,7 @@ class FusedOptimizers:
 
     def set_flag(self, optimizer: Optimizer, flag: Tensor) -> None:
         inner = self._inner[id(optimizer)]
-        # A scaler deletes its own flag, and fails if that has gone.
+        # A scaler deletes its own `found_inf`, and fails if we have already deleted it.
         self._flagged = None if hasattr(inner, "found_inf") else inner
         self._flag = flag
         self._add_flag(inner)
@@ -64,7 +70,10 @@ class FusedOptimizers:
 
 
 def _obeys(optimizer: Optimizer) -> bool:
-    """SGD's first update fills its momentum, which a flag would leave uninitialised."""
+    """Whether the flag can safely skip this optimizer's next update.
+
+    SGD's first update fills its momentum, which the flag would leave uninitialised.
+    """
     state = optimizer.state
     return all(
         group.get("fused")

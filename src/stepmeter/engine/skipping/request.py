@@ -7,17 +7,17 @@ from stepmeter.engine.step_sums import Value
 from stepmeter.records.types import Step
 
 SpikeReport = Callable[[Step, bool], None]
-"""Is given each step as it arrives, and whether all of its update was left out."""
+"""Called with each step as it arrives, and whether all of the step's updates were skipped."""
 
 
 class FaultPolicy(Protocol):
     """Says how many non-finite updates may be left out before training has to end."""
 
     def skips_left(self, step: int) -> int:
-        """How many in a row from `step` on, going by the steps that have been reported."""
+        """How many updates in a row may be skipped from `step` on, given the reports so far."""
 
     def report(self, step: int, is_fault: bool, losses: Sequence[Value] | None) -> None:
-        """Raise if there is no skip left. Without this rank's `losses`, run no collective."""
+        """Record a step, and raise if no skip is left. If `losses` is `None`, run no collective."""
 
 
 class SkipRequest:

@@ -1,7 +1,7 @@
-"""Judges each update, and keeps a non-finite one or a spike's from the weights.
+"""Checks each update, and skips it if the loss or gradient norm is non-finite or a spike.
 
-An ordinary optimizer has its gradients dropped, which takes one wait for the device. A fused one is
-given a flag on the device, which reaches the host with the step's row.
+An ordinary optimizer has its gradients dropped, which takes one GPU sync. A fused one is given a
+flag on the device, which reaches the host with the step's metrics.
 """
 
 import contextlib
@@ -31,12 +31,12 @@ _NO_LIMITS = Limits()
 
 @dataclass(slots=True)
 class _Verdict:
-    """Of one update, or of several that were judged together."""
+    """The decision on one update, or on several that were judged together."""
 
     skips: bool = False
     is_fault: bool = False
     flag: Tensor | None = None
-    """Stands for `skips` on the device, as `fault_flag` does for `is_fault`."""
+    """The value of `skips` while it is on the device. `fault_flag` is the same for `is_fault`."""
     fault_flag: Tensor | None = None
     slot: Tensor | None = None
     """Will hold the two flags when the step has arrived."""
@@ -59,7 +59,7 @@ class Skipper(Callback):
         # Without a queue the host has the numbers at once, and DeepSpeed updates in its own way.
         optimizers = () if self._queue is None or plan.deepspeed else plan.optimizers
         self._fused = FusedOptimizers(optimizers, self._scaler is not None)
-        # Late flags and spike limits need each step as soon as it has arrived.
+        # Flags from the device and spike limits both need each step as soon as it has arrived.
         vars(self)["passive"] = not (self._fused.take_flags or self._request.spikes)
         self._statistics = RunningStatistics(plan.model)
         self._foresight = Foresight()
@@ -133,7 +133,7 @@ class Skipper(Callback):
             limits = limits._replace(loss=math.inf)
         if request.faults is None and limits == _NO_LIMITS:
             return _PASSES
-        # Where the row's norm is blank, that of this rank's own gradients shows a fault as well.
+        # If no gradient norm is logged, check this rank's own gradients for non-finite values.
         is_blank = request.faults is not None and update.grad_norm is None
         if is_blank and (own := gradient_norm(update.optimizer)) is not None:
             norms, limits = [*norms, own], limits._replace(grad_norm=math.inf)
@@ -146,7 +146,7 @@ class Skipper(Callback):
     ) -> _Verdict:
         recorder = self._recorder
         if self._fused.take_flags and self._fault_flags(step):
-            # The optimizer has ceased to take flags, and faults must be reported in order.
+            # The optimizer no longer accepts flags, and earlier faults must be reported first.
             while recorder.read_back.in_flight:
                 recorder.receive()
             recorder.delivery.deliver()
@@ -191,7 +191,10 @@ class Skipper(Callback):
             self._free_slots.append(slot)
 
     def _has_failed(self, step: int) -> Tensor | None:
-        """Whether the steps in flight have used up the skips, so that no later update may pass."""
+        """A device flag for whether the steps in flight have used up the allowed skips.
+
+        If it is set, no later update may be applied. The result is `None` if too few are in flight.
+        """
         assert self._request.faults is not None
         flags = self._fault_flags(step)
         for count in range(1, len(flags) + 1):
@@ -223,9 +226,9 @@ class Skipper(Callback):
         if self._scaler is not None:
             norm = gradient_norm(optimizer) if update.grad_norm is None else update.grad_norm
             if not math.isfinite(self.run.ranks.total(0.0 if norm is None else norm)):
-                # The scaler skips by itself, and needs the gradients to notice.
+                # The scaler skips this update itself, but only if it sees the gradients.
                 return
-            # It refuses to step without having looked at any gradient.
+            # The scaler refuses to step unless it has checked some gradients for inf.
             with contextlib.suppress(RuntimeError):
                 self._scaler.unscale_(unwrapped(optimizer))
         optimizer.zero_grad(set_to_none=True)

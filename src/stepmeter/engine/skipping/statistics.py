@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 class RunningStatistics:
-    """Keeps them in one flat copy for each device and dtype, so that a few kernels serve all."""
+    """Saves the buffers in one flat tensor per device and dtype, so that few kernels are needed."""
 
     def __init__(self, model: nn.Module) -> None:
         by_kind: dict[object, list[Tensor]] = defaultdict(list)
@@ -27,7 +27,7 @@ class RunningStatistics:
             _write(buffers, saved)
 
     def restore_if(self, flag: Tensor) -> None:
-        """Without a wait for the flag."""
+        """Restore the statistics if `flag` is set, without a GPU sync."""
         for buffers, saved, chosen in self._groups:
             torch._foreach_copy_(chosen.views, buffers)
             here = flag.to(saved.values.device, non_blocking=not saved.values.is_cpu)

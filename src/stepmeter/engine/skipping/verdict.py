@@ -1,6 +1,7 @@
-"""Judges an update by the loss and the gradient norm that its row is going to have.
+"""Computes and checks the loss and the gradient norm that will be logged for a step.
 
-The row's arithmetic is repeated in float64, so that a value next to a limit falls on the same side.
+The logged values' arithmetic is repeated in float64, so that a value close to a limit falls on the
+same side of it here.
 """
 
 import math
@@ -30,7 +31,7 @@ class Terms(NamedTuple):
 
 
 def read_values(terms: Terms, queue: Queue | None, ranks: Ranks) -> list[float]:
-    """The loss and the norm over all ranks, in one wait. One that is not known is 0."""
+    """The loss and the gradient norm over all ranks, in one GPU sync. An unknown one is 0."""
     if queue is not None:
         return device_values(terms, queue, ranks)[0].tolist()
     squares = sum(norm * norm for norm in map(float, terms.norms))
@@ -40,7 +41,10 @@ def read_values(terms: Terms, queue: Queue | None, ranks: Ranks) -> list[float]:
 
 
 def device_values(terms: Terms, queue: Queue, ranks: Ranks) -> tuple[Tensor, Value]:
-    """The same on the device, without a wait, and a copy of the sum of this rank's losses there."""
+    """Like `read_values`, but on the device and without a GPU sync.
+
+    It also returns a copy of the sum of this rank's losses that are on the device.
+    """
     losses = [own.reshape(()) for loss in terms.losses if (own := queue.own(loss)) is not None]
     norms, host_squares = [], 0.0
     for norm in terms.norms:
