@@ -1,4 +1,4 @@
-"""Percentiles of step times in flat memory."""
+"""Percentiles of step times in constant memory."""
 
 import math
 from bisect import bisect_right
@@ -68,5 +68,5 @@ class Distribution:
 
 
 def _key(value: float) -> int:
-    """`add` spells this out, to save a call in each step."""
+    """The bucket of a value. `add` inlines this, to save a call in each step."""
     return _MAPPING.key(max(value, _SMALLEST))

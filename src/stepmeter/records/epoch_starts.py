@@ -1,4 +1,4 @@
-"""How high an epoch may begin, going by how the one before it began."""
+"""Remembers the loss and gradient norm at an epoch's start, for the next epoch's spike limits."""
 
 import math
 from collections import deque
@@ -13,13 +13,14 @@ class _Start(NamedTuple):
     epoch: int
     step: int
     highs: Sequence[float | None]
-    """The highest loss and gradient norm of the epoch's first `LAG + 1` steps, spikes apart."""
+    """The highest loss and gradient norm of the epoch's first `LAG + 1` steps, except spikes."""
 
 
 class EpochStarts:
-    """Data in a fixed order can make each epoch begin above the last one's end.
+    """With data in a fixed order, an epoch's first losses can exceed the previous epoch's last.
 
-    The spike rule's window covers that only if epochs are short.
+    The recent steps that spike detection compares with include an epoch's start only if epochs are
+    short.
     """
 
     def __init__(self, state: Iterable[Sequence[Any]] = ()) -> None:

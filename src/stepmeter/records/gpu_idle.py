@@ -25,7 +25,7 @@ class Sync(Struct, frozen=True):
 
 
 class QueueTimes(Struct):
-    """What the host's lead over the GPU shows, in milliseconds that are added up over steps."""
+    """Times derived from how far the host runs ahead of the GPU, in ms summed over steps."""
 
     steps: int = 0
     step_ms: float = 0.0
@@ -47,7 +47,7 @@ class QueueTimes(Struct):
             empty[name] = empty.get(name, 0.0) + (kept_up_ms if kept_up_ms > 0 else 0.0)
 
     def mean(self) -> "QueueTimes":
-        """Of one step."""
+        """The mean times per step."""
         steps = max(self.steps, 1)
         return QueueTimes(
             1,
@@ -59,7 +59,7 @@ class QueueTimes(Struct):
 
 
 class GpuIdle(Struct):
-    """Of the rank whose GPU was idle longest. Without a `share`, `unknown` says why."""
+    """The idle time of the rank whose GPU idled longest. Without a `share`, `unknown` says why."""
 
     share: float | None = None
     unknown: str | None = None
@@ -67,7 +67,7 @@ class GpuIdle(Struct):
     rank: int = 0
     ranks: int = 1
     gpus: int = 1
-    """Those of that rank, over which `share` is the mean."""
+    """The number of that rank's GPUs, over which `share` is averaged."""
     queue: QueueTimes = field(default_factory=QueueTimes)
     syncs: list[Sync] | None = None
     """`None` if they were not looked for."""

@@ -19,7 +19,7 @@ def plain_mode(name: str) -> Mode | None:
     """Whether lower or higher is better, if `name` makes that certain."""
     words = re.findall(r"[a-z]+\d*", name.lower())
     modes = {_MODES[word] for word in words if word in _MODES}
-    # Only as the last word, since the name of a reward's spread has it too.
+    # "reward" counts only as the last word, since names such as reward_std have it too.
     if not modes and words[-1:] == ["reward"]:
         return "max"
     return modes.pop() if len(modes) == 1 else None

@@ -24,7 +24,7 @@ class Times(Struct, array_like=True):
     rated: float = 0.0
     """The time of the steps that have an MFU."""
     ideal: float = 0.0
-    """What those would take at the device's peak."""
+    """How long the steps that have an MFU would take at the device's peak FLOP/s."""
     generation: float = 0.0
 
     @property
@@ -63,12 +63,12 @@ class Pace(Struct):
     opening: list[Times] = []
     """This attempt's first steps, any of which may turn out to be warm-up."""
     slowest: list[Times] = []
-    """Of the steps after an opening, the slowest first."""
+    """The slowest steps that are not in `opening`, the slowest first."""
     earlier_warmup: Times = field(default_factory=Times)
     micro_batches: int = 1
-    """In a whole step."""
+    """The number of micro-batches in a full step."""
     excluded: Times = field(default_factory=Times)
-    """The steps that a measurement slowed. They are in none of the others."""
+    """The steps that a measurement slowed. No other field includes them."""
 
     def add(self, step: Step) -> None:
         if step.excluded:
@@ -82,7 +82,7 @@ class Pace(Struct):
             self.slowest = _slowest([*self.slowest, Times().add(step)])
 
     def begin_attempt(self) -> None:
-        """A new process warms up anew."""
+        """Start counting warm-up steps again, since a new process warms up again."""
         self.earlier_warmup, self.slowest, self.opening = self.warmup, self._slow_steps(), []
 
     @property
@@ -100,7 +100,7 @@ class Pace(Struct):
 
     @property
     def mfu(self) -> float | None:
-        """Of the steady steps, or of all if none of those has one."""
+        """The MFU of the steady steps, or of all steps if no steady step has one."""
         # Taking the warm-up away can leave a rounding error where there should be nothing.
         rated = steady if (steady := self.steady).rated > 1e-6 else self.total
         return rated.ideal / rated.rated if rated.rated else None
@@ -110,7 +110,7 @@ class Pace(Struct):
         return self._slow_steps()[: (self.steady.steps + 2) // 5]
 
     def warmup_steps(self) -> int:
-        """The first step, and all up to the last early step that was far slower than the others."""
+        """Count the warm-up steps: the first, and all up to the last very slow early step."""
         # A loader's stalls are no warm-up, except in the first step. Nor is generation, which an
         # RL trainer may do in only some steps.
         busy_ms = [times.step - times.data - times.generation for times in self.opening]

@@ -11,7 +11,7 @@ REWARD_NAMES = ("reward", "train_reward", "train/reward", "objective/scores")
 
 
 class Reward(Struct):
-    """The first, the last and the highest that were logged under `name`."""
+    """The first, last and highest reward logged under `name`."""
 
     name: str
     first: float
@@ -31,7 +31,7 @@ def validation_reward_name(names: Iterable[str]) -> str | None:
 
 
 def leading_metrics(names: Collection[str], most: int) -> tuple[list[str], str | None]:
-    """The names of a validation to print, with its reward first, and a note of any others."""
+    """The validation metrics to print, the reward first, and a note on any that are left out."""
     reward, loss = validation_reward_name(names), find_metric("val_loss", names)
     if len(names) <= most:
         return sorted(names, key=lambda name: name != reward), None

@@ -12,11 +12,11 @@ class Section(Struct):
     calls: int = 0
     seconds: float = 0.0
     parts: dict[str, float] = {}
-    """The seconds of the calls that lay within one part of the ledger, after the first step."""
+    """The seconds of calls that lay within one part of the time breakdown, after the first step."""
 
 
 def section_named(sections: dict[str, Section], name: str) -> Section:
-    """Add it if it is new. A full table first merges its shorter half into one entry."""
+    """Get or add a section. A full table first merges its shorter half into one entry."""
     if name not in sections and len(sections) >= MOST_SECTIONS:
         others = sections.pop(OTHER_SECTIONS, Section())
         for short in by_time(sections)[MOST_SECTIONS // 2 :]:

@@ -9,7 +9,7 @@ MOST_KEPT = 3
 
 
 class Burst(Struct, frozen=True):
-    """It had `steps` spikes. The other fields are those of its highest one."""
+    """A burst of `steps` spikes. `step`, `name`, `value` and `usual` describe the highest one."""
 
     first_step: int
     last_step: int
@@ -27,7 +27,7 @@ class Bursts(Struct):
     largest: list[Burst] = []
 
     def add(self, spike: Spike) -> bool:
-        """Return whether it begins a burst."""
+        """Add a spike, and return whether it begins a new burst."""
         burst, before = Burst(spike.step, spike.step, 1, *spike), self.latest
         if before is not None and spike.step - before.last_step <= MOST_STEPS_APART:
             burst = replace(
@@ -43,5 +43,5 @@ class Bursts(Struct):
 
 
 def _size(burst: Burst) -> tuple[bool, float]:
-    """The two have no common scale, and a rise of the loss matters more than one of the norm."""
+    """A sort key. Loss and norm have no common scale, and a spike of the loss matters more."""
     return burst.name == "loss", burst.value - burst.usual

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 WINDOW = 100
 HOLD_STEPS = 1000
-"""For how long a limit stays where it was before a sudden drop."""
+"""For how many steps a limit stays where it was before a sudden drop."""
 LONGEST_CYCLE = 50
 """Hugging Face's `group_by_length` sorts up to this many batches at a time."""
 _LEAST_VALUES = 8
@@ -18,15 +18,18 @@ _LARGEST_FLOAT32 = 3.4e38
 
 
 class Margin(NamedTuple):
-    """How far above the high values a spike is: so many usual changes, and at least this factor."""
+    """How far a spike is above the recent high values.
+
+    That is `changes` times the usual step-to-step change, and at least a ratio of `factor`.
+    """
 
     changes: float
     factor: float
     least_share: float
-    """However many spikes there have just been, the margin is at least this share of itself."""
+    """Recent spikes shrink the margin, but never below this fraction of its full size."""
 
     def above(self, value: float) -> float:
-        """The least limit for a level that is known only by this one value."""
+        """The smallest spike limit for a baseline of which only this one value is known."""
         limit = value + (self.factor - 1) * (value if value > 0 else max(-value, 1))
         return limit if limit < _LARGEST_FLOAT32 else math.inf
 
@@ -40,33 +43,34 @@ class History:
         self._margin = margin
         self.values = deque(filter(None, values), 2 * WINDOW)
         self.held = held
-        """A limit, and the step until which none is lower."""
+        """A limit, and the step until which it is the minimum."""
 
     def clear(self) -> None:
         self.values.clear()
         self.held = (0.0, 0)
 
     def window(self) -> list[float]:
-        """The newer half, newest first, so that a run's first losses soon cease to count."""
+        """The newer half of the values, newest first, so that early losses soon drop out."""
         return [*islice(reversed(self.values), max(len(self.values) // 2, _LEAST_VALUES))]
 
     def had_before_window(self, value: float) -> bool:
-        """Whether the window is too short for a cycle, in which a value was as high as this one."""
+        """Whether the window is shorter than a cycle and the last cycle had a value this high."""
         values = self.values
         latest = islice(reversed(values), LONGEST_CYCLE)
         return len(values) // 2 < LONGEST_CYCLE and any(value <= each for each in latest)
 
     def limit(self, step: int, recent_spikes: int) -> float:
-        """A margin above the high values, which unlike a median allow for skew and for two modes.
+        """The spike limit for `step`: a margin above the recent high values.
 
-        The margin follows the change from one step to the next, which a trend hardly widens.
-        It shrinks with each recent spike, since the next batch is then likely to be bad too.
+        Unlike a median, the high values allow for skewed and bimodal data. The margin follows the
+        change from one step to the next, which a trend hardly widens. It shrinks with each recent
+        spike, since the next batch is then likely to be bad too.
         """
         window = self.window()
         if (count := len(window)) < _LEAST_VALUES:
             return math.inf
         ordered = sorted(window)
-        # Up to two strays may lie above the high value.
+        # Up to two outliers may lie above the high value.
         levels = (
             ordered[-1 - count // 40],
             ordered[count // 2],
@@ -79,7 +83,7 @@ class History:
             high, middle, newer, latest = map(math.log2, levels)
             least = math.log2(factor)
         else:
-            # Without logarithms the tails are longer. A loss about zero gives no scale of its own.
+            # Without logarithms the tails are longer. A loss near zero gives no scale of its own.
             high, middle, newer, latest = levels
             changes, least = 2 * changes, (factor - 1) * max(abs(high), 1)
         change = sorted(map(abs, map(sub, window, window[1:])))[count // 2]

@@ -23,7 +23,7 @@ class SlowStep(Struct):
     usual_ms: float
     part: str
     lost_ms: dict[str, float]
-    """By part, on rank 0, whose times the ledger holds."""
+    """The lost time by part. It is rank 0's, like the time breakdown."""
     cause: str = "code"
     where: str | None = None
     detail: str | None = None
@@ -42,10 +42,10 @@ class Group(Struct):
     steps: int = 0
     lost_ms: dict[str, float] = {}
     lines_ms: dict[str, float] = {}
-    """Of the few lines that lost most."""
+    """The lost milliseconds of the few source lines that lost most."""
     ranks_ms: dict[str, float] = {}
     recent: list[tuple[int, float, str | None]] = []
-    """The number, lost milliseconds and line of the last few."""
+    """The step number, lost milliseconds and source line of the last few slow steps."""
 
     @property
     def lost(self) -> float:
