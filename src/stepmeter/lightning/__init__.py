@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from stepmeter.lightning.unified import Monitor as Monitor
 else:
-    # Late, because `stepmeter.pytorch_lightning` shares this package and must not need `lightning`.
+    # Imported lazily: `stepmeter.pytorch_lightning` shares this package and must not need
+    # `lightning`.
     def __getattr__(name: str) -> Any:
         if name != "Monitor":
             raise AttributeError(f"stepmeter.lightning has no {name!r}")

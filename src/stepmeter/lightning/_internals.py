@@ -1,6 +1,7 @@
 """Every private name of Lightning that stepmeter uses, and everything that it patches.
 
-A path starts at the object that its group names. `check` looks them up before the first step.
+Each group's docstring names the object that its dotted paths start from. `check` looks the paths up
+before the first step.
 """
 
 import contextlib
@@ -151,16 +152,19 @@ def check(trainer: Any, pl: ModuleType, saves: bool) -> None:
 
 
 def end_restart(trainer: Any) -> None:
-    """A restarting loop guesses where it stopped, and skips validations and schedulers."""
+    """Clear the restart flags, with which Lightning guesses where it stopped.
+
+    While they are set, it skips validations and scheduler steps.
+    """
     fit_loop = trainer.fit_loop
     for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):
-        # Older releases have only the first.
+        # Older releases have only `_restarting`.
         loop._restarting = loop._resuming_from_checkpoint = False
 
 
 @contextlib.contextmanager
 def validation_time_kept(trainer: Any) -> Iterator[None]:
-    """Newer releases can validate on a timer, which every validation starts anew."""
+    """Preserve the timer of time-based validation, which every validation would restart."""
     last = getattr(trainer, "_last_val_time", None)
     try:
         yield
@@ -169,7 +173,7 @@ def validation_time_kept(trainer: Any) -> Iterator[None]:
 
 
 def fetcher_counts(fetcher: Any) -> dict[str, Any]:
-    """What a fetcher and its iterator count. Which of these they have depends on their kind."""
+    """The batch counters of a fetcher and its iterator. Which ones exist depends on their types."""
     counts = vars(fetcher) | vars(Loader.iterator.get(fetcher.combined_loader))
     names = ("fetched", "_batch_idx", "_idx", "_consumed")
     return {name: copy.copy(counts[name]) for name in names if name in counts}
@@ -181,12 +185,12 @@ def load_fetcher_counts(fetcher: Any, counts: dict[str, Any]) -> None:
 
 
 def takes_hooks(optimizer: Optimizer) -> bool:
-    """A wrapper that never called `Optimizer.__init__` does not."""
+    """Whether step hooks work. They don't on a wrapper that never called `Optimizer.__init__`."""
     return hasattr(optimizer, "_optimizer_step_pre_hooks")
 
 
 def unscales_itself(optimizer: Optimizer) -> bool:
-    """A fused optimizer does, so Lightning leaves its gradients scaled."""
+    """Whether the optimizer unscales gradients itself (fused), so Lightning leaves them scaled."""
     return getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
@@ -207,7 +211,8 @@ def note_choices(pl: ModuleType) -> None:
         configure(connector, given, *args, **kwargs)
         connector.trainer._stepmeter_knows_defaults = True
         for callback in connector.trainer.callbacks:
-            # On the callback, since Lightning appends it to a list that the script may use again.
+            # Mark the callback itself, since Lightning appends it to a list that the script may
+            # reuse.
             if isinstance(callback, defaults) and id(callback) not in given_ids:
                 callback._stepmeter_is_default = True
 
@@ -226,7 +231,10 @@ def note_choices(pl: ModuleType) -> None:
 
 
 def take_request_for_last(trainer: Any) -> bool:
-    """Once only, because a later call that goes by `trainer.ckpt_path` parses no path."""
+    """Whether `ckpt_path` was `"last"`.
+
+    This clears the flag, because a later call that uses `trainer.ckpt_path` parses no path.
+    """
     asks = getattr(trainer, "_stepmeter_asks_for_last", False)
     trainer._stepmeter_asks_for_last = False
     return asks
@@ -250,7 +258,8 @@ def default_bar(trainer: Any, pl: ModuleType) -> Any:
     # Older releases never choose Rich by themselves.
     prefers_rich = getattr(connector, "_RICH_AVAILABLE", False)
     kind = pl.callbacks.RichProgressBar if prefers_rich else pl.callbacks.TQDMProgressBar
-    # Of a Trainer that was built before the import, only the bar's settings can tell.
+    # If the Trainer was built before stepmeter was imported, only the bar's settings show whether
+    # it is the default.
     is_given = hasattr(trainer, "_stepmeter_knows_defaults") and not _was_added(bar)
     if type(bar) is not kind or is_given:
         return None
@@ -260,7 +269,7 @@ def default_bar(trainer: Any, pl: ModuleType) -> Any:
 
 
 def default_checkpoint_callbacks(trainer: Any, pl: ModuleType) -> list[Any]:
-    """Those that Lightning added, and whose settings nobody has changed."""
+    """The `ModelCheckpoint` callbacks that Lightning added, and whose settings are unchanged."""
     kind = pl.callbacks.ModelCheckpoint
     plain, arguments = vars(kind()), inspect.signature(kind).parameters
     names = [name for argument in arguments for name in (argument, f"_{argument}")]

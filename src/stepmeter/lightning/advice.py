@@ -7,7 +7,7 @@ from stepmeter.analysis.advice import advice, less_logging
 
 
 def advice_for(trainer: Any, pl: ModuleType, has_checkpoint: bool) -> dict[str, str]:
-    """By the verdict's topics. An empty text says that the usual advice would fail."""
+    """The advice by topic. An empty string means that the usual advice would not work here."""
     found: dict[str, str] = {}
     if any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs):
         # Lightning raises an error if such a scheduler steps before there has been a validation.

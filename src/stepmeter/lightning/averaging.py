@@ -5,9 +5,9 @@ from typing import Any
 
 
 def resume_averaging(trainer: Any, pl: ModuleType) -> None:
-    """SWA makes its scheduler anew as an epoch starts, which a resume inside one leaves out.
+    """Recreate SWA's scheduler. SWA does so at an epoch's start, which a mid-epoch resume skips.
 
-    Making a scheduler also steps it, so the loaded learning rates are put back.
+    Creating a scheduler also steps it, so the loaded learning rates are put back.
     """
     for callback in trainer.callbacks:
         if (

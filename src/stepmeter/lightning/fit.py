@@ -44,9 +44,9 @@ class Fit:
         self._recording_patches = Patches()
         """The patches that must not be active during a trial of the Tuner."""
         self._optimizers: list[Optimizer] = []
-        """The plan's list, kept up to date."""
+        """The same list as `Plan.optimizers`, kept up to date."""
         self._data_ended: bool | None = None
-        """Set while an epoch's last hooks run."""
+        """Whether the epoch ran out of data. It is set only while the epoch's last hooks run."""
 
         saving = find_checkpoint_callback(monitor.callbacks)
         _internals.check(trainer, pl, saves=saving is not None)
@@ -106,7 +106,7 @@ class Fit:
             self.engine.end_validation(metrics)
 
     def state_dict(self) -> dict[str, Any]:
-        """For a checkpoint that Lightning is building."""
+        """The monitor's state, for a checkpoint that Lightning is building."""
         if self.state is not None and self.state.is_capturing:
             return self.engine.run.state_dict()
         self._close_epoch()
@@ -164,7 +164,7 @@ class Fit:
 
     def _unhook(self) -> None:
         if self.state is not None:
-            # It wraps one of these patches, so it must be undone first.
+            # `sums` wraps one of the recording patches, so it must be undone first.
             self.state.position.sums.release()
         self._recording_patches.undo()
         if hasattr(self, "_steps"):
@@ -176,10 +176,11 @@ class Fit:
         original()
         if self.has_started or not (trainer.ckpt_path and trainer.global_step):
             return
-        # Lightning calls no hook for a finished run, whose end a kill may have cut short.
+        # Lightning calls no hook when it resumes a finished run, but the earlier process may have
+        # been killed before it ended the run.
         monitor.on_train_start(trainer, module)
         monitor.on_train_end(trainer, module)
-        # That kill may also have come before the averaged weights were swapped in.
+        # It may also have been killed before the averaged weights were swapped in.
         averaging = getattr(self._pl.callbacks, "WeightAveraging", ())
         for callback in trainer.callbacks:
             is_swa = isinstance(callback, self._pl.callbacks.StochasticWeightAveraging)
@@ -198,7 +199,7 @@ class Fit:
             raise
 
     def _run_trial(self, original: Callable[[], None]) -> None:
-        """The Tuner runs the loop from inside itself, and then undoes those steps."""
+        """Run a Tuner trial unrecorded. The Tuner nests it in the fit, and undoes its steps."""
         self._unhook()
         try:
             with self.engine.recorder.paused("startup"):

@@ -1,4 +1,4 @@
-"""Reads what a module passed to `self.log`, without the waits of `callback_metrics`."""
+"""Reads what a module passed to `self.log`, without the GPU syncs of `callback_metrics`."""
 
 from collections.abc import Callable
 from typing import Any

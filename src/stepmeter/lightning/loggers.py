@@ -1,7 +1,8 @@
 """Passes metrics to the loggers that a Lightning trainer already has.
 
-Lightning may log without waiting for the device, so the metrics follow when their step has
-arrived, under that step's number. Its `WandbLogger` sends the step as a field, which may be late.
+Lightning may log without a GPU sync, so stepmeter's metrics follow once their step has reached the
+host, under that step's number. `WandbLogger` sends the step as an ordinary field, so it accepts
+late metrics.
 """
 
 from collections import deque
@@ -27,7 +28,7 @@ class LoggerFeed(Callback):
             for logger in trainer.loggers
         ]
         self._due: deque[tuple[int, int]] = deque()
-        """Our number of each step to log, and the loggers' number of it."""
+        """Each step to log, as stepmeter's step number and the loggers' step number."""
         self._schedule(Loop.logger_step.get(trainer))
 
     def _schedule(self, batches_done: int) -> None:

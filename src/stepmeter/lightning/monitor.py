@@ -25,9 +25,9 @@ class LightningMonitor(BaseMonitor):
 
     _fit: Fit | None = None
     _state: dict[str, Any] | None = None
-    """From a checkpoint, or from the end of the last fit."""
+    """The state from a checkpoint, or from the end of the last fit."""
 
-    # Lightning spends microseconds on each hook that it can call, and skips the others.
+    # Lightning spends microseconds on each hook that it calls, and skips those that are `None`.
     on_train_batch_start: Any = None
     on_before_zero_grad: Any = None
     on_before_backward: Any = None
@@ -158,7 +158,7 @@ class LightningMonitor(BaseMonitor):
             self._state = state_dict
 
     def __getstate__(self) -> dict[str, Any]:
-        # Lightning plants the module's `log` methods on every callback, for each fit anew.
+        # Lightning sets the module's `log` methods on every callback, again for each fit.
         passing = ("_fit", "log", "log_dict")
         return {name: v for name, v in super().__getstate__().items() if name not in passing}
 

@@ -14,7 +14,7 @@ from stepmeter.lightning.monitor import LightningMonitor
 
 
 class LightningOptIn:
-    """Brings in a `Monitor` as a fit is set up, by when any of the script's own is in place."""
+    """Adds a `Monitor` in a fit's `setup`, by which time the script has added any of its own."""
 
     monitor_class: ClassVar[type[LightningMonitor]]
 
@@ -24,14 +24,15 @@ class LightningOptIn:
         self._subdirectory = ""
         self._command_dir: Path | None = None
         if monitor.run_dir is not None or has_checkpoint(monitor.callbacks):
-            # Here, because the workers of `ddp_spawn` know nothing of earlier trainers.
+            # Claim it now, because the workers of `ddp_spawn` know nothing of earlier trainers.
             self._subdirectory = auto_resume.claim(monitor.run_dir, monitor)
         if monitor.run_dir is not None:
             monitor.run_dir /= self._subdirectory
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         monitor = self.monitor
-        # Lightning appends to the script's list of callbacks, which may have served before.
+        # Lightning appends to the script's list of callbacks, which an earlier trainer may have
+        # used.
         newest = [each for each in trainer.callbacks if isinstance(each, LightningOptIn)][-1]
         if stage != "fit" or trainer.fast_dev_run or self is not newest:
             return
@@ -49,11 +50,11 @@ class LightningOptIn:
             monitor.setup(trainer, pl_module, stage)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        """Only now is the work done: the Tuner sets up a fit of its own first."""
+        """Remove this callback. `setup` is too early, since the Tuner sets up its own fit first."""
         trainer.callbacks = [each for each in trainer.callbacks if each is not self]
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        """Under `ddp_spawn`, only the workers get the `Monitor`."""
+        """Exit if the ranks paused. Under `ddp_spawn`, only the workers have the `Monitor`."""
         exit_if_ranks_paused(exception)
 
     def _checkpoint(self, trainer: Any, scripts_own: Any) -> Any:

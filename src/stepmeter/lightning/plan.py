@@ -144,14 +144,14 @@ def _under_deepspeed(plan: Plan, trainer: Any, batches: int | None) -> Plan:
 
 def scheduler_name(trainer: Any, pl: ModuleType) -> str | None:
     names = [type(config.scheduler).__name__ for config in trainer.lr_scheduler_configs]
-    # This one adds its scheduler late in the run, when a refusal would cost most.
+    # SWA adds its scheduler late in the run, when an error about the conflict would cost most.
     if _has(trainer, pl, averaging := "StochasticWeightAveraging"):
         names.append(averaging)
     return names[0] if names else None
 
 
 def _run_directory(trainer: Any, pl: ModuleType, monitor: BaseMonitor, origin: Origin) -> Path:
-    """Call it on every rank. Lightning's `CSVLogger` has a `metrics.csv` of its own to avoid."""
+    """Choose a run directory clear of `CSVLogger`'s `metrics.csv`. Call it on every rank."""
     path = monitor.run_directory(lambda: _default_directory(trainer, pl))
     csv_loggers = [each for each in trainer.loggers if isinstance(each, pl.loggers.CSVLogger)]
     taken = any(Path(logger.log_dir).resolve() == path.resolve() for logger in csv_loggers)
@@ -178,7 +178,7 @@ def _default_directory(trainer: Any, pl: ModuleType) -> Path:
         version = logger.version
         home = root / str(logger.name) / (version if type(version) is str else f"version_{version}")
     if home.resolve() in {Path(entry).resolve() for entry in ("", *sys.path)}:
-        # Here a folder with the package's name could be imported in its place.
+        # This directory is on `sys.path`, so a folder named stepmeter could shadow the package.
         home = home / "stepmeter_runs" / "default"
     elif home == root or not isinstance(logger, loggers.TensorBoardLogger):
         home /= layout.SUBDIRECTORY
@@ -197,7 +197,7 @@ def describe(trainer: Any) -> dict[str, Any]:
 
 
 def _has_regular_epochs(trainer: Any, pl: ModuleType) -> bool:
-    """Lightning takes every epoch to be like the first, and each step to take one batch."""
+    """Whether all epochs are like the first and each step takes one batch, as Lightning assumes."""
     arguments = inspect.signature(trainer.lightning_module.training_step).parameters
     return not (
         trainer.reload_dataloaders_every_n_epochs

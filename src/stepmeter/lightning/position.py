@@ -62,14 +62,14 @@ class Position:
         checkpoint["epoch"] = epoch - 1
         batches, sums = loop["epoch_loop.batch_progress"], self.sums.state_dict()
         for counts in (batches["total"], batches["current"]):
-            # An error in `on_train_batch_end` comes between the two.
+            # An error in `on_train_batch_end` leaves a batch processed but not completed.
             counts["completed"] = counts["processed"]
         if run.epoch_open:
             # Lightning counts an epoch as done when the run ends inside it.
             for counts in loop["epoch_progress"].values():
                 counts["processed"] = counts["completed"] = counts["started"] - 1
         else:
-            # Under `max_steps` it would otherwise resume in the epoch that has ended.
+            # Under `max_steps`, Lightning would otherwise resume in the epoch that has ended.
             batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
             for counts in loop["epoch_progress"].values():
                 if counts["completed"] != counts["ready"]:
@@ -105,7 +105,8 @@ class Position:
         self._follow_unseen_loaders()
         self.order.load(run, saved.get("ranks"))
         if self.order.resumed is not None and trainer.enable_validation:
-            # Lightning may leave this for later, but these loaders have state to take back too.
+            # Lightning may set up the validation loaders later, but their state must be restored
+            # now.
             trainer.validating = True
             self._loop.epoch_loop.val_loop.setup_data()
             trainer.training = True
@@ -114,7 +115,8 @@ class Position:
         if self.order.resumed is None:
             return
         if self._datamodule_state is not None:
-            # It may count how often it is asked for loaders, and this launch has asked once more.
+            # The data module may count the requests for loaders, and this launch has made an extra
+            # one.
             trainer.datamodule.load_state_dict(self._datamodule_state)
         Saving.reload_epoch.set(trainer, saved["reload_epoch"])
         if len(sums := saved.get("sums", ())) == run.plan.world_size:
@@ -148,7 +150,10 @@ class Position:
         self._begin_iterator(_open_when_asked if is_resuming else _open)
 
     def _begin_iterator(self, first_open: Callable[[Place], Iterator[Any]]) -> None:
-        """Lightning's next iterator goes through our places. It keeps the list that it finds."""
+        """Swap in stand-ins for the loaders, so that a `Place` tracks each one's next iterator.
+
+        Lightning's iterator keeps the list that it finds, also after `_end_iterator`.
+        """
         loader = Saving.training_loader.get(self._trainer)
         self._real_loaders = Loader.loaders.get(loader)
         Loader.loaders.set(loader, [_StandIn(place, first_open) for place in self.order.places])
@@ -162,7 +167,7 @@ class Position:
             place.buffered = self._buffers_a_batch()
 
     def _follow_unseen_loaders(self) -> None:
-        """A data module's `setup` comes before ours, and can make Lightning start its loaders."""
+        """Track loaders that Lightning started before our `setup`, as a data module can cause."""
         if self.order.follows(loaders := self._loaders()[0]):
             return
         places = self.order.follow(loaders)
@@ -196,7 +201,7 @@ class Position:
                 return original(fetcher)
             finally:
                 self._end_iterator()
-        # Still restarting, Lightning makes no iterator of its own here.
+        # Lightning is still restarting, so it makes no iterator of its own here.
         original(fetcher)
         _internals.end_restart(self._trainer)
         self.order.replay(self._run)
@@ -213,7 +218,7 @@ class Position:
 
 
 class _StandIn:
-    """A loader as Lightning's iterator sees it. That asks again when it cycles a short loader."""
+    """Stands in for a loader in Lightning's iterator, which calls `iter` again to cycle it."""
 
     def __init__(self, place: Place, first_open: Callable[[Place], Iterator[Any]]) -> None:
         self._place = place

@@ -12,10 +12,10 @@ from stepmeter.lightning.logged import validation_metrics
 
 
 class RequestedValidation:
-    """A sanity check over all the validation data.
+    """Runs as a sanity check over all the validation data.
 
-    Early stopping, checkpoints, pruning and loggers pass over a sanity check, while a moving
-    average still takes the weights' place for it.
+    Early stopping, checkpoints, pruning and loggers ignore a sanity check, while weight averaging
+    still swaps in its averaged weights.
     """
 
     def __init__(self, trainer: Any, pl: ModuleType) -> None:
@@ -26,7 +26,7 @@ class RequestedValidation:
 
     def evaluate(self) -> dict[str, Any]:
         trainer, patches = self._trainer, Patches()
-        # Copies take the loop's progress, any loaders that it sets up, and the logged values.
+        # Work on copies, so that the loop's progress, loaders and logged values stay unchanged.
         loop, metrics = (copy.copy(p.get(trainer)) for p in (Validating.loop, Validating.metrics))
         loop.batch_progress = type(loop.batch_progress)()
         vars(metrics).update({k: dict(v) for k, v in vars(metrics).items() if isinstance(v, dict)})
@@ -49,5 +49,5 @@ class RequestedValidation:
         return self._metrics
 
     def take_metrics(self) -> None:
-        """Call it in `on_validation_end`, after which Lightning resets them."""
+        """Call it in `on_validation_end`, after which Lightning resets the metrics."""
         self._metrics = validation_metrics(self._trainer)[0]

@@ -1,7 +1,7 @@
-"""Lightning's own signal handlers, beside `Checkpoint`'s.
+"""Makes Lightning's own signal handlers work together with `Checkpoint`'s.
 
-When Lightning requeues a SLURM job, it goes by a checkpoint of its own, which any later job would
-resume from too. In its place comes a note that names the run directory, for this job alone.
+When Lightning requeues a SLURM job, it saves a checkpoint of its own, which any later job would
+resume from too. stepmeter instead writes a note that names the run directory, for this job alone.
 """
 
 import contextlib
@@ -21,7 +21,10 @@ from stepmeter.store.files import replace_file
 
 
 class LightningSignals:
-    """Lightning's handlers are there from before training, and `Checkpoint` calls them last."""
+    """Wraps Lightning's handlers, which are set before training.
+
+    `Checkpoint` calls them after its own.
+    """
 
     def __init__(
         self, trainer: Any, numbers: Collection[int], verbosity: Verbosity, patches: Patches
@@ -31,13 +34,13 @@ class LightningSignals:
         self._verbosity = verbosity
         self._held: list[int] | None = None
         self._run: Run | None = None
-        # Lightning's handler would exit with status 0, inside a step, after a lone broadcast.
+        # Lightning's handler would broadcast from one rank alone, and exit mid-step with status 0.
         Saving.sigterm.wrap(trainer, patches, self._terminate)
         Saving.requeue.wrap(trainer, patches, self._requeue)
 
     @contextlib.contextmanager
     def held(self, run: Run) -> Iterator[None]:
-        """Around the start of `run`, after which `Checkpoint` has its handlers in place."""
+        """Hold back SIGTERM while `run` starts, until `Checkpoint` has installed its handlers."""
         self._held = []
         yield
         self._run = run
@@ -46,7 +49,7 @@ class LightningSignals:
 
     def _terminate(self, original: object, number: int, frame: object) -> None:
         if self._held is None:
-            # In the sanity check, or while the loaders start.
+            # The signal came during the sanity check, or while the loaders start.
             if self._verbosity != "silent":
                 warn_unbuffered(f"received {signal.Signals(number).name}: {NOTHING_TO_SAVE}")
             if callable(users := Saving.earlier_handlers.get(self._trainer).get(number)):
@@ -56,7 +59,10 @@ class LightningSignals:
             self._held.append(number)
 
     def _requeue(self, original: Callable[..., None], number: int, frame: object) -> None:
-        """Lightning would save the step that `Checkpoint` has just saved, outside retention."""
+        """Requeue, but skip Lightning's save.
+
+        It would save the same step as `Checkpoint` again, where retention never deletes it.
+        """
         trainer, run, patches = self._trainer, self._run, Patches()
         if run is not None and number in self._numbers and _note_requeue(trainer, run.dir):
             Loop.save_checkpoint.replace(trainer, patches, lambda *args, **kwargs: None)
@@ -67,7 +73,7 @@ class LightningSignals:
 
 
 def _note_requeue(trainer: Any, run_dir: Path) -> bool:
-    """Returns whether the requeued job will find the note."""
+    """Write the requeue note, and return whether the requeued job will find it."""
     if (note := _note(trainer)) is None:
         return False
     if trainer.is_global_zero:

@@ -42,7 +42,7 @@ class Steps:
         self._norms: dict[Optimizer, Value | None] = {}
         self._arguments: tuple[Any, ...] = ()
 
-        # The older FSDP and DeepSpeed keep each rank's share of the gradients to themselves.
+        # FSDP1 and DeepSpeed do not expose each rank's shard of the gradients.
         hidden = (pl.strategies.FSDPStrategy, pl.strategies.DeepSpeedStrategy)
         self._has_norm = not isinstance(strategy, hidden)
         stock_module = type(module).configure_gradient_clipping
@@ -93,7 +93,7 @@ class Steps:
         )
 
     def _follow_deepspeed(self, deepspeed: DeepSpeed, patches: Patches) -> None:
-        """It is handed every micro-batch, and decides by itself which one ends a step."""
+        """Track DeepSpeed's updates. It gets every micro-batch, and decides which ends a step."""
         recorder, optimizer = self._recorder, self._trainer.optimizers[0]
 
         def after() -> None:
@@ -111,7 +111,7 @@ class Steps:
         Step.optimizer_step.replace(self._trainer, patches, lambda *args, **kwargs: None)
         for optimizer in self._trainer.optimizers:
             Hook.optimizer_step.replace(optimizer, patches, lambda *args, **kwargs: None)
-        # Between two steps Lightning refuses it.
+        # Lightning refuses `self.log` between two steps.
         Hook.log.replace(self._trainer.lightning_module, patches, lambda *args, **kwargs: None)
         try:
             with strategy.precision_plugin.train_step_context():
@@ -121,7 +121,7 @@ class Steps:
         return torch.stack(losses).sum() if losses else _loss_of(outputs)
 
     def _begin_batch(self, original: Callable[[], None]) -> None:
-        """The batch is on the device, and no callback has heard of it yet."""
+        """Called when the batch is on the device, before any callback has seen it."""
         self._enter(_OTHER)
         self._uncounted = True
         original()
@@ -158,7 +158,7 @@ class Steps:
         if self._accumulates:
             self._enter(self._after_part)
             if not self._automatic and self._has_norm:
-                # The module may clip before it steps, so this is the last sure moment.
+                # The module may clip before it steps, so take the unclipped norms now.
                 optimizers = self._trainer.optimizers
                 self._norms = {each: gradient_norm(each, self._scaler) for each in optimizers}
         return loss
@@ -179,7 +179,7 @@ class Steps:
         return self._recorder.before_update(optimizer, norms.pop(optimizer, None), norms)
 
     def _clip(self, optimizer: Optimizer, most: float) -> None:
-        """What Lightning does, but keeping the norm, which saves a pass over the gradients."""
+        """Clip as Lightning does, but keep the norm, which saves a pass over the gradients."""
         parameters = list(self._trainer.precision_plugin.main_params(optimizer))
         norm = torch.nn.utils.clip_grad_norm_(parameters, most)
         if any(parameter.grad is not None for parameter in parameters):
