@@ -1,6 +1,7 @@
 """Every private name of the Trainer that stepmeter uses, and everything that it patches.
 
-A path starts at the object that its group names. `check` looks them up before the first step.
+Each group's docstring names the object that its dotted paths start from. `check` looks the paths up
+before the first step.
 """
 
 import inspect
@@ -64,7 +65,7 @@ class Evaluating:
 
 
 class Newer:
-    """From the trainer. Older releases do without these."""
+    """From the trainer. Older releases do not have these."""
 
     clip_shards = Patch("_mixed_mesh_grad_norm")
     skip_batches = Patch("get_resumed_dataloader")
@@ -173,10 +174,11 @@ class AtImport:
 
 GENERATE = Patch("model.generate")
 """From the trainer, where its model has it."""
-# TRL's calls of the reward functions. Without them the verdict only says less.
+# TRL's methods that call the reward functions. If they are missing, the verdict has less detail.
 _SCORING = (Patch("_calculate_rewards"), Patch("_calculate_rewards_from_functions"))
 _CHECKPOINT_ARGUMENT = "resume_from_checkpoint"
-# Their overrides only write files. A user's may also read, upload or delete what is not there yet.
+# These libraries' overrides only write files, so the writes can be deferred. A user's override may
+# also read, upload or delete files that are not written yet.
 _DEFERRABLE = {
     "trl": (SaveMethods.checkpoint, SaveMethods.weights),
     "sentence_transformers": (SaveMethods.weights,),
@@ -195,7 +197,7 @@ def check(trainer: Trainer, saves: bool) -> None:
 
 
 def call_when_added(action: Callable[[Trainer, TrainerCallback], None]) -> None:
-    """`add_callback` calls no hook, and the first one comes too late for `train` to be wrapped."""
+    """Have `Trainer.add_callback` call `action`. The first hook is too late to wrap `train`."""
     original = AtImport.add_callback.get(Trainer)
 
     @wraps(original)
@@ -207,24 +209,27 @@ def call_when_added(action: Callable[[Trainer, TrainerCallback], None]) -> None:
 
 
 def wrap_train(trainer: Trainer, wrapper: Callable[..., Any]) -> None:
-    """Unlike the other patches, this one goes along into a copy, as the `Monitor` does."""
+    """Wrap `train`.
+
+    Unlike other patches, this one stays in a copy of the trainer, like `Monitor`.
+    """
     Lasting.train.set(trainer, partial(wrapper, trainer, Lasting.train.get(trainer)))
 
 
 def register(report_to: type[TrainerCallback], default: type[TrainerCallback] | None) -> None:
-    """Offer one callback as `report_to="stepmeter"`, and give every Trainer the other."""
+    """Register `report_to` as `report_to="stepmeter"`, and add `default` to every Trainer."""
     INTEGRATION_TO_CALLBACK["stepmeter"] = report_to
     defaults: list[Any] = DEFAULT_CALLBACKS
     defaults += [default] if default else []
 
 
 def calling_trainer(callback: TrainerCallback) -> Trainer | None:
-    """No hook hands a callback its trainer, so it is looked for on the stack."""
+    """Find the callback's trainer on the call stack, since no hook receives it."""
     return next((frame.f_locals["self"] for frame in _trainers_frames(callback)), None)
 
 
 def resumed_checkpoint(callback: TrainerCallback, trainer: Trainer) -> str | None:
-    """No hook is told which checkpoint was loaded either."""
+    """Find the resumed checkpoint's path on the call stack, since no hook receives it."""
     found = [frame.f_locals for frame in _trainers_frames(callback)]
     paths = [names[_CHECKPOINT_ARGUMENT] for names in found if _CHECKPOINT_ARGUMENT in names]
     if not paths and trainer.state.global_step:
@@ -237,7 +242,7 @@ def resumed_checkpoint(callback: TrainerCallback, trainer: Trainer) -> str | Non
 
 
 def keys_ignored_in_evaluation(callback: Any) -> list[str] | None:
-    """The Trainer keeps this argument of `train` in no attribute."""
+    """Find `train`'s `ignore_keys_for_eval` on the call stack, since no attribute holds it."""
     given = (frame.f_locals.get("ignore_keys_for_eval") for frame in _trainers_frames(callback))
     return next(filter(None, given), None)
 
@@ -272,7 +277,7 @@ def wrap_checkpoint_order(trainer: Trainer, patches: Patches, wrapper: Callable[
 
 
 def subclass_overrides(trainer: Trainer, method: Private[Any]) -> bool:
-    """Unlike `overrides`, it is blind to patches on the trainer, such as stepmeter's own."""
+    """Like `overrides`, but ignores patches on the trainer instance, such as stepmeter's own."""
     return method.get(type(trainer)) is not method.get(Trainer)
 
 
@@ -292,9 +297,9 @@ def set_generation_buffer(trainer: Any, batches: Any, micro_batches: int) -> Non
 
 
 def reads_checkpoints(callback: object) -> bool:
-    """Such a callback looks for the current step's folder in `on_save`."""
+    """Whether the callback may read the current step's checkpoint folder in `on_save`."""
     hook = getattr(type(callback), "on_save", TrainerCallback.on_save)
-    # If either name goes, the callback is taken to upload checkpoints, which only costs time.
+    # If either attribute is missing, assume that it uploads checkpoints, which only costs time.
     if hook.__qualname__ == "WandbCallback.on_save":
         return bool(getattr(callback, "_log_model", "checkpoint") == "checkpoint")
     if hook.__qualname__ == "MLflowCallback.on_save":

@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 from stepmeter.analysis.advice import advice, less_logging
 
 LONGEST_COMPLETION = "completions/max_length"
-"""As TRL logs it. The advice depends on it."""
+"""The metric's name as TRL logs it. The advice on completion length depends on its value."""
 
 _COMPLETION_LIMITS = ("max_completion_length", "max_new_tokens")
 _SHARED_INTERVAL = (
@@ -21,9 +21,9 @@ _PADDING_TO_THE_LONGEST = "a collator that pads to the longest sample"
 
 
 def advice_for(trainer: Any, has_checkpoint: bool) -> dict[str, str]:
-    """By the verdict's topics. It names only settings that this trainer has and accepts.
+    """The advice by topic, which names only settings that this trainer has and accepts.
 
-    An empty text says that the usual advice would not work.
+    An empty string means that the usual advice would not work here.
     """
     args = trainer.args
     found = {**_for_rl(trainer), **_for_intervals(args, has_checkpoint)}
@@ -64,7 +64,10 @@ def _vllm(args: Any) -> list[str]:
 
 
 def _for_intervals(args: Any, has_checkpoint: bool) -> dict[str, list[str]]:
-    """Beside a `Checkpoint`, the Trainer's own settings still call for saves."""
+    """Advice on save and eval intervals.
+
+    The Trainer's settings still cause saves with a `Checkpoint`.
+    """
     found = {}
     trainers_own = 'save_strategy="steps" with save_steps={steps}'
     if args.load_best_model_at_end:
@@ -80,7 +83,7 @@ def _for_intervals(args: Any, has_checkpoint: bool) -> dict[str, list[str]]:
 
 
 def _against_padding(trainer: Any) -> list[str]:
-    """Nothing where the usual advice holds."""
+    """The ways to reduce padding, or an empty list if the usual advice applies."""
     args = trainer.args
     strategy = getattr(args, "train_sampling_strategy", None)
     if strategy == "group_by_length" or getattr(args, "group_by_length", False):
@@ -110,10 +113,10 @@ def _against_padding(trainer: Any) -> list[str]:
 
 
 def _can_group_by_length(trainer: Any) -> bool | None:
-    """The sampler measures the model's main input, which a dataset of pairs does not have.
+    """Whether the dataset has the model's main input, which `group_by_length` measures.
 
-    No sample is fetched from a dataset's own code, which could draw random numbers, so the
-    answer can be `None`.
+    A dataset of pairs does not. The answer is `None` if it would take a call of the dataset's own
+    code, which could change the RNG state.
     """
     data = trainer.train_dataset
     columns = data[0] if type(data) is list and data else getattr(data, "column_names", None)
@@ -124,7 +127,7 @@ def _can_group_by_length(trainer: Any) -> bool | None:
 
 
 def _shorter_completions(trainer: Any) -> list[str]:
-    """A limit saves time only below the length at which the completions end by themselves."""
+    """Suggest a lower completion limit. It saves time only below the completions' real length."""
     args, (logs,) = trainer.args, trainer.state.log_history[-1:] or [{}]
     for name in _COMPLETION_LIMITS:
         if _has(args, name):

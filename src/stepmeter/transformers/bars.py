@@ -13,7 +13,7 @@ def silence_default_bar(trainer: Any, patches: Patches) -> bool:
     bars = [callback for callback in trainer.callback_handler.callbacks if _is_bar(callback)]
     if trainer.args.disable_tqdm or len(bars) != 1 or not _is_stock(bars[0]):
         return False
-    # Taking it off the list would not keep it from an event that is already being dispatched.
+    # Removing the bar from the list would not stop an event that is already being dispatched.
     for hook in (Hook.begin, Hook.step, Hook.prediction, Hook.evaluation, Hook.log):
         hook.replace(bars[0], patches, _ignore)
     Hook.end.replace(bars[0], patches, lambda *args, **kwargs: patches.undo())

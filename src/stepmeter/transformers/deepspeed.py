@@ -23,12 +23,12 @@ class DeepSpeedSteps(Steps):
         super().__init__(recorder, trainer, patches)
         deepspeed = recorder.run.plan.deepspeed
         assert deepspeed is not None
-        # `_backward` has added it by then.
+        # `_backward` adds the loss instead, before DeepSpeed updates the weights.
         self._add_loss = lambda *args, **kwargs: None
         begin = partial(self._enter, Part.OPTIMIZER)
         DeepSpeedUpdates(deepspeed, self._optimizer, patches, begin, self._before, self._after)
         if recorder.run.plan.ranks_per_sequence > 1 and hasattr(trainer, Newer.skip_batches.path):
-            # The Trainer's own way fails on the loader that Ulysses puts around the user's.
+            # The Trainer's own skipping fails on the loader that Ulysses wraps around the user's.
             Newer.skip_batches.replace(trainer, patches, _skip_batches)
 
     def before_update(self) -> None:

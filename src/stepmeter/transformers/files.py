@@ -27,7 +27,7 @@ class Files:
         self._constant_files: dict[str, bytes] | None = None
         self.is_sharding: bool = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
         self.own_writer_reason = self._own_writer_reason()
-        """Why `write` would not give what the Trainer itself does."""
+        """Why the Trainer must write the checkpoint itself, or `None` if `write` can do it."""
         self._save_checkpoint, self._save_model = (
             method.get(trainer) if _internals.overrides(trainer, method) else None
             for method in (SaveMethods.checkpoint, SaveMethods.weights)
@@ -66,7 +66,10 @@ class Files:
 
     @staticmethod
     def write(state: Mapping[str, Any], path: Path) -> None:
-        """It reads nothing but `state`, since training may be going on."""
+        """Write the files.
+
+        It reads nothing but `state`, since training may be running meanwhile.
+        """
         state["model"].write(path)
         for name, value in state["files"].items():
             torch.save(value, path / name)
@@ -97,7 +100,10 @@ class Files:
         return next((reason for reason, holds in reasons.items() if holds), None)
 
     def _read_constant_files(self) -> dict[str, bytes]:
-        """Written once and on the training thread, because a tokenizer in use cannot be saved."""
+        """The bytes of the tokenizer's files and `training_args.bin`, which do not change.
+
+        They are made once and in the training thread, because a tokenizer in use cannot be saved.
+        """
         trainer = self._trainer
         processor = trainer.processing_class
         if processor is None:
@@ -117,7 +123,7 @@ class Files:
             trainer.state.stateful_callbacks[name] = found if len(found) > 1 else found[0]
 
     def _rng_state(self) -> dict[str, Any]:
-        """In the form that the Trainer reads."""
+        """The RNG state, in the format that the Trainer loads."""
         state = {
             "python": random.getstate(),
             "numpy": np.random.get_state(),

@@ -17,7 +17,8 @@ def capture(trainer: Any) -> dict[str, Any] | None:
     if not period or (buffer := _internals.generation_buffer(trainer)) is None:
         return None
     batches, micro_batches = buffer
-    # TRL generates anew after a whole period, but counts anew if it finds `None`.
+    # After a whole period TRL generates again, so nothing need be saved. Save `[]`, since `None`
+    # would make TRL restart its count.
     batches = batches if micro_batches % period else []
     leaves, _ = tree_flatten(batches)
     if any(type(leaf) not in _PLAIN for leaf in leaves):
@@ -47,7 +48,7 @@ def restore(trainer: Any, run: Run, saved: dict[str, Any] | None) -> None:
 
 
 def warn_if_lost(trainer: Any, run: Run) -> bool:
-    """For a checkpoint without completions. Returns whether some were still in use."""
+    """Warn and return true if the next steps needed completions that the checkpoint lacks."""
     period = _micro_batches_per_generation(trainer) or 1
     if are_lost := bool(run.step * trainer.args.gradient_accumulation_steps % period):
         say_inexact(run, "the completions that were generated for its next steps are lost")

@@ -1,7 +1,7 @@
 """Keeps stepmeter's files out of what the Trainer pushes to the Hub.
 
-It uploads the whole of `output_dir`, and ours can hold training data, the command line, and the
-token in an earlier run's checkpoints.
+The Trainer uploads the whole of `output_dir`, and stepmeter's files can hold training data, the
+command line, and the Hub token in an earlier run's checkpoints.
 """
 
 import glob
@@ -48,11 +48,11 @@ def guard_pushes(trainer: Any) -> None:
 
 
 def guard_later_pushes(run: Run, output_dir: str) -> None:
-    """For a Trainer without a `Monitor`: the Hub obeys a `.gitignore` at the top of an upload."""
+    """List private files in `.gitignore`, so that a Trainer without a `Monitor` omits them too."""
     root, run_dir = Path(output_dir).resolve(), run.dir.resolve()
     if run.directory is None or not run_dir.is_relative_to(root):
         return
-    # The guards' files come in mid-run, and a kill may follow.
+    # The guards write their files mid-run, and the process may be killed right afterwards.
     expected = any(isinstance(callback, NanGuard | SpikeGuard) for callback in run.callbacks)
     if not expected and not any(path for name in _PRIVATE for path in run_dir.glob(name)):
         return
@@ -102,6 +102,6 @@ def _upload(original: Callable[..., Any], **kwargs: Any) -> Any:
         if not (name in _LOGS_AND_SUMMARY and layout.is_foreign(root / run_dir / name))
     ]
     if _is_only_ours(root / _GITIGNORE):
-        # It would replace the one that the repository may have.
+        # Uploading our `.gitignore` would replace any that the repository has.
         ours.append(_GITIGNORE)
     return original(**kwargs | {"ignore_patterns": [*(kwargs.get("ignore_patterns") or ()), *ours]})

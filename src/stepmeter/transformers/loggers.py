@@ -1,8 +1,8 @@
 """Passes metrics to the loggers that a Hugging Face trainer already has.
 
-The Trainer waits for the device to read the loss that it logs, so by then the step's numbers have
-arrived. They join that very entry, for the `report_to` callbacks alone: no logger is called an
-extra time or with an older step, and `log_history` and the console stay as they were.
+The Trainer syncs with the GPU to read the loss that it logs, so by then the step's metrics have
+arrived. They are added to that same log entry, for the `report_to` callbacks only: no logger is
+called an extra time or with an older step, and `log_history` and the console do not change.
 """
 
 from collections.abc import Callable

@@ -13,12 +13,12 @@ _BESIDE_SPEEDS = ("tokens_per_second", "model_preparation_time", "jit_compilatio
 
 
 def is_step_entry(logs: Mapping[str, Any]) -> bool:
-    """Whether the Trainer itself made it, at one of its logging steps."""
+    """Whether the Trainer itself made this log entry, at one of its logging steps."""
     return "loss" in logs and "learning_rate" in logs
 
 
 def users_values(logs: Mapping[str, Any]) -> dict[str, Any]:
-    """The step rows and the ledger already hold the rest, exactly."""
+    """The entry without the Trainer's own values, which the step rows and totals already hold."""
     stock = set(_IN_ANY_ENTRY)
     if is_step_entry(logs):
         stock.update(_IN_STEP_ENTRY)

@@ -1,8 +1,8 @@
 """Finds the batch that the loss is computed on, where it is not the one that the loader gave.
 
-An RL trainer is given prompts, and trains on the completions that it generates and scores. If it
-overrides `_prepare_inputs`, the batch is what that returns. If not, it is what the model is called
-with while gradients are on. The rest of such a `training_step` is `generation`.
+An RL trainer is given prompts, and trains on the completions that it generates and scores. If the
+trainer overrides `_prepare_inputs`, the batch is that method's result. Otherwise it is the model's
+input while gradients are enabled. The rest of such a `training_step` is timed as `generation`.
 """
 
 import contextlib
@@ -93,7 +93,10 @@ class LossBatches:
         return loss
 
     def replayer(self, compute_loss: Callable[..., Tensor]) -> Replay:
-        """Preparing `latest` again would generate other completions."""
+        """Replay the forward pass on `latest`.
+
+        Preparing it again would generate new completions.
+        """
         trainer, batch, is_models_input = self._trainer, dict(self.latest), self._follows_model
 
         def replay() -> Tensor | None:
@@ -165,7 +168,7 @@ class LossBatches:
 
 
 class _MicroBatch:
-    """What lasts for one `training_step`, so that no save or copy of the model holds a hook."""
+    """The state and hooks of one `training_step`. The hooks end with it, so no save has them."""
 
     def __init__(self, recorder: Recorder, model: nn.Module, inputs: Any) -> None:
         self._recorder = recorder
@@ -183,7 +186,7 @@ class _MicroBatch:
         self._recorder.begin_batch(batch)
 
     def has_piece(self, batch: Any) -> bool:
-        """Whether `batch` is less than the loader's, which the step then goes through in parts."""
+        """Whether `batch` is only a piece of the loader's, which the step processes in parts."""
         if batch is self._given:
             return False
         (*_, positions, rows), (*_, all_positions, all_rows) = map(
@@ -200,7 +203,7 @@ class _MicroBatch:
         hook.place()
 
     def forget(self) -> None:
-        """What was counted turns out to be prompts, unless the model was trained on them too."""
+        """Undo the count of a batch that turned out to be prompts, unless it was trained on too."""
         if self.has_begun and not self._has_trained:
             self.has_begun = False
             self._recorder.return_to(self._mark)
@@ -239,7 +242,10 @@ def _shapes(batch: Any) -> set[torch.Size]:
 
 
 def _has_separate_prompts(batch: Any) -> bool:
-    """Only the trainer knows how it joins them to the answers, which may hold them already."""
+    """Whether the prompts are separate.
+
+    Only the trainer knows how it joins them to the answers, which may already include them.
+    """
     return (
         isinstance(batch, Mapping) and "prompt_attention_mask" in batch and "input_ids" not in batch
     )

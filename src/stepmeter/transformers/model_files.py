@@ -66,7 +66,7 @@ def record(
     # Saving runs a prompt encoder, and CPT's replaces its own weights as it runs.
     encoder = getattr(model, "prompt_encoder", None) if is_peft(model) else None
     before = [(each, each.data) for each in encoder.parameters()] if encoder is not None else []
-    # A prompt encoder's dropout draws numbers.
+    # A prompt encoder's dropout would change the RNG state.
     with tempfile.TemporaryDirectory() as folder, rng_preserved(device):
 
         def keep(path: Path, tensors: dict[str, Tensor], metadata: Any) -> None:
@@ -118,7 +118,7 @@ def load(model: nn.Module, files: ModelFiles, folder: Path) -> None:
 
 
 def load_converted(model: nn.Module, folder: Path) -> None:
-    """For weights that are saved in another layout than the model's, as those of experts are."""
+    """Load weights that are saved in a different layout from the model's, as MoE experts' are."""
     if isinstance(model, PreTrainedModel):
         with rng_preserved(torch.device("cpu")):
             loaded = type(model).from_pretrained(folder, config=model.config, dtype=model.dtype)
@@ -126,7 +126,7 @@ def load_converted(model: nn.Module, folder: Path) -> None:
 
 
 def has_other_layout(model: nn.Module, folder: Path) -> bool:
-    """Whether `folder` names weights otherwise than the model, so that the Trainer drops them."""
+    """Whether `folder` has weight names that the model lacks, so the Trainer would drop them."""
     if not isinstance(model, PreTrainedModel) or getattr(model, "hf_quantizer", None):
         return False
     own = model.state_dict().keys()
@@ -152,7 +152,7 @@ def compare(model: nn.Module, files: ModelFiles, folder: Path) -> WeightCheck:
     for name, (tensors, _) in files.tensors.items():
         saved = _read(folder / name)
         if not saved.keys().isdisjoint(tensors):
-            # What is derived from the trained parameters can hold a draw of dropout.
+            # Tensors derived from the trained parameters can differ because of dropout.
             for key, tensor in tensors.items() if trained else ():
                 if tensor.data_ptr() not in addresses:
                     saved.pop(key, None)

@@ -21,7 +21,7 @@ class Monitor(BaseMonitor, TrainerCallback):
 
     _training: Training | None = None
     _last_engine: Engine | None = None
-    """From the end of training until `train` returns."""
+    """The run's engine, kept from the end of training until `train` returns."""
 
     def attach(self, trainer: Trainer) -> None:
         """Add this monitor to a trainer that has already been built.
@@ -91,7 +91,7 @@ class Monitor(BaseMonitor, TrainerCallback):
         if self not in trainer.callback_handler.callbacks:
             return train(*args, **kwargs)
         if has_checkpoint(self.callbacks):
-            # The Trainer would take a damaged checkpoint, and raise on a first launch.
+            # The Trainer would pick even a damaged checkpoint, and raise if there is none yet.
             if args and args[0] is True:
                 args = (self.last_checkpoint(trainer.args.output_dir), *args[1:])
             elif kwargs.get("resume_from_checkpoint") is True:

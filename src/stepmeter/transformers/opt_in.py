@@ -19,7 +19,7 @@ def register() -> None:
 
 
 class OptIn(TrainerCallback):
-    """Decides when training starts, since a script can add its own `Monitor` until then."""
+    """Adds a `Monitor` only when training starts, since a script can add its own until then."""
 
     def __init__(self) -> None:
         self.monitor = Monitor(**environment.chosen_options())
@@ -55,4 +55,4 @@ class OptIn(TrainerCallback):
 
 
 class ReportTo(OptIn):
-    """A class apart, because the Trainer warns of two callbacks of one class."""
+    """A separate class, because the Trainer warns about two callbacks of the same class."""

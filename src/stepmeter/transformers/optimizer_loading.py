@@ -66,9 +66,10 @@ def read_optimizer(trainer: Any, checkpoint: Path) -> dict[str, Any]:
 
 
 def _projectors(optimizers: list[Any], checkpoint: str | None) -> Iterator[type]:
-    """GaLore and its kin keep such objects in their state, which `weights_only` loading refuses.
+    """The projector classes in the saved state of GaLore and similar optimizers.
 
-    Only the optimizer's own package is trusted, and nothing is imported for a checkpoint's sake.
+    `weights_only` loading refuses them by default. Only classes from the optimizer's own package
+    are trusted, and nothing is imported because a checkpoint names it.
     """
     packages = {type(each).__module__.partition(".")[0] for each in optimizers} - {"torch"}
     if packages and checkpoint and (path := Path(checkpoint, "optimizer.pt")).is_file():
@@ -83,7 +84,7 @@ def _projectors(optimizers: list[Any], checkpoint: str | None) -> Iterator[type]
 
 
 def _move(projector: object, device: torch.device) -> None:
-    """`load_state_dict` does not look inside an object for tensors."""
+    """Move a projector's tensors, since `load_state_dict` does not look inside an object."""
     for name, value in vars(projector).items():
         if isinstance(value, torch.Tensor):
             setattr(projector, name, value.to(device))

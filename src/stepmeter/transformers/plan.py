@@ -76,12 +76,12 @@ def trial_folder(trainer: Any) -> str:
 
 
 def is_stepped_by_deepspeed(trainer: Any) -> bool:
-    """The scheduler is, if DeepSpeed's config has an optimizer or a scheduler."""
+    """Whether DeepSpeed steps the scheduler (if its config has an optimizer or scheduler)."""
     return bool(trainer.is_deepspeed_enabled and trainer.model_wrapped.lr_scheduler is not None)
 
 
 def _require_resumable(trainer: Any, monitor: BaseMonitor) -> None:
-    """The Trainer refuses its own saves for this reason, but does not know of ours."""
+    """Raise if our checkpoints would not load. The Trainer checks only its own saves."""
     saving = find_checkpoint_callback(monitor.callbacks)
     if saving is None or not getattr(trainer, "is_distributed_loading_by_transformers", False):
         return

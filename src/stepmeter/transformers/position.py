@@ -43,7 +43,7 @@ class Position:
         Saving.begin_epoch.wrap(trainer, patches, self._epoch_hooks)
 
     def gather(self, run: Run) -> list[dict[str, Any]]:
-        """Call it once the run's state is in the Trainer's."""
+        """Gather each rank's position. Call it once the run's state is in `trainer.state`."""
         store_planned_step(self._trainer, run, self._place.fetched)
         return self.order.gather(run, generations=generations.capture(self._trainer))
 
@@ -76,7 +76,7 @@ class Position:
     def _loaders(self) -> tuple[list[Any], list[Any]]:
         trainer, validation = self._trainer, []
         if trainer.args.dataloader_persistent_workers and trainer.eval_dataset is not None:
-            # Only then does the Trainer keep these from one evaluation to the next.
+            # Only with persistent workers does the Trainer reuse its evaluation loaders.
             names = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else [None]
             validation = [trainer.get_eval_dataloader(name) for name in names]
         return [self._loader], validation
@@ -88,7 +88,7 @@ class Position:
                 self._place.begin()
 
     def _epoch_hooks(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """The Trainer makes the epoch's iterator right after these."""
+        """Run the `on_epoch_begin` hooks, right after which the Trainer makes its iterator."""
         self._batches = None
         self._place.close()
         control = original(*args, **kwargs)

@@ -11,7 +11,7 @@ from stepmeter.transformers import _internals
 
 
 def rotate_ours_first(trainer: Any, patches: Patches) -> None:
-    """`save_total_limit` counts every folder, also those that the Trainer never asked for."""
+    """Have `save_total_limit`, which counts every folder, delete stepmeter's checkpoints first."""
     if trainer.args.save_total_limit:
         _internals.wrap_checkpoint_order(trainer, patches, partial(_ours_first, trainer))
 
@@ -24,7 +24,7 @@ def _ours_first(trainer: Any, original: Callable[..., list[str]], *args: Any, **
         made = Index.read(folder.parent).maker_of(folder)
         if made is None or made.for_trainer or folder == best:
             return True
-        # A folder that the user has put files in would be there without us.
+        # A folder that the user has added files to is treated as the Trainer's.
         return any(p.relative_to(folder).as_posix() not in made.files for p in folder.rglob("*"))
 
     return sorted(original(*args, **kw), key=is_trainers)

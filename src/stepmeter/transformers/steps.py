@@ -105,7 +105,7 @@ class Steps:
         return fetched
 
     def _count_items(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """This waits for the other ranks, as the backward pass does, and not for data."""
+        """Time this as backward and not as data, since it waits for the other ranks."""
         self._enter(_BACKWARD)
         return original(*args, **kwargs)
 

@@ -1,4 +1,7 @@
-"""Runs a Trainer subclass's `_save_checkpoint` away from `output_dir`, where a kill would show."""
+"""Runs a Trainer subclass's `_save_checkpoint` in a temporary folder.
+
+In `output_dir`, a kill during the save would leave a partial checkpoint.
+"""
 
 import contextlib
 import tempfile
@@ -17,15 +20,15 @@ from stepmeter.transformers.model_files import read_folder
 
 @contextlib.contextmanager
 def redirected(trainer: Any, parent: Path) -> Iterator[Path]:
-    """Have the trainer save under `parent`. Gives the folder that it takes for the checkpoint's."""
+    """Have the trainer save under `parent`, and yield the checkpoint folder that it will use."""
     args, patches = trainer.args, Patches()
-    # A subclass finds its folder by `output_dir`, and may go by that one's name too.
+    # A subclass finds its folder from `output_dir`, and may also use that directory's name.
     stand_in = parent / Path(args.output_dir).resolve().name
     stand_in.mkdir(parents=True, exist_ok=True)
     Saving.folder.replace(trainer, patches, str(stand_in))
     Loop.output_dir.replace(trainer, patches, lambda *args, **kwargs: str(stand_in))
     Lasting.push_checkpoint.replace(trainer, patches, lambda *args: None)
-    # Or the Trainer would record the hidden folder as its best.
+    # Otherwise the Trainer would record the hidden folder as its best checkpoint.
     Saving.strategy.replace(trainer, patches, type(args.save_strategy)("no"))
     try:
         yield stand_in / f"checkpoint-{trainer.state.global_step}"

@@ -59,7 +59,10 @@ class Training:
             resume_in_saved_epoch(trainer, self._patches)
         self._has_unreported_step = False
         self._data_ended: bool | None = None
-        """Set from the Trainer's `on_epoch_end` until that has been reported to the engine."""
+        """Whether the epoch ran out of data.
+
+        Set from `on_epoch_end` until the engine has been told.
+        """
         self._logged_in_evaluation: dict[str, Any] = {}
 
     def start(self, checkpoint: str | None) -> None:
@@ -126,7 +129,8 @@ class Training:
         """The Trainer evaluates after this hook, so the engine ends the epoch later."""
         self._data_ended = self._has_run_out() or not self.wants_to_stop
         if self._data_ended:
-            # A callback can end an epoch early, so the next need not start at a round step.
+            # A callback can end an epoch early, so the next need not start at a multiple of the
+            # epoch length.
             self._step_before_epoch = self.trainer.state.global_step
 
     def record_logs(self, logs: Mapping[str, Any]) -> None:
@@ -163,7 +167,8 @@ class Training:
 
         trainer, patches = self.trainer, self._patches
         Rates.logged.wrap(trainer, patches, rate_used)
-        # A scheduler that DeepSpeed steps runs on, and is overruled as each step begins.
+        # A scheduler that DeepSpeed steps keeps running, and its learning rate is overwritten as
+        # each step begins.
         if replace_scheduler and not is_stepped_by_deepspeed(trainer):
             idle = _IdleScheduler(trainer.lr_scheduler)
             Rates.scheduler.replace(trainer, patches, idle)
@@ -216,7 +221,7 @@ class Training:
                 self.engine.end_epoch(data_ended)
 
     def _save(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """With a `Checkpoint`, the loop's save becomes a request. Any other is needed at once."""
+        """With a `Checkpoint`, turn the loop's save into a request. Any other save runs at once."""
         state = self.trainer.state
         if self.state is not None and _internals.is_called_by_loop():
             self.engine.trainer_wants_save(is_best=state.best_global_step == state.global_step)
@@ -245,7 +250,7 @@ class Training:
             with self.steps.watching_evaluation():
                 metrics = original(*args, **kwargs)
         except BaseException:
-            # The caller may catch it and train on.
+            # The caller may catch the error and continue training.
             engine.leave_validation()
             raise
         values = self._logged_in_evaluation | users_values(metrics or {})
@@ -259,7 +264,8 @@ class Training:
         Evaluating.callbacks.replace(trainer, patches, [self._monitor])
         Evaluating.control.replace(trainer, patches, copy.copy(trainer.control))
         Evaluating.history.replace(trainer, patches, [])
-        # Workers that stay would spare the Trainer's next evaluation the drawing of a seed.
+        # With persistent workers, the Trainer's next evaluation would not draw a seed, which would
+        # change the RNG state.
         Evaluating.keeps_workers.replace(trainer, patches, False)
         self._logged_in_evaluation = {}
         try:
