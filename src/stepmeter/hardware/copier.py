@@ -1,4 +1,4 @@
-"""All of CUDA that a checkpoint's copy uses. Tests pass a simulated `Copier` instead."""
+"""Every CUDA call that copying a checkpoint makes. Tests pass a simulated `Copier` instead."""
 
 import contextlib
 import ctypes
@@ -21,7 +21,7 @@ class Copier(Protocol):
     """Copies from one device. No copy to the host may span two pinned ranges."""
 
     def pin(self, address: int, size_bytes: int) -> bool:
-        """False if the driver refuses, which only makes copies slower."""
+        """Pin host memory. Return False if the driver refuses, which only makes copies slower."""
 
     def unpin(self, address: int) -> None: ...
 
@@ -32,13 +32,13 @@ class Copier(Protocol):
         """Give an empty storage that size, or raise `torch.OutOfMemoryError`."""
 
     def give_back(self, storage: UntypedStorage) -> None:
-        """Nothing that is queued may still use it."""
+        """Free a borrowed storage. No queued operation may still use it."""
 
     def queue(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         """Copy on training's stream, without a wait."""
 
     def mark(self) -> Any:
-        """An event after all that training has queued."""
+        """Record an event after all the work that training has queued."""
 
     def wait(self, mark: Any) -> None: ...
 
@@ -47,7 +47,7 @@ class Copier(Protocol):
 
 
 class CudaCopier:
-    """Threads start on GPU 0, so each call names its device, or it would make a context there."""
+    """Each call selects its device, or a new thread would create a CUDA context on GPU 0."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -55,11 +55,11 @@ class CudaCopier:
             self._side_stream = torch.cuda.Stream(device)
 
     def pin(self, address: int, size_bytes: int) -> bool:
-        """Torch's own pinned allocator would round each buffer up to a power of two."""
+        """Pin in place, since torch's pinned allocator rounds each buffer up to a power of two."""
         with self._on_device():
             if int(torch.cuda.cudart().cudaHostRegister(address, size_bytes, _PORTABLE)) == 0:
                 return True
-            # CUDA reports the refusal again at this thread's next launch.
+            # CUDA reports the error again at this thread's next kernel launch, so absorb it here.
             with contextlib.suppress(RuntimeError):
                 torch.ones(1, device=self._device)
         return False
@@ -78,7 +78,8 @@ class CudaCopier:
     def borrow(self, storage: UntypedStorage, size_bytes: int) -> None:
         with self._on_side_stream():
             spare_memory_of(self._device).lend(storage, size_bytes)
-        # Torch hands out its streams in turn, so the block's last user may have been another.
+        # Torch reuses streams from a pool, so other code may have used this block on the same
+        # stream.
         torch.cuda.current_stream(self._device).wait_stream(self._side_stream)
 
     def give_back(self, storage: UntypedStorage) -> None:
@@ -114,7 +115,10 @@ class CudaCopier:
 
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:
-        """By default, a wait or a pinning in any thread ends a script's capture of a CUDA graph."""
+        """Select the device, and relax the stream capture mode for this thread.
+
+        By default, a sync or pinning memory in any thread ends a script's CUDA graph capture.
+        """
         exchange, mode = _capture_mode_exchange(), ctypes.c_int(_RELAXED)
         with torch.cuda.device(self._device):
             is_exchanged = exchange is not None and exchange(ctypes.byref(mode)) == 0
@@ -127,16 +131,19 @@ class CudaCopier:
 
 @cache
 def copier_of(device: torch.device) -> Copier | None:
-    """`None` means that a plain `copy_` is all there is.
+    """The device's copier, or `None` if only a plain `copy_` is available.
 
-    Runs share one, because only its stream can use the memory that an earlier loan left cached.
+    Runs share one copier, because only its stream can reuse the memory that it left cached.
     """
     return CudaCopier(device) if device.type == "cuda" else None
 
 
 @cache
 def _capture_mode_exchange() -> Callable[[Any], int] | None:
-    """Torch has no binding for it, and ROCm has no such library."""
+    """The driver's `cuThreadExchangeStreamCaptureMode`, or `None` without it, as on ROCm.
+
+    Torch has no binding for it.
+    """
     try:
         # Unlike `CDLL` it keeps the GIL, which would take longer to get back than the call takes.
         exchange: Callable[[Any], int] = ctypes.PyDLL(

@@ -9,7 +9,7 @@ _QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 def cores_for_each_rank(ranks_on_machine: int) -> int:
-    """By the process's affinity and its container's quota."""
+    """The CPU cores per rank, going by the process's affinity and its container's quota."""
     machine = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
     # srun binds each rank to cores of its own, where other launchers' ranks share theirs.

@@ -20,14 +20,14 @@ _FUSE_WAIT = b"request_wait_answer"
 
 
 class CpuCounters(NamedTuple):
-    """Each only grows, and stays 0 where the system does not count it."""
+    """A thread's counters. Each only grows, and stays 0 where the system does not count it."""
 
     running_seconds: float
     other_threads_seconds: float
     queued_seconds: float
-    """Ready to run, and without a CPU."""
+    """The time spent ready to run but waiting for a CPU."""
     throttled_seconds: float
-    """Of the whole cgroup, for using up its quota."""
+    """The time for which the whole cgroup was throttled for using up its CPU quota."""
     kernel_seconds: float = 0.0
     page_faults: float = 0.0
     disk_bytes: float = 0.0
@@ -35,7 +35,7 @@ class CpuCounters(NamedTuple):
 
 
 class CpuTime:
-    """Follows the thread that makes it."""
+    """Reads the CPU counters of the thread that creates it."""
 
     def __init__(self, root: Path = Path("/")) -> None:
         self._task = f"{root}/proc/self/task/{threading.get_native_id()}"
@@ -44,7 +44,7 @@ class CpuTime:
         self._quota = next((path for path in stats if _fields(path).get(b"nr_periods")), None)
 
     def read(self) -> CpuCounters:
-        """Call it in that thread."""
+        """Read the counters. Call it in the thread that created this object."""
         running, schedstat = time.thread_time(), _read(f"{self._task}/schedstat").split()
         quota = _fields(self._quota) if self._quota else {}
         return CpuCounters(
@@ -56,7 +56,7 @@ class CpuTime:
         )
 
     def waits_for_disk(self) -> bool:
-        """Any thread may ask."""
+        """Whether that thread is waiting for a disk now. Any thread may call this."""
         state = _read(f"{self._task}/stat").rpartition(b") ")[2][:1]
         return state == b"D" or (state == b"S" and _read(f"{self._task}/wchan") == _FUSE_WAIT)
 
@@ -80,7 +80,10 @@ def _fields(path: str) -> dict[bytes, int]:
 
 
 def _read(path: str) -> bytes:
-    """A file object would cost several times as much, and this runs between steps."""
+    """Read with `os.read`.
+
+    A file object costs several times as much, and this runs between steps.
+    """
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:

@@ -9,7 +9,8 @@ from pathlib import Path, PurePosixPath
 import psutil
 
 _LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
-# Of cgroup v2, then v1. The page cache is left out, because the kernel reclaims it.
+# The usage fields of cgroup v2, then v1. The page cache is left out, because the kernel reclaims
+# it.
 _USES = ("anon", "shmem", "total_rss", "total_shmem")
 
 

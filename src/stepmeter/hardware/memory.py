@@ -12,7 +12,7 @@ import torch
 class MemoryBreakdown(msgspec.Struct, frozen=True):
     """Bytes on one device, then on the host. What only CUDA reports is None elsewhere.
 
-    The first three are held now. The next four split the rest of the device as it was at the
+    The first three fields are held now. The next four split the rest of the device as it was at the
     allocator's peak, so that the seven add up to `total_bytes`.
     """
 

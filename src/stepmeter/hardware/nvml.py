@@ -20,7 +20,7 @@ _THERMAL_BITS = 0x20 | 0x40  # software and hardware thermal slowdown
 _POWER_BITS = 0x4 | 0x80  # software power cap, hardware power brake
 _IDLE_BIT = 0x1
 
-# A desktop's display server takes less.
+# A process below this utilization counts as idle, as a desktop's display server does.
 _LEAST_BUSY_PERCENT = 3
 _SHARING_SECONDS = 2
 
@@ -112,11 +112,11 @@ class Gpu:
         return None if rates is None else (rates.gpu, rates.memory)
 
     def is_shared(self) -> bool:
-        """Whether a second process runs kernels, or has a context and cannot be told to be idle.
+        """Whether a second process runs kernels, or has a context and is not known to be idle.
 
         Processes are only counted, since in a container NVML gives the host's process IDs.
         """
-        # Under an older driver, the name without a version raises an error of another class.
+        # Under an older driver, the unversioned function raises an error of another class.
         contexts = len(self._query("nvmlDeviceGetComputeRunningProcesses_v3", self._board) or ())
         if contexts == 1:
             return False
@@ -126,7 +126,7 @@ class Gpu:
         return (len(busy) or contexts) > 1
 
     def state(self) -> GpuState:
-        """A sample. Takes over 40 ms, as NVML samples each PCIe direction for 20."""
+        """Take a sample. That takes over 40 ms, as NVML samples each PCIe direction for 20 ms."""
 
         def get(function: str, *selector: int) -> Any:
             return self._query(f"nvmlDeviceGet{function}", self._board, *selector)
@@ -162,11 +162,12 @@ class Gpu:
         )
 
     def close(self) -> None:
-        """Release NVML, once. It counts its users, so others in the process keep it."""
+        """Release NVML. Call it once: NVML is reference-counted, so other users keep it."""
         self._query("nvmlShutdown")
 
     def _query(self, function: str, *arguments: Any) -> Any:
-        # Less the handle, which does not hash, and a time, which differs at each call.
+        # The key omits the handle, which is unhashable, and a timestamp, which differs at each
+        # call.
         key = (function, () if function.endswith("ProcessUtilization") else arguments[1:])
         if key in self._unsupported or not hasattr(pynvml, function):
             return None

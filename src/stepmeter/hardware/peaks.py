@@ -20,7 +20,7 @@ class _Teraflops(NamedTuple):
     fp16: float
     fp8: float | None = None
     compute_units: int | None = None
-    """Of an AMD device, whose name does not change when it is partitioned."""
+    """The compute units of a whole AMD GPU, whose name does not change when it is partitioned."""
 
 
 # The comment above each group names the source of its numbers.
@@ -166,7 +166,7 @@ def device_name(device: "torch.device") -> str:
 
 
 def compute_units(device: "torch.device") -> int | None:
-    """Those of an AMD GPU, as `peak_flops` takes them; None for any other device."""
+    """The compute units of an AMD GPU, as `peak_flops` takes them; None for any other device."""
     import torch
 
     if device.type != "cuda" or torch.version.hip is None:

@@ -1,8 +1,8 @@
-"""The GPU memory that training leaves unused, lent for a while and kept out of training's peak.
+"""Lends GPU memory that training leaves unused, without adding it to the reported peak.
 
-Torch's peak cannot be lowered, only reset. So it is reset after each loan, and the functions
-through which Python reads and resets it are wrapped, to give what they would without loans. The
-wrappers stay for the life of the process, because scripts read the peak after training.
+Torch's peak statistics cannot be lowered, only reset. So they are reset after each loan, and the
+functions through which Python reads and resets them are wrapped, to give what they would without
+loans. The wrappers stay for the life of the process, because scripts read the peak after training.
 """
 
 import contextlib
@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
-# For a longer batch than any so far, and for what NCCL and other processes may still take.
+# Kept free for a longer batch than any so far, and for what NCCL and other processes may still
+# take.
 _UNTOUCHED_SHARE_OF_DEVICE = 0.1
 _LENT_SHARE_OF_REST = 0.5
 
@@ -41,9 +42,9 @@ class SpareMemory:
         # A signal handler may read the statistics too.
         self._lock = threading.RLock()
         self.most_reserved_bytes = 0
-        """Training's peak, whatever the script has reset."""
+        """Training's peak of reserved memory, even if the script has reset the statistics."""
         self._peaks: dict[_Key, int] = {}
-        """Training's, since the script last reset them."""
+        """Training's own peaks, since the script last reset them."""
         self._excess: dict[_Key, int] = {}
         """What loans have added to torch's peaks since those were last reset."""
         self._cached_bytes = self._released_bytes = 0
@@ -79,7 +80,7 @@ class SpareMemory:
             self._excess, self._is_lent = {_RESERVED: self._cached_bytes}, False
 
     def read_for_script(self, read: Callable[[int], _Stats]) -> _Stats:
-        """Torch's statistics with training's own peaks. The current values are left true."""
+        """Torch's statistics with training's own peaks. The current values are not changed."""
         with self._lock:
             stats = read(self._index)
             if self._excess:
@@ -124,7 +125,7 @@ def spare_memory_of(device: torch.device) -> SpareMemory:
 
 
 def follow_peaks(devices: Iterable[torch.device]) -> None:
-    """Call it as a run begins, so that a script's resets cannot hide what training needs."""
+    """Start tracking the peaks as a run begins, so that a script's resets cannot hide them."""
     for device in devices:
         if device.type == "cuda":
             spare_memory_of(device).most_reserved_bytes = 0

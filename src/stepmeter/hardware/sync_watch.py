@@ -40,7 +40,7 @@ class SyncWatch:
         self._is_on = False
 
     def start(self) -> bool:
-        """False if the script uses the debug mode itself."""
+        """Start watching, or return False if the script uses the sync debug mode itself."""
         self._is_on = True
         self._undo.callback(self._remove_filter, warnings.filters)
         self._put_filter_first()
@@ -76,7 +76,7 @@ class SyncWatch:
         self._on_sync(sys._getframe(1))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Some libraries send the filters to their worker processes."""
+        """Pickle as a plain regex, since some libraries send the warning filters to workers."""
         return re.compile, (self.pattern,)
 
     def _put_filter_first(self) -> None:

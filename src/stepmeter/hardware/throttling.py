@@ -47,7 +47,7 @@ class ClockLoss:
                 self._limit_watts = limit or self._limit_watts
 
     def slowdown(self) -> tuple[float, str]:
-        """The share that was lost, and the main reason."""
+        """The fraction of the clock speed that was lost, and the main reason."""
         slow, healthy_clock = dict(self._slow), 1.0
         if "power" in slow and self._is_at_default_cap(slow["power"]):
             capped = slow.pop("power")
@@ -60,7 +60,10 @@ class ClockLoss:
         return sum(lost.values()) / self._busy_samples, max(lost, key=lost.__getitem__)
 
     def _is_at_default_cap(self, sums: _Sums) -> bool:
-        """A power brake or a weak supply holds the draw far below the limit."""
+        """Whether the GPU runs at its default power limit.
+
+        A power brake or a weak supply instead holds the draw far below the limit.
+        """
         if sums.draw < _LEAST_DRAW_AT_THE_CAP * sums.samples:
             return False
         default = self._gpu.default_power_limit_watts()

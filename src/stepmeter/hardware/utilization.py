@@ -9,7 +9,7 @@ from typing import NamedTuple
 from stepmeter.hardware.nvml import Gpu
 
 SAMPLE_SECONDS = 0.1
-"""Below the driver's shortest period, so that no period is missed."""
+"""Shorter than the driver's shortest sample period, so that no period is missed."""
 MOST_WAITING_SAMPLES = 2**15
 
 TOO_FEW_STEPS = "too few steady steps in a row"
@@ -25,7 +25,7 @@ _LEAST_STEPS = 3
 
 
 class Sample(NamedTuple):
-    """At Unix `time`, the percentages of the driver's last whole period."""
+    """The GPU and memory utilization in the driver's last sample period, read at Unix `time`."""
 
     time: float
     busy: int
@@ -66,14 +66,17 @@ class Utilization:
     def add(self, samples: Iterable[Sample | None]) -> None:
         for sample in filter(None, samples):
             latest, self._latest = self._latest, sample
-            # NVML does not tell its period, but a reading changes only when one ends.
+            # NVML does not report its sample period, but a reading changes only when a period ends.
             if latest and (sample.busy, sample.memory) != (latest.busy, latest.memory):
                 self._period = min(self._period, max(sample.time - self._changed, _SHORTEST_PERIOD))
                 self._changed = sample.time
             self._waiting.append(sample)
 
     def count(self, steady_since: float, until: float) -> None:
-        """Settle the samples up to `until`. Both are Unix times."""
+        """Count the samples up to `until` that fall in steady steps.
+
+        Both arguments are Unix times.
+        """
         while self._waiting and self._waiting[0].time <= until:
             sample = self._waiting.popleft()
             # The period that a sample shows may have ended a whole period earlier.
@@ -97,6 +100,10 @@ class Utilization:
         return 1 - min(self._busy / self._samples, 100) / 100
 
     def _period_of(self, sample: Sample) -> float:
-        """A GPU that has been saturated all along shows no period, and no stale reading either."""
+        """The driver's sample period.
+
+        A constantly saturated GPU reveals none, but its readings cannot be stale, so the shortest
+        is assumed.
+        """
         is_constant = self._period > 2 * _LONGEST_PERIOD and sample.busy >= _SATURATED_PERCENT
         return _SHORTEST_PERIOD if is_constant else min(self._period, _LONGEST_PERIOD)
