@@ -110,7 +110,7 @@ class _AfterThisBatch(_AtNextBatch):
 
 
 class _InferredFlops(Callback):
-    """Finds the FLOPs itself. They are settled as the step closes, when it is known what ran."""
+    """Works out the FLOPs without the user's help, after each micro-batch has run."""
 
     def __init__(self, run: Run, peak: PeakThroughput, guard: WarnOnError) -> None:
         self._peak = peak
@@ -123,7 +123,7 @@ class _InferredFlops(Callback):
         self._stepped = 0
         self._checked = 0.0
         if len(run.plan.optimizers) > 1:
-            # Only then, since each step pays for this hook.
+            # Only with several optimizers, since this hook costs time in every step.
             vars(self)["on_before_update"] = self._note_update
 
     def on_batch_begin(self, batch: Any) -> None:
@@ -181,7 +181,7 @@ class _InferredFlops(Callback):
             raise error
 
     def _recheck(self) -> None:
-        """Not now but at the next batch, by when the user's own hooks have run."""
+        """Check for frozen weights again at the next batch, after the user's own hooks have run."""
         self._current = None
 
     def _follow_freezing(self) -> StepFlops:

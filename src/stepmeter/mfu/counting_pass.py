@@ -21,7 +21,7 @@ autograd_nodes = _get_sequence_nr
 
 
 class CountingPass(Callback):
-    """Starts at once, and is suspended during each update unless `through_updates` is set."""
+    """Counts operators at once, pausing during each update unless `through_updates` is set."""
 
     def __init__(self, run: Run, through_updates: bool = False) -> None:
         self.observer = OperatorObserver(ignores_cpu=run.plan.device.type != "cpu")
@@ -41,7 +41,7 @@ class CountingPass(Callback):
         self.finish()
 
     def _watch(self) -> None:
-        # A replay shows no operator, and a capture is best left alone.
+        # Replaying a CUDA graph shows no operators, and a capture should not be disturbed.
         if uses_cuda_graphs():
             return
         self._watching.enter_context(self.observer)

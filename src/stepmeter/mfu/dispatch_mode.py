@@ -13,7 +13,7 @@ from stepmeter.engine.patches import Patches
 CAN_WATCH_COMPILED_CODE = hasattr(
     _python_dispatch, "set_is_in_mode_without_ignore_compile_internals"
 )
-"""Otherwise a function that is called under a mode stays eager forever, or is compiled again."""
+"""If false, a function that is called under a mode stays eager forever, or is compiled again."""
 
 
 class HarmlessDispatchMode(_python_dispatch.TorchDispatchMode):
@@ -36,7 +36,7 @@ class HarmlessDispatchMode(_python_dispatch.TorchDispatchMode):
 
     @classmethod
     def is_infra_mode(cls) -> bool:
-        """Any other mode would switch the compiler off, in all threads."""
+        """True on older torch, where other modes disable the compiler in all threads."""
         return not CAN_WATCH_COMPILED_CODE
 
     def __enter__(self) -> Self:
@@ -59,7 +59,7 @@ class HarmlessDispatchMode(_python_dispatch.TorchDispatchMode):
 
     @contextlib.contextmanager
     def in_this_thread(self) -> Iterator[None]:
-        """A mode sees one thread. Entering it again would set global flags, which must nest."""
+        """Push the mode in this thread too. `__enter__` would set global flags, which must nest."""
         is_new = _python_dispatch._get_current_dispatch_mode() is not self
         if is_new:
             _python_dispatch._push_mode(self)

@@ -15,7 +15,7 @@ from stepmeter.mfu.operators import UnknownFlops
 
 Sizes = tuple[int, ...]
 Kind = tuple[int, int]
-"""The autograd nodes that a micro-batch made, and a bit for each optimizer that it stepped."""
+"""The number of autograd nodes that a micro-batch made, and a bit per optimizer it stepped."""
 
 _NODES_MARGIN = 0.25
 _MAX_COMPILED_NODES = 32
@@ -71,13 +71,13 @@ class FlopEstimator:
         return MicroBatch(samples, positions, batch, formula_flops, sizes)
 
     def flops(self, micro: MicroBatch) -> Tensor | float | None:
-        """None if the counts so far do not determine them."""
+        """The micro-batch's FLOPs, or None if the counts so far do not determine them."""
         if micro.formula_flops is not None and self._formula_applies(micro):
             return micro.formula_flops
         return self._counts(micro.samples, micro.key)
 
     def learn(self, micro: MicroBatch, observer: OperatorObserver) -> Tensor | float | None:
-        """Take the count of a micro-batch, and give its own FLOPs."""
+        """Learn from a micro-batch's operator count, and return that micro-batch's FLOPs."""
         counted = self._counts.learn(micro.samples, micro.key, observer)
         if self._formula is None:
             return counted
@@ -149,7 +149,7 @@ class CountedFlops:
         self.unknown_reason, self._is_refused = reason, True
 
     def learn(self, samples: int, sizes: Sizes, observer: OperatorObserver) -> float | None:
-        """Take the count of one micro-batch, and give its FLOPs."""
+        """Learn from one micro-batch's operator count, and return its FLOPs."""
         self._cache.clear()
         if self._is_refused:
             return None
@@ -215,7 +215,7 @@ def _quadratic_estimate(totals: dict[Sizes, float], wanted: Sizes) -> float | No
 
 
 def sample_sizes(samples: int, batch: object) -> Sizes:
-    """The dimensions of the batch's tensors in a row, with 1 for a leading one of `samples`."""
+    """The dimensions of all the batch's tensors, with each leading batch dimension set to 1."""
     if isinstance(batch, Tensor):
         items: Iterable[object] = (batch,)
     elif isinstance(batch, tuple | list):

@@ -83,7 +83,10 @@ class TransformerFlops:
         return None if embedded is None else embedded == positions
 
     def blocks_were_counted(self, positions: int, observer: OperatorObserver) -> bool:
-        """False where an extension's kernel multiplies without an operator that could be seen."""
+        """Whether the count covers the blocks.
+
+        An extension's matmul kernel can be invisible to it.
+        """
         layout = self._layout
         positions = observer.embedded_positions.get(layout.vocabulary_size, positions)
         least = 2 * positions * (layout.weights() - layout.weights(part="head"))
@@ -100,7 +103,7 @@ class TransformerFlops:
         return FlopDescription("formula", "token", {k: v for k, v in parts.items() if v})
 
     def refresh(self) -> None:
-        """Follow weights frozen or unfrozen since the last call."""
+        """Update the formula for weights that were frozen or unfrozen since the last call."""
         trained = [parameter.requires_grad for parameter in self._parameters]
         if trained == self._trained:
             return
@@ -176,7 +179,7 @@ def transformer_flops(model: nn.Module) -> TransformerFlops | None:
 
 
 def _last_of_each_row(samples: int, positions: int, batch: object) -> float:
-    """It has no next token to predict."""
+    """The positions skipped by a head that omits each row's last, which has no next token."""
     return samples
 
 

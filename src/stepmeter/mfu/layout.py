@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import nn
 
-# Weights that the formula cannot place are left out while under this share of the blocks'.
+# Weights outside the transformer are ignored if they are at most this fraction of the blocks'
+# weights.
 _NEGLIGIBLE_SHARE = 0.01
 
 
@@ -71,7 +72,7 @@ def read_layout(root: nn.Module) -> Layout:
     config: Any = model.config
     _require(model.main_input_name == "input_ids" and hasattr(config, "num_attention_heads"))
     _require(not getattr(config, "is_encoder_decoder", False) and not config.sub_configs)
-    # Its samples hold several sequences each, so positions over samples is not their length.
+    # A multiple-choice sample holds several sequences, so positions / samples is not their length.
     _require(not type(model).__name__.endswith("MultipleChoice"))
     stacks = [
         module

@@ -88,13 +88,15 @@ class OperatorObserver(HarmlessDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        # A result has its node only once its operator has returned, so it is hooked one call later.
+        # A result gets its `grad_fn` only after its operator returns, so it is hooked one call
+        # later.
         previous = self._sensitive_results.pop(thread := threading.get_ident(), None)
         if previous is not None and previous.grad_fn is not None:
             previous.grad_fn.register_prehook(self._exit_for_this_node)
         del previous  # It must not hold memory while the next operator runs.
         result = func(*args, **kwargs)
-        # A backward pass is compiled when first needed; what the compiler tries is not training.
+        # A backward pass is compiled when first needed. Operators that the compiler traces do not
+        # count.
         if torch._guards.TracingContext.try_get() is not None:
             return result
         # Without grad mode, the result may get the node of a whole custom function.
@@ -130,9 +132,9 @@ class OperatorObserver(HarmlessDispatchMode):
         return self._custom_backward if isinstance(node, BackwardCFunction) else self._backward
 
     def _custom_gradients(self) -> Counter[Matmul]:
-        """The calls of custom backward functions, less those that surely are recomputation.
+        """The calls of custom backward functions, minus those that are surely recomputation.
 
-        Such functions do not mark what they recompute. It shows all the same: a gradient
+        Such functions do not mark what they recompute, but the shapes show it: a gradient
         multiplies by the transposed weight, and a recomputation by the weight as it was.
         """
         transposed = {each.shape.transposed() for each in self.forward if each.shape}
@@ -159,7 +161,7 @@ def _is_on_cpu(args: tuple[Any, ...]) -> bool:
 
 
 def _is_recomputing() -> bool:
-    """Whether activation checkpointing, rather than a backward pass that it began, called here."""
+    """Whether activation checkpointing is recomputing, and not running a nested backward pass."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__")
         if module in ("torch.utils.checkpoint", "torch.autograd.graph"):
@@ -168,7 +170,7 @@ def _is_recomputing() -> bool:
 
 
 def _hidden_kernels() -> str | None:
-    """What the compiler has made in this process that multiplies without calling an operator."""
+    """Describe any compiled code in this process whose matmuls call no operator, or give None."""
     if code_cache := sys.modules.get("torch._inductor.codecache"):
         names = (name for module in code_cache.PyCodeCache.modules for name in vars(module))
         if any(name.startswith("triton_tem_") for name in names):
@@ -177,7 +179,7 @@ def _hidden_kernels() -> str | None:
 
 
 def uses_cuda_graphs() -> bool:
-    """True from the warm-up run of the first compiled function that is to become one."""
+    """Whether `torch.compile` uses CUDA graphs. True from the first such function's warm-up run."""
     trees = sys.modules.get("torch._inductor.cudagraph_trees")
     if trees is None or not torch.cuda.is_initialized():
         return False

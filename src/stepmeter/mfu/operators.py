@@ -93,7 +93,7 @@ def _no_formula(what: str) -> UnknownFlops:
 
 
 def _matrices(arguments: _Arguments) -> float:
-    """Torch's formulas fail on the calls that work in place or choose the result's dtype."""
+    """A matmul's FLOPs. Torch's formulas fail on calls that work in place or set `out_dtype`."""
     *_, first, second = (
         arguments[name]
         for name in ("self", "mat1", "mat2", "batch1", "batch2")
@@ -105,7 +105,7 @@ def _matrices(arguments: _Arguments) -> float:
 
 
 def _attention(arguments: _Arguments) -> float:
-    """As in the transformer formula: halved if causal, and without the kernel's recomputation."""
+    """Attention's FLOPs as in the transformer formula: halved if causal, without recomputation."""
     query, key, value = (arguments[name].shape for name in ("query", "key", "value"))
     flops = 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
     passes = 2 if "out" in arguments else 1
@@ -120,7 +120,7 @@ def _convolution_backward(arguments: _Arguments) -> float:
 
 
 def _recurrent(arguments: _Arguments) -> float:
-    """Each position meets each matrix once."""
+    """An RNN's FLOPs: each position is multiplied by each weight matrix once."""
     # cuDNN takes a list. oneDNN takes two matrices, then their biases, under numbered names.
     numbered = [value for name, value in arguments.items() if re.fullmatch(r"weight\d", name)]
     weights = arguments.get("weight", numbered[:2])

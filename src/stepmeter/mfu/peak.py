@@ -42,7 +42,7 @@ class PeakThroughput:
 
     @property
     def doubts_dtype(self) -> bool:
-        """The user's code may open an autocast region that the trainer knows nothing of."""
+        """Whether the dtype is in doubt, since the user's code may have its own autocast region."""
         looks_wide = self._matmul_dtype(None) in ("fp32", "tf32")
         return looks_wide and self.has_peak and not isinstance(self._given, float)
 
@@ -52,7 +52,7 @@ class PeakThroughput:
         run = self._run
         if seen and (by_dtype := seen.flops_by_dtype):
             usual = max(by_dtype, key=by_dtype.__getitem__)
-            # The products that a formula's model shows may be few, and not its usual ones.
+            # With the formula, the observed matmuls may be few, and not in the model's usual dtype.
             counted = description is not None and description.method != "formula"
             if counted or self.doubts_dtype or usual.itemsize == 1:
                 self._dtype = usual

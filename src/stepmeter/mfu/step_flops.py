@@ -12,10 +12,10 @@ from stepmeter.mfu.estimator import FlopEstimator, Kind, MicroBatch
 from stepmeter.mfu.observer import OperatorObserver
 
 COUNTS_IN_A_ROW = 5
-"""Counting so many micro-batches in a row finds what is done on every n-th one, up to this n."""
+"""Counting this many micro-batches in a row finds work done on every n-th one, up to this n."""
 _MAX_COUNTS = 48
 _SHORT_RUN_STEPS = COUNTS_IN_A_ROW + 1
-"""A run of so few steps would have none left that was not counted."""
+"""In a run this short, every step would be slowed by counting."""
 
 
 class StepFlops:
@@ -74,7 +74,7 @@ class StepFlops:
         self._nodes_before = autograd_nodes()
 
     def end(self, stepped: int) -> Value:
-        """The FLOPs of the micro-batch, or NaN. `stepped` has a bit for each optimizer that did."""
+        """The micro-batch's FLOPs, or NaN. `stepped` has a bit for each optimizer that stepped."""
         micro, kind = self._micro, (autograd_nodes() - self._nodes_before, stepped)
         flops = self._predicted if kind == micro.kind else None
         micro.kind = kind
@@ -107,7 +107,10 @@ class StepFlops:
         return flops if self._is_short else None
 
     def _schedule_count(self, kind: Kind) -> None:
-        """For a kind that ran uncounted. Its second occurrence shows its period, if it has one."""
+        """Schedule a count for a `kind` whose FLOPs were unknown.
+
+        Its second occurrence shows its period, if it has one.
+        """
         index = self._index
         if not self.can_count():
             reason = self._estimator.unknown_reason
