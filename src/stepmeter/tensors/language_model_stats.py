@@ -134,7 +134,7 @@ class LanguageModelStats(Callback):
         return self.run.record(f"{prefix}logsumexp_mean", logsumexp / tokens)
 
     def _over_ranks(self, local: Tensor | None) -> Tensor:
-        """Each rank fills its own row, so that one sum carries the maximum too."""
+        """Reduce over ranks. Each fills its own row, so one all-reduce gives the maximum too."""
         plan = self.run.plan
         table = torch.zeros(plan.world_size, LARGEST + 1, dtype=torch.float64, device=plan.device)
         if local is None:
@@ -158,7 +158,7 @@ class _Logits(NamedTuple):
 
 
 class _LogitReader:
-    """Adds up the logits of a sample's batches, from the outermost module that returns them."""
+    """Sums logit statistics over the sampled batches, from the outermost module that has logits."""
 
     def __init__(
         self,
@@ -207,7 +207,7 @@ class _LogitReader:
         self._batch = begun
 
     def take(self) -> tuple[Tensor | None, bool]:
-        """End the sample. Gives its sums, and whether they hold a loss."""
+        """End the measurement, and return its sums and whether they include a loss."""
         self.hooks.remove()
         self.hooks.guarded(self._measure)
         taken = self._sums, self._has_targets
@@ -215,7 +215,7 @@ class _LogitReader:
         return taken
 
     def _may_return_logits(self, module: nn.Module) -> bool:
-        """A frozen model is a teacher or a reference, not the one being trained."""
+        """Whether `module` may return the logits. A frozen one is a teacher or reference model."""
         ends = (getattr(module, "out_features", 0), *map(_embedded_tokens, module.modules()))
         return (
             not isinstance(module, nn.Embedding)

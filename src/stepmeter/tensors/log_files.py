@@ -1,7 +1,8 @@
 """Opens each rank's tensor log at the step that training starts from.
 
-No checkpoint holds the length of the log of a rank other than 0, so its place is found by reading
-it. Its header names the run, which tells it from an earlier run's log at the same path.
+A checkpoint holds the length of rank 0's log only, so the other ranks read theirs to find where to
+continue. The header of such a log names the run, which tells it from an earlier run's log at the
+same path.
 """
 
 import uuid
@@ -33,14 +34,17 @@ def rank_file(rank: int) -> str:
 
 
 def run_id(run: Run, progress: Mapping[str, Any]) -> str:
-    """Only rank 0's log has a checksum. If it is not the checkpoint's, nor are the others."""
+    """The run ID for the other ranks' logs: the saved one if rank 0's log continues, else new.
+
+    Only rank 0's log has a checksum. If it does not match the checkpoint, nor do the others.
+    """
     assert run.directory is not None
     is_continued = progress["run"] and not run.directory.log(_FILE).is_empty
     return str(progress["run"]) if is_continued else uuid.uuid4().hex
 
 
 def open_log(run: Run, progress: Mapping[str, Any]) -> tuple[Writer, "RankLog | None"]:
-    """This rank's file, and a writer that continues whatever it holds from before `run.step`."""
+    """Open this rank's log, with a writer that continues after its data from before `run.step`."""
     saved, run_tag, rank_log = progress["writer"], None, None
     if run.directory is not None:
         log = run.directory.log(_FILE)
@@ -70,9 +74,10 @@ def open_log(run: Run, progress: Mapping[str, Any]) -> tuple[Writer, "RankLog | 
 
 
 class RankLog:
-    """Holds just this run's earlier observations, and displaces nothing before `take_over`.
+    """The tensor log of a rank other than 0, cut back to this run's earlier observations.
 
-    The log is also looked for in `abandoned/`, and in `folders`, which are left as they are.
+    Nothing on disk is moved or cut before `take_over`. The log is also looked for in `abandoned/`,
+    and in `folders`, which are left as they are.
     """
 
     def __init__(
@@ -86,7 +91,7 @@ class RankLog:
         others = [folder / path.name for folder in (*aside.folders_in(path.parent), *folders)]
         self._source = next((f for f in (path, *others) if _run_tag_of(f) == run_tag), None)
         self.state: dict[str, Any] | None = None
-        """A writer's, for the observations that are kept."""
+        """The writer's state for the observations that are kept."""
         self._kept = Mark()
         if self._source is not None:
             self.state = read(self._source).state_before(is_later)

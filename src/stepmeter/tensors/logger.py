@@ -108,7 +108,8 @@ class TensorLogger(Callback):
             self._output.add(batch, outputs)
 
     def on_before_update(self, update: Update) -> None:
-        # Only the hooks go: in Lightning's manual optimization the outputs come after the update.
+        # Remove only the hooks: in Lightning's manual optimization the outputs come after the
+        # update.
         if self._output is not None and self._output.context:
             self._output.hooks.remove()
 
@@ -187,7 +188,8 @@ class _TensorOutput:
         try:
             selected = self._select(batch, outputs)
         except (LookupError, TypeError, AttributeError) as error:
-            # Many validation steps return less than training's, which must not end a long run.
+            # Many validation steps return fewer outputs than training steps, which must not end a
+            # long run.
             if self.context == TRAIN:
                 raise
             return self._warn(f"leaves out validation batches that lack its tensors: {error!r}")
@@ -205,7 +207,8 @@ class _TensorOutput:
 
     def write_up_to(self, step: int) -> None:
         self._transfer.receive(step)
-        # The run directory flushes rank 0's file. This one must be whole at any checkpoint too.
+        # The run directory flushes rank 0's file. This rank's must be complete at any checkpoint
+        # too.
         if self._rank_log is not None and self._unflushed:
             self._unflushed = False
             if step > self._first_step:

@@ -25,7 +25,7 @@ _BUDGET_BYTES = 64 * 2**20
 _Label = tuple[str, str, int]
 """A module's name, one of the kinds, and the number of elements measured."""
 _Measured = tuple[_Label, Tensor, Tensor, Tensor]
-"""With two values, the wider of which is its abs-max, and its norm."""
+"""A label, two values of which the larger in magnitude is the abs-max, and the norm."""
 
 
 class TensorStats(Callback):
@@ -124,7 +124,10 @@ class _LayerSampler:
             self._measured = []
 
     def send(self, update: Update) -> None:
-        """Send off what was measured so far. The last optimizer's update ends the sample."""
+        """Start copying the measurements to the host.
+
+        The last optimizer's update ends the sample.
+        """
         step, optimizers = self.step, self._plan.optimizers
         try:
             self._hooks.check()
@@ -157,7 +160,10 @@ class _LayerSampler:
         return {name: values for name, values in modules.items() if values}
 
     def _weights(self) -> list[tuple[str, nn.Parameter]]:
-        """One rank's share of a sharded weight says nothing about the whole."""
+        """The weights to measure.
+
+        Sharded weights are left out, since one rank's shard says nothing about the whole.
+        """
         return [
             (name, weight)
             for name, module in ({} if self._plan.shards_weights else self._modules).items()
@@ -167,7 +173,7 @@ class _LayerSampler:
     def _measure_output(self, name: str, kwargs: object, output: Any) -> None:
         if (tensor := main_output(output)) is not None:
             self._measure(name, "activation", tensor)
-            # A hook on a weight that a module returns as it is would outlive the step.
+            # If a module returns a weight itself, a hook on that tensor would outlive the step.
             if tensor.grad_fn is not None and self._knows_scale:
                 tensor.register_hook(partial(self._hooks.guarded, self._measure_grad, name))
 

@@ -1,4 +1,4 @@
-"""Copies whole tensors to the host without a wait, in reused pinned memory under a budget."""
+"""Copies whole tensors to the host without a GPU sync, in reused pinned memory under a budget."""
 
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -34,8 +34,8 @@ class _Pending(NamedTuple):
 class HostTransfer:
     """Calls `on_arrival(step, metadata, tensors)` in the order of sending.
 
-    The memory of those tensors is reused afterwards, so it must not keep them.
-    Call `receive` from `on_step_end`: the device is past that step by then, so nothing waits.
+    The tensors' memory is reused afterwards, so `on_arrival` must not keep them. Call `receive`
+    from `on_step_end`: the device is past that step by then, so nothing waits.
     """
 
     def __init__(
@@ -53,7 +53,10 @@ class HostTransfer:
         self._held_bytes = 0
 
     def send(self, step: int, metadata: Any, tensors: Mapping[str, Tensor]) -> bool:
-        """Copy `tensors` as they are now. Returns whether a full budget made that wait."""
+        """Start copying `tensors` as they are now.
+
+        Return whether a full budget forced a GPU sync.
+        """
         on_device = {name: t for name, t in tensors.items() if self._is_on_device(t)}
         packed_bytes = sum(map(_padded_bytes, on_device.values()))
         # Pinned memory comes in powers of two, which also lets a smaller batch reuse a slot.
@@ -88,7 +91,7 @@ class HostTransfer:
             self._deliver_oldest()
 
     def discard(self, step: int) -> None:
-        """Forget what was sent for `step`, which the trainer gave up and begins again."""
+        """Forget what was sent for `step`, which the trainer abandoned and is starting again."""
         while self._pending and self._pending[-1].step >= step:
             # Its slot is not reused, since the device may still be writing to it.
             self._held_bytes -= self._pending.pop().size_bytes
@@ -110,7 +113,7 @@ class HostTransfer:
     def _download(
         self, tensors: dict[str, Tensor], size_bytes: int, slot: _Slot
     ) -> dict[str, Tensor]:
-        """One transfer for all of them. The views that it returns are filled later."""
+        """Copy all the tensors in one transfer, and return host views that are filled later."""
         assert self._queue is not None
         packed = torch.empty(size_bytes // _WORD_BYTES, dtype=torch.float64, device=self._device)
         views, offset = {}, 0
