@@ -19,7 +19,7 @@ import stepmeter as sm
 from stepmeter.callbacks.watchdog import limits
 from support import fsdp, rl, s3, slurm
 from support.endpoint import Endpoint
-from support.hangs import events_in
+from support.hangs import events_in, needs_flight_recorder
 from support.manual import RECIPES, ROOT, Recipe, in_step, signal_in_step
 from support.resuming import record_of
 from support.toy import same_weights
@@ -50,7 +50,7 @@ def follow(tmp_path, monkeypatch):
         return recipes[-1]
 
     yield follow
-    assert [recipe.commands for recipe in recipes] == [[]]
+    assert [command for recipe in recipes for command in recipe.commands] == []
 
 
 @pytest.fixture
@@ -188,6 +188,7 @@ def test_a_slow_loader_is_named_and_the_advice_is_compared(follow):
     assert steps_of("runs/workers-0").data_ms.min() >= 80 > steps_of("runs/workers-2").data_ms.min()
 
 
+@needs_flight_recorder
 def test_the_stuck_rank_is_named_and_the_job_restarts(follow):
     recipe, run = follow("hung-run"), Path("runs/hang")
     # The timeout is cut only just before the hang, so that a busy machine causes none earlier.

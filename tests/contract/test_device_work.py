@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 import torch
+import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import default_collate
 
@@ -117,4 +118,5 @@ def test_a_step_launches_no_kernel_but_the_gradient_norms(kind, accumulate, clip
         "waits": 1,
     }
     # Where a trainer has the norm already, it is taken from there.
-    assert computes_norm == (kind == "loop" or (kind == "lightning" and clip is None))
+    always_has_norm = kind == "transformers" and hasattr(transformers.Trainer, "_get_grad_norm")
+    assert computes_norm == (kind == "loop" or not (clip or always_has_norm))

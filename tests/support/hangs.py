@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data import default_collate
@@ -20,6 +21,9 @@ import stepmeter as sm
 from support.processes import Child, start_ranks
 from support.toy import Stream, Toy, sentences
 from support.trainers import Job
+
+has_flight_recorder = hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json")
+needs_flight_recorder = pytest.mark.skipif(not has_flight_recorder, reason="none for gloo")
 
 KINDS = ("blocked", "gil", "worker", "missing", "mismatched", "uneven", "stopped", "save")
 ON_ONE_RANK = ("blocked", "gil", "worker", "save")

@@ -193,6 +193,7 @@ def test_a_causal_model_shifts_its_labels_itself(accumulate, smoothing, tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch cannot compile this model")
 @pytest.mark.usefixtures("late")
 def test_a_compiled_loss_has_samples_losses_once_the_burst_is_known(tmp_path):
     (model := Judge()).compile(backend="aot_eager")

@@ -10,7 +10,6 @@ import time
 
 import psutil
 import pytest
-import torch
 
 import stepmeter as sm
 from stepmeter.analysis.stored import read_summary
@@ -18,15 +17,22 @@ from stepmeter.analysis.summary_text import render_summary
 from stepmeter.callbacks.watchdog import gil, inquiry, leaving
 from stepmeter.store import commit
 from support.endpoint import Endpoint
-from support.hangs import Plant, block, events_in, hold_gil, line_of, verdict_in
+from support.hangs import (
+    Plant,
+    block,
+    events_in,
+    has_flight_recorder,
+    hold_gil,
+    line_of,
+    needs_flight_recorder,
+    verdict_in,
+)
 from support.processes import Child, start_ranks, wait_until
 from support.resuming import At, again, job, steps_in
 from support.toy import Toy, same_weights, sentences
 from support.trainers import Job, train
 
 LIMIT = 0.4
-has_flight_recorder = hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json")
-needs_flight_recorder = pytest.mark.skipif(not has_flight_recorder, reason="none for gloo")
 on_linux = pytest.mark.skipif(not gil.IS_SUPPORTED, reason="only Linux shows a held GIL")
 
 
@@ -64,7 +70,7 @@ def is_gone(pid):
     "plant",
     [
         Plant("blocked", "transformers", ranks=1, culprit=0),
-        Plant("worker", "lightning"),
+        pytest.param(Plant("worker", "lightning"), marks=needs_flight_recorder),
         pytest.param(Plant("missing", "loop", ranks=3), marks=needs_flight_recorder),
         pytest.param(Plant("mismatched", "loop", culprit=0), marks=needs_flight_recorder),
         pytest.param(Plant("uneven", "lightning"), marks=needs_flight_recorder),

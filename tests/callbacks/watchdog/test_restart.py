@@ -13,7 +13,7 @@ import torch
 import stepmeter
 from stepmeter.analysis.stored import read_summary
 from support.endpoint import Endpoint
-from support.hangs import events_in
+from support.hangs import events_in, needs_flight_recorder
 from support.processes import on_ranks
 from support.toy import same_weights
 from support.trainers import read_csv
@@ -58,6 +58,7 @@ callbacks:
 """
 
 
+@needs_flight_recorder
 def test_a_hang_is_diagnosed_restarted_and_finished_as_if_unbroken(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("train.py").write_text(SCRIPT)

@@ -21,6 +21,10 @@ from support.processes import on_ranks
 from support.resuming import job, path_of, warnings_of
 from support.toy import VOCABULARY, same_weights, sentences
 
+pytestmark = pytest.mark.skipif(
+    torch.__version__ < "2.7", reason="torch's own backward fails with nested FSDP2 on a CPU"
+)
+
 
 def llama():
     torch.manual_seed(0)
