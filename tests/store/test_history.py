@@ -108,3 +108,12 @@ def test_a_checkpoint_cannot_name_a_log_outside_the_directory(tmp_path):
     start.marks["../notes.txt"] = Mark().after(b"m")
     applied(folder, start)
     assert (tmp_path / "notes.txt").read_bytes() == b"mine"
+
+
+def test_a_log_that_is_put_together_for_an_early_mark_misses_no_step(tmp_path):
+    folder = make_run(tmp_path / "run", 90)
+    applied(folder, origin(folder, 10))
+    marks = {"steps.csv": Mark().after(HEADER + rows(1, 79))}
+    history = applied(folder, Origin(80, None, marks, folder, marks_are_early=True))
+    assert (folder / "steps.csv").read_bytes() == HEADER + rows(1, 80)
+    assert not [text for text in history.notices if "found no log" in text]

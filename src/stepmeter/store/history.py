@@ -1,7 +1,7 @@
 """Brings a run directory to the step that training starts from.
 
-It deletes nothing, and moves only what stepmeter made. Planning reads the directory and changes
-nothing, so that a launch which fails before its first step leaves it as it was.
+It deletes nothing, and moves only what stepmeter made. Planning only repairs a torn last line of
+the event log, so a launch that fails before its first step leaves the run as it was.
 """
 
 import contextlib
@@ -221,7 +221,8 @@ class History:
                     break
                 piece, mark = piece._replace(length=piece.length + len(row)), mark.after(row)
         if name == layout.STEPS:
-            tail = Piece(piece.path, start := max(piece.length - 4096, 0), piece.length - start)
+            length = min(piece.length, 4096)
+            tail = Piece(piece.path, piece.start + piece.length - length, length)
             with contextlib.suppress(ValueError, IndexError):
                 last_step = int(b"".join(tail.chunks()).splitlines()[-1].split(b",")[column])
             if last_step < self._origin.step:
