@@ -4,8 +4,7 @@ import sys
 import time
 from collections.abc import Iterator
 
-from tqdm import tqdm
-
+from stepmeter.engine.bar import Bar
 from stepmeter.engine.run import Run
 from stepmeter.text import clock_time, join
 
@@ -24,9 +23,7 @@ def with_progress(run: Run, numbers: Iterator[int], total: int, why: str) -> Ite
         yield done
     run.message(f"To resume exactly, loading the {total:,} batches that this epoch has used: {why}")
     if sys.stdout.isatty() and run.plan.wants_bar and run.console.shows("default"):
-        # tqdm's watchdog thread would outlive the bar.
-        bar_class = type("Bar", (tqdm,), {"monitor_interval": 0})
-        yield from bar_class(
+        yield from Bar(
             numbers, total=total, initial=done, bar_format=_BAR, file=sys.stdout, miniters=1
         )
         return

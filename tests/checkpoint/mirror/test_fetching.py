@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 import stepmeter as sm
 import stepmeter.transformers
+from stepmeter.checkpoint.mirror import fetch
 from stepmeter.store.mirror.manifest import MirroredCheckpoint
 from support.fsdp import trainer_arguments, whole_weights
 from support.mirrors import mirrored, wipe
@@ -73,6 +74,16 @@ def test_a_resume_says_when_its_checkpoint_was_downloaded(
     said = f"checkpoint-6.ckpt was downloaded from the mirror {bucket.url}"
     assert output_of(3).count(said) == (verbosity == "default")
     assert "was downloaded" not in output_of(4)
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_slow_download_shows_its_progress_on_a_terminal(
+    is_terminal, finished, bucket, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(fetch, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    assert sm.latest_checkpoint(tmp_path / "empty", mirror=bucket.url)
+    assert ("Downloading checkpoint-6.ckpt" in capsys.readouterr().err) == is_terminal
 
 
 def test_a_machine_that_is_behind_catches_up(finished, bucket, tmp_path):

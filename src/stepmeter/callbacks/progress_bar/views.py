@@ -8,8 +8,7 @@ import time
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from tqdm import tqdm
-
+from stepmeter.engine.bar import Bar
 from stepmeter.engine.console import Console, encodable
 from stepmeter.text import join
 
@@ -105,9 +104,7 @@ def _fit(fields: list[Field], columns: float) -> str:
 
 
 def _open_bar(text: str, fraction: float | None) -> Any:
-    # tqdm's watchdog thread only matters for bars that tqdm itself decides when to redraw.
-    bar_class = type("Bar", (tqdm,), {"monitor_interval": 0})
-    return bar_class(
+    return Bar(
         desc=text,
         total=None if fraction is None else 1.0,
         initial=fraction or 0,

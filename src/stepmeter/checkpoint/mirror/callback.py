@@ -29,7 +29,7 @@ PAUSE_SECONDS = 45.0
 SIGTERM_SECONDS = 25.0
 OTHER_SIGNAL_SECONDS = 90.0
 _POLL_SECONDS = 0.25
-_SAVE_POLL_SECONDS, _MOST_SAVE_POLLS = 0.02, 50
+_SAVE_POLL_SECONDS, _LONGEST_COPY_SECONDS = 0.02, 1.0
 _FIRST_PROGRESS_SECONDS, _PROGRESS_SECONDS = 1.0, 5.0
 _DROP_SECONDS = 30.0
 
@@ -133,9 +133,12 @@ class Mirroring(Callback):
         self._uploader = Uploader(remote, ownership, launch, prepare)
 
     def _let_save_pass(self) -> None:
-        """In the upload's threads. A driver holds the GIL, which would prolong the save's copy."""
-        for _ in range(_MOST_SAVE_POLLS):
-            if self._is_waiting or self.run.activity.part != "checkpoint":
+        """Delay the upload during a save, whose copy would compete with it for the GIL and cores.
+
+        A save that takes longer than a copy is waiting for a disk, and must not stop the upload.
+        """
+        while not self._is_waiting and (activity := self.run.activity).part == "checkpoint":
+            if time.perf_counter() - activity.time > _LONGEST_COPY_SECONDS:
                 return
             time.sleep(_SAVE_POLL_SECONDS)
 

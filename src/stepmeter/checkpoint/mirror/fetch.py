@@ -10,12 +10,14 @@ import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from filelock import Timeout
 
 from stepmeter.checkpoint.mirror.lineage import last_shared_step, up_to
 from stepmeter.checkpoint.mirror.note import Note
 from stepmeter.checkpoint.mirror.records import best_among, record_of, retention_of
+from stepmeter.engine.bar import Bar
 from stepmeter.store import aside, commit, layout
 from stepmeter.store.damage import find_damage
 from stepmeter.store.errors import CheckpointError, MirrorError
@@ -28,6 +30,7 @@ from stepmeter.store.mirror.manifest import Manifest, MirroredCheckpoint
 from stepmeter.store.mirror.remote import DamagedError, Remote
 
 _FETCHING = ".stepmeter.fetching"
+_QUIET_SECONDS = 2.0
 
 _lookups: dict[tuple[str, Path | None], int] = {}
 """The manifest's number, by the mirror and the checkpoint found, until a run starts from that."""
@@ -133,8 +136,7 @@ class _Fetch:
         if is_here and (path == self._local or find_damage(path) is None):
             return True
         try:
-            for name, part in checkpoint.files.items():
-                self._remote.get_file(part, self._staging / name)
+            self._download_files(checkpoint)
         except DamagedError as damage:
             commit.discard(self._staging / checkpoint.name)
             if self._remote.newest() != manifest:
@@ -142,6 +144,21 @@ class _Fetch:
             self._damages.append(str(damage))
             return False
         return True
+
+    def _download_files(self, checkpoint: MirroredCheckpoint) -> None:
+        """On a terminal, a download that takes a while shows a progress bar."""
+        total, done = sum(part.size for part in checkpoint.files.values()), 0
+        looks: dict[str, Any] = {"unit": "B", "unit_scale": True, "leave": False, "disable": None}
+        title = f"Downloading {checkpoint.name}"
+        with Bar(desc=title, total=total, delay=_QUIET_SECONDS, **looks) as bar:
+
+            def show(of_file: int) -> None:
+                bar.update(done + of_file - bar.n)
+
+            for name, part in checkpoint.files.items():
+                self._remote.get_file(part, self._staging / name, show)
+                show(part.size)
+                done += part.size
 
     def _bring(self, manifest: Manifest, newest: MirroredCheckpoint) -> None:
         """With the best checkpoints up to its step, and the logs."""
@@ -155,7 +172,7 @@ class _Fetch:
                 download_log(self._remote, parts, self._staging / name, [])
         except DamagedError as damage:
             raise DamagedError(
-                f"{damage} To go on without the logs, download "
+                f"{damage} To resume without the logs, download "
                 f"{self._remote.url_of(next(iter(newest.files.values())).top)} into the run "
                 f"directory as {newest.name}, and use another mirror."
             ) from None

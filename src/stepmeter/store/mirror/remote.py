@@ -44,6 +44,7 @@ class Remote:
         self._url = check_url(url)
         self.name = shown(url)
         self.before_request: Callable[[], None] = lambda: None
+        """Also called between the parts of a large file. It may sleep to delay the next one."""
         with self._explained():
             import fsspec
             from fsspec.implementations.local import LocalFileSystem
@@ -153,16 +154,15 @@ class Remote:
 
     def put_file(self, key: str, path: Path, on_bytes: Callable[[int], None]) -> Part:
         """`on_bytes` is called with how much has been sent so far, and may raise to cancel."""
-        from fsspec import AbstractFileSystem, Callback
+        from fsspec import AbstractFileSystem
 
         # The driver for a mounted disk copies in one call, which reports no progress.
         in_pieces = partial(AbstractFileSystem.put_file, self._fs)
         put = in_pieces if self._is_mounted else self._fs.put_file
-        progress = Callback(hooks={"sent": lambda size, sent, **_: on_bytes(sent)})
         with self._explained():
             part = Part(key, path.stat().st_size, _sha256(path))
             with self._placing(f"{_OBJECTS}/{key}") as target:
-                put(os.fspath(path), target, callback=progress)
+                put(os.fspath(path), target, callback=self._progress(on_bytes))
         return part
 
     def get_bytes(self, part: Part) -> bytes:
@@ -171,11 +171,13 @@ class Remote:
         self._verify(part, len(content), hashlib.sha256(content).hexdigest())
         return content
 
-    def get_file(self, part: Part, path: Path) -> None:
+    def get_file(self, part: Part, path: Path, on_bytes: Callable[[int], None]) -> None:
+        """`on_bytes` is called with how much has arrived so far, if the driver reports that."""
         with self._explained():
             path.parent.mkdir(parents=True, exist_ok=True)
             with self._expecting(part):
-                self._fs.get_file(self._path(f"{_OBJECTS}/{part.key}"), os.fspath(path))
+                source = self._path(f"{_OBJECTS}/{part.key}")
+                self._fs.get_file(source, os.fspath(path), callback=self._progress(on_bytes))
             self._verify(part, path.stat().st_size, _sha256(path))
 
     def reading(self, manifest: Manifest, read: Callable[[Manifest], T]) -> T:
@@ -188,6 +190,15 @@ class Remote:
                     raise
                 manifest = newer
         return read(manifest)
+
+    def _progress(self, on_bytes: Callable[[int], None]) -> object:
+        from fsspec import Callback
+
+        def report(size: int, done: int, **_: object) -> None:
+            self.before_request()
+            on_bytes(done)
+
+        return Callback(hooks={"report": report})
 
     def _newest(self) -> Manifest:
         if self.set_aside_number is not None:
