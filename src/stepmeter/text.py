@@ -51,7 +51,7 @@ def duration(seconds: float) -> str:
     return f"{seconds:.3g} s" if seconds < 60 else clock_time(seconds)
 
 
-def how_to_go_on(step: int) -> str:
+def how_to_resume(step: int) -> str:
     return f"run the same command again, and resume from the checkpoint of step {step:,}"
 
 

@@ -1,4 +1,4 @@
-"""The ledger and the verdict, through the real trainers."""
+"""The time breakdown and the verdict, through the real trainers."""
 
 import json
 import os
@@ -53,7 +53,7 @@ def assert_holds(seconds, stall):
     assert seconds == approx(stall.taken, abs=0.01)
 
 
-def test_each_part_of_the_ledger_holds_the_stall_planted_in_it(adapter, tmp_path):
+def test_each_part_of_the_time_breakdown_holds_the_stall_planted_in_it(adapter, tmp_path):
     sleeps = {"data": 0.01, "forward": 0.04, "backward": 0.07, "optimizer": 0.1}
     stalls = {part: Stall(seconds) for part, seconds in sleeps.items()}
     job = Job(adapter, tmp_path, **stalled(4, **stalls)).build()

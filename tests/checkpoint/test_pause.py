@@ -75,7 +75,7 @@ def test_a_thread_of_one_rank_pauses_all_ranks_at_one_step(adapter, tmp_path):
     assert record_of(tmp_path / "run") == record_of(tmp_path / "whole/run")
 
 
-def test_a_pause_restores_no_best_weights_and_says_how_to_go_on(adapter, tmp_path, capsys):
+def test_a_pause_restores_no_best_weights_and_says_how_to_resume(adapter, tmp_path, capsys):
     def make(*callbacks, **more):
         model = Toy(scripted_validation([1, 2, 3]))
         settings = {"model": model, "val_data": sentences(4), "val_every_steps": 1}
@@ -89,8 +89,8 @@ def test_a_pause_restores_no_best_weights_and_says_how_to_go_on(adapter, tmp_pat
     assert same_weights(run.model, weights)
     how = "run the same command again, and resume from the checkpoint of step 2"
     where = f"The run's files are in {run.run_dir}"
-    assert f"Paused. To go on, {how}.\n{where}\nRun paused after 2 steps" in last_words
-    assert last_words.endswith(f"  to go on    {how}\n")
+    assert f"Paused. To resume, {how}.\n{where}\nRun paused after 2 steps" in last_words
+    assert last_words.endswith(f"  to resume   {how}\n")
 
 
 def test_the_trainer_loads_no_best_model_at_a_pause(tmp_path):

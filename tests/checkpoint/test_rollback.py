@@ -235,7 +235,7 @@ def test_a_rise_that_remains_is_the_new_level(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("every_steps", "reason"), [(32, "no checkpoint is from safely before"), (8, "cannot read")]
+    ("every_steps", "reason"), [(32, "no checkpoint is old enough"), (8, "cannot read")]
 )
 def test_without_a_checkpoint_from_before_the_rise_training_goes_on(every_steps, reason, tmp_path):
     def damage_target(run):

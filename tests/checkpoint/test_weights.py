@@ -217,7 +217,7 @@ def test_without_room_for_the_scored_weights_no_others_get_their_score(tmp_path,
     swap = averaging("on_validation_start", "on_validation_end")
     run, saving = best_run("lightning", tmp_path, trainer_callbacks=(swap,))
     assert saving.kept.best is None
-    assert any("a best score is left out" in text for text in warnings_of(run))
+    assert any("a best checkpoint was not saved" in text for text in warnings_of(run))
 
 
 @pytest.mark.parametrize("name", ["ema", "swa", "swa with BatchNorm", "own"])

@@ -173,7 +173,7 @@ def test_the_reward_leads_and_its_best_checkpoint_is_kept(tmp_path, capsys):
     assert "step 6/6 · reward 0 ·" in printed
     leading = "  reward      first 1.0000 · last 0 · best 5.0000 at step 3"
     assert printed.partition("Run finished")[2].splitlines()[1] == leading
-    page = write_report([job.run_dir]).read_text()
+    page = write_report([job.run_dir], None, pytest.fail).read_text()
     charts = json.loads(re.search(r'id="data"[^>]*>(.*?)</script>', page)[1])["charts"]
     assert (charts[0]["title"], charts[0]["traces"][0]["y"]) == ("Reward", [1, 2, 5, 3, 4, 0])
     assert re.search(r"<dt>(.*?)</dt>", page)[1] == "last reward"
@@ -189,7 +189,7 @@ def test_a_run_without_its_summary_is_explained_from_its_rows(tmp_path):
     assert "verdict     generation: " in render_summary(rebuilt)
 
 
-def test_a_resume_keeps_the_ledger_and_the_best_reward(tmp_path):
+def test_a_resume_keeps_the_time_breakdown_and_the_best_reward(tmp_path):
     def attempt(resume=None):
         saving = sm.Checkpoint(every_steps=2, keep_last=None, monitor="reward")
         job = grpo(tmp_path, saving, reward=slow(Stall(1)))

@@ -136,8 +136,8 @@ _ADVICE = {
     },
     "other in a section": {_ANY: 'running section "{section}" less often, or less work in it'},
     "larger batch": {
-        "transformers": "{factor} times the per_device_train_batch_size, for as many samples",
-        _ANY: "{factor} times the batch size, for as many samples",
+        "transformers": "{factor} times the per_device_train_batch_size, with fewer steps",
+        _ANY: "{factor} times the batch size, with fewer steps",
     },
     "CUDA graphs": {
         "transformers": 'CUDA graphs with torch_compile_mode="reduce-overhead"',

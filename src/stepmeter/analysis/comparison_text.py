@@ -103,4 +103,4 @@ def _caveat(comparison: _Comparison) -> _Rows:
         assumption = (
             "; the single run is assumed to vary as the others do" if min(a, b) == 1 else ""
         )
-        yield "interval", f"between runs, {a} against {b}{assumption}"
+        yield "interval", f"from the variation between runs, {a} of A and {b} of B{assumption}"

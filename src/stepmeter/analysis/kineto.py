@@ -68,7 +68,7 @@ def read_trace(path: Path) -> KinetoTrace:
         try:
             content = msgspec.json.decode(file.read(), type=_File)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise ValueError(f"{path} is not a whole trace of stepmeter's ({error})") from None
+            raise ValueError(f"{path} is truncated, or not a stepmeter trace ({error})") from None
     spans = sorted(content.spans, key=lambda span: (span.start, -span.length))
 
     def of(*categories: str) -> list[Span]:

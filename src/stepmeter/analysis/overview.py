@@ -54,7 +54,7 @@ def read_overview(run_dir: Path) -> Overview:
     except (OSError, ValueError, msgspec.MsgspecError) as error:
         return Overview(name_of(run_dir), DAMAGED, str(error))
     except (LookupError, TypeError, AttributeError) as error:
-        return Overview(name_of(run_dir), DAMAGED, f"a record is not as it was written: {error!r}")
+        return Overview(name_of(run_dir), DAMAGED, f"a record is malformed: {error!r}")
 
 
 def validations(run_dir: Path) -> Iterator[tuple[int, dict[str, float]]]:

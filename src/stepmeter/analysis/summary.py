@@ -45,7 +45,7 @@ def summarize(state: RunState) -> dict[str, Any]:
         **_work(totals),
         **_losses(totals),
         **_step_times(totals),
-        **_ledger(totals),
+        **_time_breakdown(totals),
         "slow_steps": slow_step_figures(totals),
         "sections": section_figures(totals),
         **_hardware(totals),
@@ -118,7 +118,7 @@ def _step_times(totals: Totals) -> dict[str, Any]:
     }
 
 
-def _ledger(totals: Totals) -> dict[str, Any]:
+def _time_breakdown(totals: Totals) -> dict[str, Any]:
     warmup, steady = totals.pace.warmup, totals.pace.steady
     untimed = [name for name in PASSES if totals.steps.amount and not totals.seconds[name]]
     seconds = {**totals.seconds, "other": totals.wall_seconds - sum(totals.seconds.values())}

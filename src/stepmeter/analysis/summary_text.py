@@ -14,7 +14,7 @@ from stepmeter.text import (
     amount,
     counted,
     duration,
-    how_to_go_on,
+    how_to_resume,
     join,
     listed,
     milliseconds,
@@ -43,7 +43,7 @@ def render_summary(summary: _Record, run_dir: Path | str | None = None) -> str:
     rows.append(("slow steps", slow_steps_text(summary)))
     rows += _verdict(summary["verdict"])
     if summary["status"] == "paused":
-        rows.append(("to go on", how_to_go_on(summary["steps"])))
+        rows.append(("to resume", how_to_resume(summary["steps"])))
     lines = [_title(summary), *(row(label, text) for label, text in rows if text)]
     if summary["saved_spike_steps"] and run_dir is not None:
         # On one line however long, so that it can be copied.

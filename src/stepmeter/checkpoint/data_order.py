@@ -83,13 +83,11 @@ class DataOrder:
             state["places"] = [_from_version_1(state, self.places[0].buffered)]
         change = None
         if len(states) != (ranks := run.plan.world_size):
-            change = f"it was saved on {len(states)} rank(s) and runs on {ranks}"
+            change = f"the run was saved on {len(states)} rank(s) and runs on {ranks}"
         elif state["length"] != self._length:
             change = f"an epoch had {state['length']} batches and now has {self._length}"
         elif state["fetched"] and (count := len(state["places"])) != len(self.places):
-            change = (
-                f"it has the data position of {count} loader(s), and the run has {len(self.places)}"
-            )
+            change = f"the checkpoint has the position of {count} loader(s), not {len(self.places)}"
         self._warn(run, change or self._obstacle(state))
         return change is None
 
@@ -126,12 +124,12 @@ class DataOrder:
         saved_places, unchanged = state.get("places") or (), state.get("workers_unchanged", ())
         for index, place in enumerate(self.places):
             if not place.parts.in_order:
-                return "its loader has in_order=False"
+                return "the loader has in_order=False"
             if isinstance(place.loader, Iterator) and not place.parts.stateful:
-                return "its data is an iterator, which is assumed to start from the beginning"
+                return "the data is an iterator, which is assumed to start from the beginning"
             # In a mid-epoch resume, the batch fingerprint detects this instead.
             if not state["fetched"] and keeps_an_iterator(place.loader):
-                return "its loader keeps one iterator for all epochs, which restarts"
+                return "the loader keeps one iterator for all epochs, which restarts"
             alive = state["now"]["workers_alive"]
             were_reused = any(path.partition(".")[0] == f"train{index}" for path in alive)
             if state["fetched"]:

@@ -55,7 +55,7 @@ class BestWeights:
         now = digest(local_weights(run.plan))
         changes = run.ranks.gather((now.keys() != self._digest.keys(), now != self._digest))
         if any(of_layers for of_layers, _ in changes):
-            run.warn(f"a hook has changed the model's layers since it got {self._description}")
+            run.warn(f"a hook changed the model's layers after the restore of {self._description}")
         elif any(of_weights for _, of_weights in changes):
             run.message("a hook at the end of training has changed the weights")
             self.restore()

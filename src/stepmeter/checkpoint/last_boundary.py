@@ -25,9 +25,9 @@ from stepmeter.records.types import Boundary
 _STEPS_BETWEEN_LOOKS = 100
 _LEAST_STEP_SECONDS = 0.02
 """In a shorter step, copying the Python, NumPy and loader RNG state would cost over 0.5%."""
-_CUT_SHORT = "it was saved after an error, and leaves out any validation or hook that was cut short"
-_EPOCH_BEGUN = "it was saved after an error at an epoch's start, whose hooks now run a second time"
-_DRAWN = "it was saved after its loader failed, which may have drawn random numbers"
+_CUT_SHORT = "the checkpoint followed an error, and omits any interrupted validation or hook"
+_EPOCH_BEGUN = "the checkpoint followed an error at an epoch's start, whose hooks now run again"
+_DRAWN = "the checkpoint followed an error in the loader, which may have drawn random numbers"
 
 
 class LastBoundary(Callback):

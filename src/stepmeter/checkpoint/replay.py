@@ -65,9 +65,9 @@ class Replay:
         """
         parts, gather = self._place.parts, self._run.ranks.gather
         if self._indexed is None:
-            why = "its loader cannot skip batches and has no state_dict"
+            why = "the loader cannot skip batches and has no state_dict"
         elif not parts.in_process and not self._saved["workers_unchanged"]:
-            why = "its workers may have drawn random numbers for them"
+            why = "the loader's workers may draw random numbers"
         else:
             why = None
         if not (why := next(filter(None, gather(why)), None)):
@@ -130,7 +130,7 @@ class Replay:
                 draws.end_stretch(states[number])
                 self._load(states[number])
             if (batch := next(iterator, _END)) is _END:
-                doubt = f"its loader now ends before batch {saved['fetched']:,} of the epoch"
+                doubt = f"the loader now ends before batch {saved['fetched']:,} of the epoch"
                 break
             doubt = doubt or self._compare(number, batch)
             if number == 1 or number in states:
@@ -172,7 +172,7 @@ class Replay:
             source, drawn = "sampler", set().union(*sampler.draws)
         if not drawn & draws.by_others:
             return None
-        return f"its {source} draws from a global RNG that training also uses"
+        return f"the {source} draws from a global RNG that training also uses"
 
 
 class _Draws:

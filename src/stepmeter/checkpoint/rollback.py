@@ -52,7 +52,7 @@ def roll_back(run: Run, state: TrainerState, manager: CheckpointManager) -> bool
 
     Call it on all ranks, with no write in flight.
     """
-    why_not = "no checkpoint is from safely before the rise"
+    why_not = "no checkpoint is old enough to predate the rise of the loss"
     for record in reversed(_targets(run, manager.saved)):
         path = manager.storage.path(record)
         try:
@@ -72,7 +72,7 @@ def roll_back(run: Run, state: TrainerState, manager: CheckpointManager) -> bool
         )
         run.event("rollback", to_step=record.step, path=str(path), seconds=rollback.seconds)
         return True
-    run.console.warn(f"accepting the new level at step {run.step} without a rollback: {why_not}")
+    run.console.warn(f"accepting the higher loss at step {run.step} without a rollback: {why_not}")
     run.event("no_rollback", reason=why_not)
     return False
 

@@ -65,7 +65,7 @@ class SaveHistory:
     def warn_if_inexact(self, run: Run) -> None:
         resumed = run.plan.checkpoint and layout.ANY_CHECKPOINT.fullmatch(run.plan.checkpoint.name)
         if resumed and resumed[2]:
-            say_inexact(run, "it holds the weights that were scored, not all of a step's state")
+            say_inexact(run, "the checkpoint has the best weights, but not a step's full state")
         elif self.doubt and run.plan.checkpoint:
             say_inexact(run, self.doubt)
         self.doubt = None

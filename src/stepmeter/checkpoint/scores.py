@@ -120,8 +120,9 @@ class Scores:
         is_best, self._score = self.is_new_best(manager, best_only=True), None
         if is_best and has_changed and not all(possible for _, possible in states):
             run.warn_once(
-                "a best score is left out, because the weights changed after the validation and "
-                "could not be kept: the model's layers changed, or host memory has no room"
+                "a best checkpoint was not saved, because the weights changed after the "
+                "validation and could not be kept: the model's layers changed, or host memory "
+                "has no room"
             )
         elif is_best:
             with scored.put_back() if has_changed else contextlib.nullcontext():

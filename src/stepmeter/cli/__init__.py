@@ -242,7 +242,7 @@ def report(
     with _one_line_errors():
         from stepmeter.cli.report.page import write_report
 
-        written = write_report(run_dirs, output)
+        written = write_report(run_dirs, output, _note)
         # If the output is a stream such as /dev/stdout, this line would end up in the page.
         if written.is_file() and not written.is_symlink():
             _print(f"Wrote {written}")

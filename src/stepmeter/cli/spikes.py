@@ -51,7 +51,7 @@ def render_spikes(spikes: list[_Saved], run: str, in_full: bool) -> str:
         return printable(f"No batches are saved. {_why_none(find_run(run))}")
     blocks = ["\n".join(map(printable, _lines(spike, in_full))) for spike in spikes]
     if any(sample["loss"] is None for spike in spikes for sample in spike["samples"]):
-        blocks.append("A loss of - is unknown. The manual's page on spikes says when that is so.")
+        blocks.append("A - in place of a loss means that the sample's own loss could not be read.")
     if not in_full:
         worst = max(spikes, key=lambda spike: spike["ratio"])["step"]
         command = f"stepmeter spikes {shlex.quote(run)} --step {worst}"

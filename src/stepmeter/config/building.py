@@ -179,7 +179,7 @@ def _named(node: Node, kinds: list[type], option: str) -> Any:
         raise error_at(
             pairs[1][0],
             f"a {word} is one name with its options indented under it, but {shown(pairs[1][0])} "
-            f"stands beside {shown(pairs[0][0])}",
+            f"has the same indentation as {shown(pairs[0][0])}",
         )
     name, options = pairs[0] if pairs else (node, None)
     if not isinstance(name, ScalarNode) or not isinstance(scalar(name), str):

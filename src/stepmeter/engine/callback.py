@@ -126,7 +126,10 @@ class Callback:
         """Training ended, for whatever reason. After an error, run no collective here."""
 
     def on_trainer_return(self, run: Run) -> None:
-        """The trainer has run the last of its own hooks without an error. The logs are closed."""
+        """The trainer has run the last of its own hooks without an error. The logs are closed.
+
+        `Loop` has no hooks of its own, and does not call this one.
+        """
 
     def state_dict(self) -> dict[str, Any]:
         """Return the progress to keep in checkpoints, as JSON-safe values. Leave settings out."""

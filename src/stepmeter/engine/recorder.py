@@ -312,7 +312,7 @@ class Recorder:
             self.end_pause()
 
     def charge_pause(self) -> None:
-        """Bring the ledger up to now."""
+        """Add the pause's time so far to the time breakdown."""
         status, now = self.status, perf_counter()
         if status.pauses:
             status.totals.seconds[status.pauses[-1]] += now - self._pause_charged

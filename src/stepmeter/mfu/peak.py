@@ -80,7 +80,7 @@ class PeakThroughput:
         }
         run.record_summary(speed_of_light=light)
         run.event("speed_of_light", **light)
-        run.console.print(row("light speed", speed_of_light_text(light)), "verbose")
+        run.console.print(row("peak speed", speed_of_light_text(light)), "verbose")
 
     def hint(self, reason: str, missing: Literal["flops", "peak"] = "flops") -> None:
         if self._hinted:

@@ -21,7 +21,7 @@ from stepmeter.records.spikes import Spike
 from stepmeter.records.stalls import Stalls
 from stepmeter.records.types import PARTS, Evaluation, Step
 
-LEDGER = (
+TIME_PARTS = (
     "startup",
     "data",
     "forward",
@@ -178,7 +178,7 @@ class Totals(Struct):
     best_validation: dict[str, Reading] = {}
 
     wall_seconds: float = 0.0
-    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(LEDGER, 0.0))
+    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(TIME_PARTS, 0.0))
     scoring_seconds: float = 0.0
     """The part of `generation` that is known to have gone to reward functions."""
     attempts: int = 1
@@ -261,14 +261,14 @@ class Totals(Struct):
         return begins_burst
 
     def add_hang(self, hang: Hang, part: str | None = None) -> None:
-        """`part` is where the ledger has its time so far, unless that is `other`."""
+        """`part` is where the time breakdown has had this time so far, unless in `other`."""
         self.hangs, self.last_hang = self.hangs + 1, hang
         self.seconds["hung"] = self.seconds.get("hung", 0.0) + hang.seconds
         if part is not None:
             self.seconds[part] -= hang.seconds
 
     def add_rollback(self, then: "Totals") -> Rollback:
-        """Move the time of the steps since `then` from their parts of the ledger to `lost`."""
+        """Move the time of the steps since `then` from their parts of the breakdown to `lost`."""
 
         def since(part: str) -> float:
             return max(self.seconds.get(part, 0.0) - then.seconds.get(part, 0.0), 0.0)

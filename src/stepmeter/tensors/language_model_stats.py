@@ -129,7 +129,7 @@ class LanguageModelStats(Callback):
         if has_targets:
             self.run.record(f"{prefix}loss_first_{self.positions}", loss / targets)
         else:
-            self._warn("found no labels for the logits. Pass targets=lambda batch: ....")
+            self._warn("found no labels for the logits. Pass targets=lambda batch: <the labels>.")
         self.run.record(f"{prefix}logsumexp_max", largest)
         return self.run.record(f"{prefix}logsumexp_mean", logsumexp / tokens)
 

@@ -68,7 +68,7 @@ def open_log(run: Run, progress: Mapping[str, Any]) -> tuple[Writer, "RankLog | 
         rank_log = RankLog(path, run_tag, folders, is_later)
         log, state = rank_log.log, rank_log.state
     if saved is not None and saved["size_bytes"] and log.is_empty:
-        text = f"found no {log.name} of steps 1 to {run.step}; it starts after them"
+        text = f"found no {log.name} with steps 1 to {run.step}, so a new log starts after them"
         (warnings.warn if run.rank else run.warn)(text)
     return Writer(log, advice=run_tag, state=state), rank_log
 

@@ -42,9 +42,9 @@ def restore(trainer: Any, run: Run, saved: dict[str, Any] | None) -> None:
     elif warn_if_lost(trainer, run):
         return
     if getattr(args, "use_vllm", False):
-        say_inexact(run, "no checkpoint holds vLLM's RNG state")
+        say_inexact(run, "checkpoints omit vLLM's RNG state")
     elif getattr(args, "sync_ref_model", False):
-        say_inexact(run, "no checkpoint holds the reference model, which sync_ref_model changes")
+        say_inexact(run, "checkpoints omit the reference model, which sync_ref_model changes")
 
 
 def warn_if_lost(trainer: Any, run: Run) -> bool:

@@ -43,7 +43,7 @@ class Monitor(BaseMonitor, TrainerCallback):
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         if self._training is not None and self._training.started:
             # `auto_find_batch_size` starts over after running out of memory.
-            self._end(RuntimeError("the trainer started over"))
+            self._end(RuntimeError("the trainer started over, as auto_find_batch_size does"))
         if self._training is None:
             if (trainer := _internals.calling_trainer(self)) is None:
                 raise RuntimeError(

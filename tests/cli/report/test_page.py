@@ -275,10 +275,22 @@ def test_only_the_code_in_advice_is_set_as_code(text):
     assert code_spans(text.replace("`", "")) == text.split("`")
 
 
-def test_the_ledger_shares_no_colour_with_a_run(tmp_path):
+def test_the_time_breakdown_shares_no_colour_with_a_run(tmp_path):
     parts = dict.fromkeys(("data_ms", "forward_ms", "backward_ms", "optimizer_ms"), 2.0)
     charts = charts_of([write_run(tmp_path / name, [10.0] * 4, **parts) for name in "abcdefghi"])
-    [ledger] = (chart for chart in charts if chart["title"].startswith("Where"))
-    of_parts = {trace["marker"]["color"] for trace in ledger["traces"]}
+    [time_breakdown] = (chart for chart in charts if chart["title"].startswith("Where"))
+    of_parts = {trace["marker"]["color"] for trace in time_breakdown["traces"]}
     assert len(of_parts) == 5
     assert not of_parts & {trace["line"]["color"] for trace in charts[0]["traces"]}
+
+
+@pytest.mark.parametrize("name", ["a-bad", "z-bad"])
+def test_a_damaged_run_is_named_and_hides_no_other(name, tmp_path):
+    for each in ("first", "second", name):
+        write_run(tmp_path / "runs" / each, [10.0] * 20)
+    (tmp_path / "runs" / name / "steps.csv").write_bytes(b"epoch;step;sequence_unit\n")
+    result = command("report", tmp_path / "runs", "-o", page := tmp_path / "page.html")
+    assert result.exit_code == 0
+    assert f"leaving out {name}: " in result.stderr
+    assert ("second" in page.read_text(), name in page.read_text()) == (True, False)
+    assert command("report", tmp_path / "runs" / name).exit_code == 2

@@ -15,7 +15,7 @@ from stepmeter.records.types import Boundary, Ending
 from stepmeter.store import layout
 from stepmeter.text import step_range
 
-_LEDGER_PART = "profiler"
+_TIME_PART = "profiler"
 _AFTERWARDS = "A CPU-bound job may stay 11 to 36% slower after a profile, until it is restarted."
 
 
@@ -36,7 +36,7 @@ class Capture(Callback):
         if self._trace is not None and (boundary.final or run.step >= self._last):
             self._finish("the end of the run")
         elif self._trace is None and run.step + 1 >= self._first and not boundary.final:
-            with run.exclude_time(_LEDGER_PART):
+            with run.exclude_time(_TIME_PART):
                 self._start()
 
     def on_step_close(self, run: Run) -> None:
@@ -75,7 +75,7 @@ class Capture(Callback):
 
     def _finish(self, cut_by: str) -> None:
         run = self.run
-        with run.exclude_time(_LEDGER_PART):
+        with run.exclude_time(_TIME_PART):
             run.exclude_steps(0)
             path = self._path(*run.ranks.on_first(lambda: (run.dir, _stamp())))
             # The gather also keeps a rank's slow disk out of the others' next step.

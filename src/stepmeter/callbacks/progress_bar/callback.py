@@ -10,7 +10,7 @@ from stepmeter.engine.callback import Callback
 from stepmeter.engine.run import Run
 from stepmeter.records.totals import Work
 from stepmeter.records.types import Ending, Epoch, Evaluation, Step
-from stepmeter.text import clock_time, how_to_go_on, milliseconds, number, printable, rate
+from stepmeter.text import clock_time, how_to_resume, milliseconds, number, printable, rate
 
 # When the terminal is narrow, the fields with the highest number are dropped first.
 _ALWAYS, _IMPORTANT, _USEFUL, _EXTRA = range(4)
@@ -92,7 +92,7 @@ class ProgressBar(Callback):
         try:
             self._close(final=True)
             if ending.cause == "paused" and self._view is not None:
-                self.run.console.print(f"Paused. To go on, {how_to_go_on(self.run.step)}.")
+                self.run.console.print(f"Paused. To resume, {how_to_resume(self.run.step)}.")
         finally:
             self._view = None
 

@@ -14,7 +14,7 @@ from stepmeter.engine.callback import Callback
 from stepmeter.engine.run import Run
 from stepmeter.records.rollback import RollbackRequest
 from stepmeter.records.types import LAG, Step
-from stepmeter.text import counted, number
+from stepmeter.text import number
 
 _USUAL_STEPS = 30
 _CHECKED_STEPS = 8
@@ -101,9 +101,7 @@ class RiseWatch(Callback):
         self._losses.clear()
         self._high_loss = None
         if self._is_capped:
-            reason = (
-                f"the run has had its {counted(self._max_rollbacks, 'rollback')} (max_rollbacks)"
-            )
+            reason = f"the run has reached max_rollbacks={self._max_rollbacks}"
             self.run.console.warn(f"not rolling back at step {step.step}: {reason}")
             self.run.event("no_rollback", step=step.step, reason=reason)
             return

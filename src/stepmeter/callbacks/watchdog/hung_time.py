@@ -34,7 +34,7 @@ class HungTime:
         with self._lock:
             while self._expected and (at_end or self._run.totals.last_step >= self._expected[0][0]):
                 _, hang, standstill = self._expected.pop(0)
-                self._book(replace(hang, seconds=standstill.seconds), standstill.ledger)
+                self._book(replace(hang, seconds=standstill.seconds), standstill.time_breakdown)
 
     def _book(self, hang: Hang, before: dict[str, float]) -> None:
         seconds = self._run.totals.seconds

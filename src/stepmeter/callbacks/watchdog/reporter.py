@@ -33,12 +33,12 @@ class Reporter:
     """Reports hangs. Its methods wait for disks and other ranks, so they get their own thread."""
 
     def __init__(
-        self, run: Run, timer: Timer, inquiry: Inquiry, ledger: HungTime, action: str
+        self, run: Run, timer: Timer, inquiry: Inquiry, hung_time: HungTime, action: str
     ) -> None:
         self._run = run
         self._timer = timer
         self._inquiry = inquiry
-        self._ledger = ledger
+        self._hung_time = hung_time
         self._action = action
         self.is_leaving = False
         self.ending: Ending | None = None
@@ -55,7 +55,7 @@ class Reporter:
         self._write(text, call_within(_DISK_SECONDS, partial(diagnose, run, thread)) or details)
         part = "teardown" if standstill.kind == "teardown" else activity.part
         hang = Hang(activity.step, part, standstill.seconds, suspects, text, self._action)
-        self._ledger.expect(hang, standstill)
+        self._hung_time.expect(hang, standstill)
         # If rank 0 does not answer, the first rank that does reports instead.
         leads = run.rank == min(alarm.places)
         ongoing, progress = hangs.Ongoing(hang, time.time(), run.rank == 0), self._progress()
@@ -83,7 +83,7 @@ class Reporter:
         """Rank 0 has been stopped since that Unix time. Log any hang that another rank reported."""
         if (ongoing := hangs.read_ongoing(self._run.dir, since)) is not None:
             hang = ongoing.hang
-            self._ledger.expect(hang, dataclasses.replace(standstill, seconds=hang.seconds))
+            self._hung_time.expect(hang, dataclasses.replace(standstill, seconds=hang.seconds))
             self._event("hang", **asdict(hang))
             self._recover(hang.step, hang.seconds, leads=True)
 

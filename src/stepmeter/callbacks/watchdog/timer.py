@@ -26,7 +26,7 @@ class Standstill:
 
     activity: Activity
     kind: str
-    ledger: dict[str, float]
+    time_breakdown: dict[str, float]
     """The run's time breakdown when the standstill began."""
     slow_work: SlowWork
     seconds: float = 0.0
@@ -118,8 +118,8 @@ class Timer:
     def _begin(self, activity: Activity, seconds: float = 0.0) -> Standstill:
         is_fixed = self.limits.fixed_seconds is not None
         work = SlowWork(os.getpid(), self.training_thread, is_fixed)
-        ledger = dict(self._run.totals.seconds)
-        return Standstill(activity, self.kind_of(activity.part), ledger, work, seconds, seconds)
+        before = dict(self._run.totals.seconds)
+        return Standstill(activity, self.kind_of(activity.part), before, work, seconds, seconds)
 
     def _end(self, standstill: Standstill, seconds: float) -> None:
         standstill.seconds += seconds

@@ -84,7 +84,7 @@ class Charts:
         for add in (self._loss, self._optimizer, self._speed, self._step_time, self._slow_steps):
             for index, run in enumerate(self._runs):
                 add(index, run)
-        for add in (self._ledger, self._memory, self._gpu, self._tensors, self._metrics):
+        for add in (self._time_breakdown, self._memory, self._gpu, self._tensors, self._metrics):
             for index, run in enumerate(self._runs):
                 add(index, run)
 
@@ -196,7 +196,7 @@ class Charts:
             )
             chart["sparse"] = True
 
-    def _ledger(self, index: int, run: StoredRun) -> None:
+    def _time_breakdown(self, index: int, run: StoredRun) -> None:
         by_part = run.summary["seconds"]
         for part in {**_PART_COLORS, **by_part}:
             if seconds := by_part.get(part):

@@ -1,7 +1,7 @@
 """Puts the verdicts, charts and plotly.js in one HTML file."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -32,23 +32,39 @@ _MOST_SLOW_STEPS = 10
 _MOST_INTERRUPTIONS = 5
 
 
-def write_report(run_dirs: Sequence[str | os.PathLike[str]], output: Path | None = None) -> Path:
+def write_report(
+    run_dirs: Sequence[str | os.PathLike[str]], output: Path | None, warn: Callable[[str], None]
+) -> Path:
     paths = list(dict.fromkeys(run.resolve() for each in run_dirs for run in find_runs(each)))
     opened = replace_file if output is None else open_output
     if output is None:
         is_one_on_disk = len(paths) == 1 and copy_at(paths[0]) is None
         output = (paths[0] if is_one_on_disk else Path()) / "stepmeter-report.html"
-    names = map(printable, short_names(list(map(str, paths))))
-    page = _render({name: _read(path) for name, path in zip(names, paths, strict=True)})
+    page = _render(_readable(paths, warn))
     output.parent.mkdir(parents=True, exist_ok=True)
     with opened(output) as file:
         file.write(page.encode(errors="backslashreplace"))
     return output
 
 
+def _readable(paths: list[Path], warn: Callable[[str], None]) -> dict[str, StoredRun]:
+    """One damaged run must not hide the rest of a sweep. It is an error only if none is left."""
+    runs = {}
+    for name, path in zip(map(printable, short_names(list(map(str, paths)))), paths, strict=True):
+        try:
+            runs[name] = _read(path)
+        except (OSError, ValueError) as error:
+            if path == paths[-1] and not runs:
+                raise
+            warn(f"leaving out {name}: {printable(str(error))}")
+    return runs
+
+
 def _read(path: Path) -> StoredRun:
-    """Without a summary, one pass over `steps.csv` serves both the charts and the metrics."""
-    return StoredRun(path, COLUMNS if written_state(path).time else (*COLUMNS, *TOTALS_COLUMNS))
+    # Without a summary, one pass over `steps.csv` serves both the charts and the metrics.
+    run = StoredRun(path, COLUMNS if written_state(path).time else (*COLUMNS, *TOTALS_COLUMNS))
+    _ = run.summary, run.steps, run.metrics, run.events
+    return run
 
 
 def _render(runs: dict[str, StoredRun]) -> str:

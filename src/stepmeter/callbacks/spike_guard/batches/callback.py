@@ -172,7 +172,7 @@ class SpikeBatches(Callback):
         if dropped:
             run.warn_once(
                 f"the batches behind spikes exceed the cap of {counted(self.max_files, 'file')} or "
-                f"{size(self.max_bytes)}, so only the largest spikes of each burst keep theirs. "
+                f"{size(self.max_bytes)}, so only those of each burst's largest spikes are kept. "
                 "Raise SpikeGuard's max_files or max_bytes to keep more."
             )
         for error in outcome.errors.values():
