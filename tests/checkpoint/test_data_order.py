@@ -135,7 +135,7 @@ def test_workers_that_drew_once_load_every_batch_and_show_progress(adapter, tmp_
     settings = {"workers": 1, "options": {}}
     resumed, loaded = resume_late(adapter, tmp_path, lambda: Counted(113, rarely), **settings)
     assert loaded == 110
-    assert "workers may have drawn" in resumed.events("message")[0]["text"]
+    assert "workers may draw" in resumed.events("message")[0]["text"]
     assert "loaded 110/110 used batches" in capsys.readouterr().out
 
 
@@ -240,7 +240,7 @@ def test_a_sampler_that_draws_as_it_goes_is_exact_or_says_so(
 
     whole, resumed = resume(adapter, tmp_path, 10, make)
     assert same_weights(resumed.model, whole.model) == exact
-    assert ["its sampler draws" in text for text in doubts_of(resumed)] == [True] * (not exact)
+    assert ["the sampler draws" in text for text in doubts_of(resumed)] == [True] * (not exact)
 
 
 def test_a_stream_may_draw_from_a_generator_that_training_leaves_alone(adapter, tmp_path):

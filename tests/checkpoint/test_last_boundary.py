@@ -95,7 +95,7 @@ def test_an_epoch_whose_first_fetch_fails_is_begun_again(adapter, tmp_path):
     last = again(adapter, tmp_path, sm.Checkpoint(100), data=Flaky())
     assert same_weights(last.model, whole.model)
     assert record_of(last.run_dir) == record_of(whole.run_dir)
-    assert "hooks now run a second time" in warnings_of(last)[0]
+    assert "hooks now run again" in warnings_of(last)[0]
 
 
 def test_a_checkpoint_of_that_step_is_kept_since_it_resumes_exactly(tmp_path):
@@ -137,7 +137,7 @@ def test_the_resume_goes_on_after_what_was_cut_short_and_says_so(adapter, source
     assert same_weights(last.model, whole.model)
     assert record_of(last.run_dir)[0] == record_of(whole.run_dir)[0]
     (warning,) = warnings_of(last)
-    assert "cut short" in warning
+    assert "omits any interrupted validation or hook" in warning
 
 
 def test_the_resume_says_so_if_the_failed_fetch_was_the_first_to_draw(tmp_path):

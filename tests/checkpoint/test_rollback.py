@@ -222,7 +222,7 @@ def test_an_undone_checkpoint_is_never_a_target_and_the_cap_holds(tmp_path):
     assert rollbacks_of(run) == [(39, 8), (64, 39)]
     [refusal] = run.events("no_rollback")
     assert refusal["step"] == 88
-    assert "2 rollbacks (max_rollbacks)" in refusal["reason"]
+    assert "reached max_rollbacks=2" in refusal["reason"]
     assert run.events("skip")[-1]["step"] <= 90
 
 

@@ -144,7 +144,7 @@ def test_a_resume_gives_the_log_of_an_unbroken_run(trainer, tmp_path, monkeypatc
     path.unlink()
     job = job_of(trainer, tmp_path, logger(), **resume).run()
     assert logged(tmp_path) == first.model.examples[15:]
-    assert "found no tensors.log of steps 1 to 3" in warnings_of(job)
+    assert "found no tensors.log with steps 1 to 3" in warnings_of(job)
 
 
 def test_a_log_goes_on_after_an_attempt_that_did_not_write_it(tmp_path):
