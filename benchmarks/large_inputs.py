@@ -1,7 +1,8 @@
 """What each callback adds to a step when one thing about the run is large, and ten times larger.
 
 A cost that grows more than tenfold between the two sizes, or that is a large share of the bare
-step, is a fault. Each figure is the median over interleaved rounds.
+step, is a fault. The variants take short turns (see `turns.py`), except on two ranks. Each figure
+is the median over the rounds.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.jobs import TRAINERS, Job, batch_times, in_child, join_ranks  # isort: skip
+from benchmarks.turns import ENDLESS, Turns, seconds_a_step  # isort: skip
 
 import torch
 from torch import nn
@@ -21,7 +23,7 @@ from torch import nn
 import stepmeter as sm
 from benchmarks.step_cost import TwoLayers, tiny_job
 
-WARM_UP = 3
+TURNS = Turns(count=6, seconds=0.25, warm_up_steps=6)
 
 
 class ManyTensors(TwoLayers):
@@ -64,7 +66,7 @@ def names(job: Job, count: int) -> None:
 
 
 def micro_batches(job: Job, count: int) -> None:
-    job.accumulate = count
+    job.accumulate, job.steps = count, job.steps // count
 
 
 def positions(job: Job, count: int) -> None:
@@ -72,14 +74,14 @@ def positions(job: Job, count: int) -> None:
     job.data = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
 
 
-SHAPES: dict[str, tuple[Callable[[Job, int], None], int, int]] = {
-    "parameter tensors": (tensors, 500, 40),
-    "modules": (modules, 100, 40),
-    "recorded names": (names, 200, 2000),
-    "micro-batches": (micro_batches, 16, 40),
-    "positions": (positions, 8192, 60),
+SHAPES: dict[str, tuple[Callable[[Job, int], None], int]] = {
+    "parameter tensors": (tensors, 500),
+    "modules": (modules, 100),
+    "recorded names": (names, 200),
+    "micro-batches": (micro_batches, 16),
+    "positions": (positions, 8192),
 }
-"""How to make a job large, the smaller size, and the steps to time at that size."""
+"""How to make a job large, and the smaller size."""
 
 VARIANTS: dict[str, Callable[[], list[Any] | None]] = {
     "bare": lambda: None,
@@ -97,13 +99,16 @@ VARIANTS: dict[str, Callable[[], list[Any] | None]] = {
 """The last three sample every step here. By default the first two sample one in 500 and in 100."""
 
 
-def milliseconds_a_step(trainer: str, variant: str, shape: str, scale: int, path: Path) -> float:
-    enlarge, size, steps = SHAPES[shape]
-    job = tiny_job(WARM_UP + max(steps // scale, 6) + 1, "cpu")
+def large_job(variant: str, shape: str, size: int) -> Job:
+    job = tiny_job(ENDLESS, "cpu")
     job.monitor = VARIANTS[variant]()
-    enlarge(job, size * scale)
-    times = batch_times(job, TRAINERS[trainer], path)[WARM_UP:]
-    return (times[-1] - times[0]) / (len(times) - 1) * 1e3
+    SHAPES[shape][0](job, size)
+    return job
+
+
+def in_turns(trainer: str, shape: str, size: int) -> dict[str, float]:
+    jobs = {variant: partial(large_job, variant, shape, size) for variant in VARIANTS}
+    return {name: each.wall * 1e3 for name, each in seconds_a_step(trainer, jobs, TURNS).items()}
 
 
 def on_two_ranks(trainer: str, variant: str) -> float:
@@ -119,8 +124,7 @@ def on_two_ranks(trainer: str, variant: str) -> float:
         return max(pool.map(in_child, mains))
 
 
-def report(label: str, measure: Callable[[str], float], rounds: int) -> None:
-    figures = [{variant: measure(variant) for variant in VARIANTS} for _ in range(rounds)]
+def report(label: str, figures: list[dict[str, float]]) -> None:
     bare = statistics.median(each["bare"] for each in figures)
     added = [statistics.median(f[v] - f["bare"] for f in figures) for v in list(VARIANTS)[1:]]
     print(f"{label:<40}{bare:>9.2f}", *(f"{ms:>+10.2f}" for ms in added), flush=True)
@@ -133,16 +137,14 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", default=list(SHAPES), choices=SHAPES)
     options = parser.parse_args()
     print(f"{'ms a step':<39}", *(f"{variant:>10}" for variant in VARIANTS))
+    rounds = range(options.rounds)
     for trainer in options.trainers:
         for shape in options.shapes:
-            size = SHAPES[shape][1]
-            for scale in (1, 10):
-
-                def measure(variant: str, case: Any = (trainer, shape, scale)) -> float:
-                    return in_child(partial(milliseconds_a_step, case[0], variant, *case[1:]))
-
-                report(f"{trainer}, {size * scale:,} {shape}", measure, options.rounds)
-        report(f"{trainer}, 2 ranks", partial(on_two_ranks, trainer), options.rounds)
+            for size in (SHAPES[shape][1], 10 * SHAPES[shape][1]):
+                figures = [in_turns(trainer, shape, size) for _ in rounds]
+                report(f"{trainer}, {size:,} {shape}", figures)
+        figures = [{each: on_two_ranks(trainer, each) for each in VARIANTS} for _ in rounds]
+        report(f"{trainer}, 2 ranks", figures)
 
 
 if __name__ == "__main__":

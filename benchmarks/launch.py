@@ -10,6 +10,8 @@ from pathlib import Path
 
 _EMPTY = "import typer\napp = typer.Typer()\napp.command()(lambda: None)\napp()"
 _ROUNDS = 9
+_DEAD_RUN_STATUS = 3
+"""What `watch` exits with for a run that was killed."""
 
 
 def medians(actions: dict[str, Callable[[], object]]) -> dict[str, float]:
@@ -24,7 +26,12 @@ def medians(actions: dict[str, Callable[[], object]]) -> dict[str, float]:
 
 
 def python(*arguments: str) -> Callable[[], object]:
-    return lambda: subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+    def run() -> None:
+        result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+        if result.returncode not in (0, _DEAD_RUN_STATUS):
+            raise RuntimeError(result.stderr)
+
+    return run
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ What a timer missed while its process was suspended is done in the next turn, an
 """
 
 import contextlib
+import itertools
 import math
 import multiprocessing
 import operator
@@ -129,12 +130,15 @@ class _TurnTaker:
     def __init__(self, job: Job, turns: Turns, sender: Connection) -> None:
         self._job, self._turns, self._sender = job, turns, sender
         self._steps, self._least_steps = 0, turns.warm_up_steps
+        self._begins_step = itertools.cycle([True] + [False] * (job.accumulate - 1))
         self._began, self._deadline = Seconds.now(), 0.0
         self._callback = sm.Callback()
         if job.monitor is not None:
             job.monitor = [*job.monitor, self._callback]
 
     def __call__(self) -> None:
+        if not next(self._begins_step):
+            return
         self._steps += 1
         if time.perf_counter() < self._deadline or self._steps < self._least_steps:
             return
