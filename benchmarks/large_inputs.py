@@ -106,8 +106,8 @@ def large_job(variant: str, shape: str, size: int) -> Job:
     return job
 
 
-def in_turns(trainer: str, shape: str, size: int) -> dict[str, float]:
-    jobs = {variant: partial(large_job, variant, shape, size) for variant in VARIANTS}
+def in_turns(trainer: str, variants: list[str], shape: str, size: int) -> dict[str, float]:
+    jobs = {variant: partial(large_job, variant, shape, size) for variant in variants}
     return {name: each.wall * 1e3 for name, each in seconds_a_step(trainer, jobs, TURNS).items()}
 
 
@@ -126,7 +126,7 @@ def on_two_ranks(trainer: str, variant: str) -> float:
 
 def report(label: str, figures: list[dict[str, float]]) -> None:
     bare = statistics.median(each["bare"] for each in figures)
-    added = [statistics.median(f[v] - f["bare"] for f in figures) for v in list(VARIANTS)[1:]]
+    added = [statistics.median(f[v] - f["bare"] for f in figures) for v in list(figures[0])[1:]]
     print(f"{label:<40}{bare:>9.2f}", *(f"{ms:>+10.2f}" for ms in added), flush=True)
 
 
@@ -135,15 +135,17 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--trainers", nargs="+", default=list(TRAINERS), choices=TRAINERS)
     parser.add_argument("--shapes", nargs="+", default=list(SHAPES), choices=SHAPES)
+    parser.add_argument("--variants", nargs="+", default=list(VARIANTS), choices=VARIANTS)
     options = parser.parse_args()
-    print(f"{'ms a step':<39}", *(f"{variant:>10}" for variant in VARIANTS))
+    variants = list(dict.fromkeys(["bare", *options.variants]))
+    print(f"{'ms a step':<39}", *(f"{variant:>10}" for variant in variants))
     rounds = range(options.rounds)
     for trainer in options.trainers:
         for shape in options.shapes:
             for size in (SHAPES[shape][1], 10 * SHAPES[shape][1]):
-                figures = [in_turns(trainer, shape, size) for _ in rounds]
+                figures = [in_turns(trainer, variants, shape, size) for _ in rounds]
                 report(f"{trainer}, {size:,} {shape}", figures)
-        figures = [{each: on_two_ranks(trainer, each) for each in VARIANTS} for _ in rounds]
+        figures = [{each: on_two_ranks(trainer, each) for each in variants} for _ in rounds]
         report(f"{trainer}, 2 ranks", figures)
 
 
