@@ -22,7 +22,7 @@ def trainer_arguments(state_dict_type="SHARDED_STATE_DICT"):
     AcceleratorState._reset_state(reset_partial_state=True)
     AcceleratorState.__init__ = init
     # Accelerate reads these in older releases of transformers.
-    os.environ["FSDP_STATE_DICT_TYPE"] = state_dict_type
+    os.environ.update(FSDP_VERSION="2", FSDP_STATE_DICT_TYPE=state_dict_type)
     config = {"version": 2, "fsdp_version": 2, "state_dict_type": state_dict_type}
     # Those releases turn it on by default, and it needs a GPU.
     config["sync_module_states"] = False

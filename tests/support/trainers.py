@@ -257,7 +257,7 @@ def _transformers(job):
         "remove_unused_columns": False,
         "ddp_backend": "gloo" if world_size() > 1 or job.sharded else None,
     }
-    if job.sharded:
+    if job.sharded and "fsdp" not in job.trainer_options:
         options |= fsdp.trainer_arguments()
     arguments = transformers.TrainingArguments(**options | job.trainer_options)
     job.model.to(arguments.device)
