@@ -103,7 +103,8 @@ def _child(
             figures = receiver.recv()
         except EOFError:
             child.join()
-            raise RuntimeError(Path(directory, "output").read_text()[-3000:]) from None
+            output = Path(directory, "output").read_text()[-3000:]
+            raise RuntimeError(f"The child ended with status {child.exitcode}:\n{output}") from None
         os.waitpid(child.pid, os.WUNTRACED)
         return figures
 
