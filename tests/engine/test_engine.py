@@ -139,11 +139,11 @@ def test_events_slots_and_memory_are_reused(tmp_path):
 
     tracemalloc.start()
     try:
-        early, late = after(300), after(2000)
+        early, late = after(300), after(5000)
     finally:
         tracemalloc.stop()
     assert early[:2] == late[:2]
-    assert late[2] - early[2] < 20 * 2000
+    assert late[2] - early[2] < 20 * 5000
 
 
 def test_hundreds_of_names_outgrow_a_slot_safely(tmp_path):

@@ -2,12 +2,11 @@
 
 import os
 import threading
-import traceback
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
-from stepmeter.engine.frames import current_frames, frames_of
+from stepmeter.engine.frames import current_frames, frames_from, frames_of
 from stepmeter.store.installed import is_installed
 
 # These packages are never the user's code, even when they are installed from a checkout.
@@ -46,7 +45,7 @@ Stack = tuple[Line, ...]
 
 
 def stack_of(frame: FrameType) -> Stack:
-    return tuple(_line_of(each) for each, _ in traceback.walk_stack(frame))
+    return tuple(map(_line_of, frames_from(frame)))
 
 
 def thread_stack(thread: int) -> Stack:

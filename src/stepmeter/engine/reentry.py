@@ -2,6 +2,8 @@
 
 from types import FrameType
 
+from stepmeter.engine.frames import frames_from
+
 # The adapters are left out: their wrappers are on the stack for the whole of training.
 _PACKAGES = tuple(
     f"stepmeter.{name}."
@@ -33,8 +35,5 @@ def is_inside_step(frame: FrameType | None) -> bool:
 
 
 def _is_called_from(frame: FrameType | None, modules: tuple[str, ...]) -> bool:
-    while frame is not None:
-        if frame.f_globals.get("__name__", "").startswith(modules):
-            return True
-        frame = frame.f_back
-    return False
+    names = (each.f_globals.get("__name__", "") for each in frames_from(frame))
+    return any(name.startswith(modules) for name in names)

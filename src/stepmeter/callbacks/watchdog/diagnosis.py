@@ -7,7 +7,7 @@ from stepmeter.callbacks.stacks import Stack, all_stacks, passes_through, thread
 from stepmeter.callbacks.watchdog.collectives import collectives_text, last_collectives
 from stepmeter.callbacks.watchdog.processes import state_of, workers_text
 from stepmeter.callbacks.watchdog.stack_text import place, stacks_text
-from stepmeter.engine.frames import frames_of
+from stepmeter.engine.frames import frames_of, locals_of
 from stepmeter.engine.run import Run
 
 _WRITER = "stepmeter/checkpoint/writer.py"
@@ -53,7 +53,7 @@ def awaited_worker(thread: int) -> tuple[int, int] | None:
     """The index and the pid of the loader worker whose batch is due."""
     for frame in frames_of(thread):
         if frame.f_code.co_name == "_next_data":
-            iterator = frame.f_locals.get("self")
+            iterator = locals_of(frame).get("self")
             tasks = getattr(iterator, "_task_info", None)
             if iterator is not None and tasks and (task := tasks.get(iterator._rcvd_idx)):
                 return task[0], iterator._workers[task[0]].pid
